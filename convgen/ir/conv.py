@@ -1,0 +1,124 @@
+"""Ops that multiply by a matrix of weights, and batch norm, which folds into them."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from convgen.errors import SpecError
+from convgen.ir.op import Op
+from convgen.shapes import Shape, show
+from convgen.weight import Weight
+from convgen.window import Window
+
+PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    window: Window
+    groups: int
+    weight: Weight  # [out channels, in channels / groups, *kernel]
+    bias: Weight | None  # [out channels]
+    padding_mode: PaddingMode = "zeros"
+    algorithm: str = "auto"
+
+    @property
+    def in_channels(self) -> int:
+        return self.weight.shape[1] * self.groups
+
+    @property
+    def out_channels(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups == self.in_channels == self.out_channels
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        batch, _, *sizes = inputs[0]
+        positions = self.window.positions(tuple(sizes))
+        if min(positions) < 1:
+            raise SpecError(
+                f"the kernel spans {show(self.window.reach)}, more than the padded input of "
+                f"{show(tuple(sizes))}; lower kernel_size or dilation, or raise padding"
+            )
+        return (batch, self.out_channels, *positions)
+
+    def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
+        return prod(output) * prod(self.weight.shape[1:])
+
+    def __str__(self) -> str:
+        mode = "" if self.padding_mode == "zeros" else f" ({self.padding_mode})"
+        return f"conv {self.window}{mode}" + (f", {self.groups} groups" if self.groups > 1 else "")
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Op):
+    """Input cell i adds to output cell i * stride + tap * dilation - padding before.
+
+    The window's padding crops the result. It is negative where cells are added, so it covers
+    output_padding too.
+    """
+
+    window: Window
+    groups: int
+    weight: Weight  # [in channels, out channels / groups, *kernel]
+    bias: Weight | None
+    algorithm: str = "auto"
+
+    @property
+    def in_channels(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def out_channels(self) -> int:
+        return self.weight.shape[1] * self.groups
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        batch, _, *sizes = inputs[0]
+        axes = zip(sizes, self.window.stride, self.window.reach, self.window.padding, strict=True)
+        grown = [(size - 1) * stride + reach - sum(crop) for size, stride, reach, crop in axes]
+        if min(grown) < 1:
+            raise SpecError("the padding crops the whole output away; lower padding")
+        return (batch, self.out_channels, *grown)
+
+    def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
+        return prod(inputs[0]) * prod(self.weight.shape[1:])
+
+    def __str__(self) -> str:
+        return f"conv_transpose {self.window}" + (f", {self.groups} groups" if self.groups > 1 else "")
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """Acts on the last axis, as in PyTorch."""
+
+    weight: Weight  # [out features, in features]
+    bias: Weight | None
+    algorithm: str = "auto"
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return (*inputs[0][:-1], self.weight.shape[0])
+
+    def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
+        return prod(output) * self.weight.shape[1]
+
+
+@dataclass(frozen=True)
+class BatchNorm(Op):
+    weight: Weight
+    bias: Weight
+    mean: Weight
+    variance: Weight
+    eps: float
+
+    @property
+    def scale(self) -> Weight:
+        return self.weight / (self.variance + Weight.full((1,), self.eps)).sqrt()
+
+    @property
+    def shift(self) -> Weight:
+        return self.bias - self.mean * self.scale
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return inputs[0]

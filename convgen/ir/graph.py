@@ -1,0 +1,104 @@
+"""Nodes and the graph that they form."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import networkx as nx
+
+from convgen.dtypes import DType
+from convgen.ir.epilogue import Binary, Step
+from convgen.ir.op import Elementwise, Input, Op
+from convgen.shapes import Layout, Order, Shape
+from convgen.weight import Weight
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: Op
+    inputs: tuple[str, ...]  # ordered here, since a DiGraph merges the two edges of x + x
+    shape: Shape
+    dtype: DType
+    epilogue: tuple[Step, ...] = ()
+    layers: tuple[str, ...] = ()  # the nodes of the spec's graph that this one computes
+    rewrites_weights: bool = False  # a pass did arithmetic on the op's weights
+    order: Order = ()  # of its axes in memory, once layouts are chosen
+    home: tuple[str, int] | None = None  # the concat that it is written into, and where on that axis
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The nodes that the epilogue reads."""
+        steps = self.epilogue
+        return tuple(s.operand for s in steps if isinstance(s, Binary) and isinstance(s.operand, str))
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.inputs + self.operands
+
+    def weights(self) -> Iterator[Weight]:
+        yield from self.op.weights()
+        for step in self.epilogue:
+            if isinstance(step, Binary) and isinstance(step.operand, Weight):
+                yield step.operand
+
+    def copy(self, name: str, order: Order) -> "Node":
+        """A node that holds this one's value in memory of its own."""
+        return Node(name, Elementwise(self.shape), (self.name,), self.shape, self.dtype, order=order)
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    dtype: DType
+    layout: Layout  # of the inputs and outputs
+    fixed_batch: bool  # then the first axis may differ from node to node
+    nodes: Mapping[str, Node]  # in the order in which they run
+    outputs: Mapping[str, str]  # the name that the caller sees, and its node
+
+    def __getitem__(self, name: str) -> Node:
+        return self.nodes[name]
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes.values())
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [node for node in self if isinstance(node.op, Input)]
+
+    @property
+    def batch(self) -> int:
+        return self.inputs[0].shape[0]
+
+    @cached_property
+    def flow(self) -> "nx.DiGraph[str]":
+        """An edge from each node to each that reads it."""
+        flow: nx.DiGraph[str] = nx.DiGraph()
+        flow.add_nodes_from(self.nodes)
+        flow.add_edges_from((source, node.name) for node in self for source in node.reads)
+        return flow
+
+    @cached_property
+    def uses(self) -> Counter[str]:
+        """How often each node is read. Being an output counts."""
+        return Counter([*(source for node in self for source in node.reads), *self.outputs.values()])
+
+    @cached_property
+    def stored_weights(self) -> dict[str, Weight]:
+        """The tensors that a checkpoint must hold, by key."""
+        return {s.key: s for node in self for weight in node.weights() for s in weight.sources()}
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return replace(self, nodes={node.name: node for node in nodes})
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{node.name!r}: {node.shape} = {node.op} {node.inputs} {node.epilogue or ''}" for node in self
+        )
+
+
+def fresh_name(wanted: str, *taken: Container[str]) -> str:
+    while any(wanted in names for names in taken):
+        wanted += "'"
+    return wanted

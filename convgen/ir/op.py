@@ -1,0 +1,70 @@
+"""What every op can say about itself, and the ops that do no arithmetic of their own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+from convgen.dtypes import DType
+from convgen.shapes import Shape
+from convgen.weight import Weight
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    takes_epilogue: ClassVar[bool] = True
+
+    @abstractmethod
+    def output_shape(self, *inputs: Shape) -> Shape:
+        """Raises SpecError if the inputs do not suit the op."""
+
+    def output_dtype(self, first_input: DType) -> DType:
+        return first_input
+
+    def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
+        return 0
+
+    def weights(self) -> Iterator[Weight]:
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), Weight):
+                yield value
+
+    @property
+    def kind(self) -> str:
+        """The class's name in snake case."""
+        return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__)[1:]
+
+    def __str__(self) -> str:
+        """Goes into comments in CUDA, so it holds no text of the user's."""
+        return self.kind
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    takes_epilogue = False
+    shape: Shape
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return self.shape
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    """The same value for every sample."""
+
+    takes_epilogue = False
+    batch: int
+    value: Weight
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return (self.batch, *self.value.shape)
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """Its input, broadcast to `shape`. The epilogue does the work; with none, this is a copy."""
+
+    shape: Shape
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return self.shape

@@ -1,0 +1,46 @@
+"""The rules that every graph keeps. A breach is a bug in convgen, never in a spec."""
+
+from convgen.ir.epilogue import Binary
+from convgen.ir.graph import Graph, Node
+from convgen.ir.views import Concat
+from convgen.shapes import Shape
+from convgen.weight import Weight
+
+
+class BrokenGraph(Exception):
+    pass
+
+
+def verify(graph: Graph) -> None:
+    defined: set[str] = set()
+    for node in graph:
+        if late := [name for name in node.reads if name not in defined]:
+            raise BrokenGraph(f"{node.name!r} reads {late} before they are computed")
+        if fault := _fault(graph, node):
+            raise BrokenGraph(f"{node.name!r} {fault}")
+        defined.add(node.name)
+    if lost := set(graph.outputs.values()) - defined:
+        raise BrokenGraph(f"the outputs {sorted(lost)} are gone")
+
+
+def _fault(graph: Graph, node: Node) -> str | None:
+    if node.op.output_shape(*(graph[name].shape for name in node.inputs)) != node.shape:
+        return "has a shape that its op does not give"
+    if node.epilogue and not node.op.takes_epilogue:
+        return "has an epilogue that its op cannot apply"
+    for step in node.epilogue:
+        if isinstance(step, Binary) and isinstance(step.operand, str | Weight):
+            operand = graph[step.operand] if isinstance(step.operand, str) else step.operand
+            if not _broadcasts(operand.shape, node.shape):
+                return "has an operand that does not broadcast to it"
+    if node.order and (node.order[0] != 0 or sorted(node.order) != list(range(len(node.shape)))):
+        return "has no valid memory order"
+    if node.home:
+        home = graph[node.home[0]]
+        if not isinstance(home.op, Concat) or node.name not in home.inputs:
+            return "lives in a node that does not join it"
+    return None
+
+
+def _broadcasts(operand: Shape, shape: Shape) -> bool:
+    return len(operand) == len(shape) and all(a in (1, b) for a, b in zip(operand, shape, strict=True))

@@ -1,0 +1,12 @@
+"""The largest inputs that convgen takes. Each lies well above what real networks need."""
+
+# Kernels index with 32 bits. A larger batch runs in chunks; a larger sample is refused.
+LAUNCH_ELEMENTS = 2**30
+WEIGHT_ELEMENTS = 2**30
+RANK = 8
+# Cells under one convolution's filter, and the largest stride of a transposed one, over all axes.
+KERNEL_TAPS = 2**16
+PHASES = 2**12
+LAYERS = 10_000
+SPEC_BYTES = 4 * 2**20
+NAME_LENGTH = 64

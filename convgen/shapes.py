@@ -1,0 +1,46 @@
+"""Shapes, and the order in which their axes lie in memory.
+
+A shape is always (batch, channels, spatial...). An order lists the axes from outermost to innermost.
+"""
+
+from enum import StrEnum
+
+Shape = tuple[int, ...]
+Order = tuple[int, ...]
+
+
+class Layout(StrEnum):
+    CHANNELS_FIRST = "channels_first"
+    CHANNELS_LAST = "channels_last"
+
+    def order(self, rank: int) -> Order:
+        if self is Layout.CHANNELS_FIRST or rank < 3:
+            return tuple(range(rank))
+        return (0, *range(2, rank), 1)
+
+
+def same_memory(shape: Shape, first: Order, second: Order) -> bool:
+    """Whether two orders put every element in the same place. An axis of size 1 can lie anywhere."""
+    return [a for a in first[1:] if shape[a] > 1] == [a for a in second[1:] if shape[a] > 1]
+
+
+def strides_of(shape: Shape, order: Order, multiple: int = 1) -> Shape:
+    """Strides in elements, with the innermost axis padded to a multiple."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step = round_up(step * shape[axis], multiple)
+    return tuple(strides)
+
+
+def ceil_div(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def show(shape: Shape) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,98 @@
+"""cvt."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from convgen.emulator.decoder import Decoder, Run, handles
+from convgen.emulator.scalars import (
+    FLOATS,
+    INTEGERS,
+    ROUNDINGS,
+    TYPES,
+    Array,
+    DType,
+    flush,
+    join,
+    narrow,
+    round_to_tf32,
+    saturate,
+)
+
+WHOLE = ("u8", "s8", *INTEGERS)
+TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+
+
+@handles("cvt")
+def convert(d: Decoder) -> Run:
+    result, source = d.need(*WHOLE, *FLOATS, "tf32"), d.need(*WHOLE, "f16", "bf16", "f32", "f64")
+    if result in WHOLE:
+        function = _resize(d, TYPES[result]) if source in WHOLE else _to_integer(d, TYPES[result], source)
+        return d.compute(function, result, source)
+    if result == "tf32" and source == "f32":
+        rounding = d.need("rna", "rn", "rz")
+        return d.compute(lambda a: round_to_tf32(a, rounding), result, source)
+    one = _to_float(d, TYPES[result.removesuffix("x2")], source)
+    if result.endswith("x2"):
+        return d.compute(
+            lambda high, low: join([one(low), one(high)]).view(np.uint32)[..., 0], result, source, source
+        )
+    return d.compute(one, result, source)
+
+
+def _resize(d: Decoder, dtype: DType) -> Callable[[Array], Array]:
+    if not d.take("sat"):
+        return lambda a: a.astype(dtype)
+    limits = np.iinfo(dtype)
+    return lambda a: a.clip(
+        max(limits.min, np.iinfo(a.dtype).min), min(limits.max, np.iinfo(a.dtype).max)
+    ).astype(dtype)
+
+
+def _to_integer(d: Decoder, dtype: DType, source: str) -> Callable[[Array], Array]:
+    to_whole, flushes = TO_WHOLE[d.need(*TO_WHOLE)], d.take("ftz")
+    d.ignore("sat")  # it always saturates
+    limits = np.iinfo(dtype)
+    for_nan = (
+        dtype.type(0)
+        if source != "f64" and limits.bits < 64
+        else dtype.type(limits.min or limits.max // 2 + 1)
+    )
+
+    def function(a: Array) -> Array:
+        whole = to_whole((flush(a) if flushes else a).astype(np.float64))
+        clamped = np.where(
+            whole >= float(limits.max), dtype.type(limits.max), np.maximum(whole, limits.min).astype(dtype)
+        )
+        return np.where(np.isnan(whole), for_nan, clamped)
+
+    return function
+
+
+def _to_float(d: Decoder, dtype: DType, source: str) -> Callable[[Array], Array]:
+    rounding, to_whole = d.take(*ROUNDINGS) or "rn", TO_WHOLE.get(d.take(*TO_WHOLE))
+    flushes, saturates, relu, finite = d.take("ftz"), d.take("sat"), d.take("relu"), d.take("satfinite")
+    exact = (
+        np.float32
+        if source in ("f16", "bf16", "f32")
+        else np.longdouble
+        if source in ("u64", "s64")
+        else np.float64
+    )
+    largest = float(ml_dtypes.finfo(dtype).max)
+
+    def function(a: Array) -> Array:
+        value = (flush(a) if flushes and source == "f32" else a).astype(exact, copy=False)
+        if to_whole:
+            value = to_whole(value)
+        if saturates:
+            value = saturate(value)
+        if relu:
+            value = np.maximum(value, 0)
+        if finite:
+            value = value.clip(-largest, largest)
+        value = narrow(value, dtype, rounding)
+        return flush(value) if flushes and dtype == np.float32 else value
+
+    return function

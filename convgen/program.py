@@ -146,7 +146,7 @@ class Group:
 
     name: str
     layers: tuple[str, ...]  # of the spec; none for a copy that lowering added
-    copy_of: str | None
+    holds: str  # the node of the spec's graph whose value it gives
     rewrites_weights: bool  # its weights are rounded after some arithmetic, as when batch norm is folded
     family: str
     schedule: dict[str, int]

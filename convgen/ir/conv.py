@@ -15,6 +15,7 @@ PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 
 @dataclass(frozen=True)
 class Conv(Op):
+    mixes_channels = True
     window: Window
     groups: int
     weight: Weight  # [out channels, in channels / groups, *kernel]
@@ -47,6 +48,9 @@ class Conv(Op):
     def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
         return prod(output) * prod(self.weight.shape[1:])
 
+    def output_bias(self, rank: int) -> Weight | None:
+        return self.bias and self.bias.reshape(1, -1, *[1] * (rank - 2))
+
     def __str__(self) -> str:
         mode = "" if self.padding_mode == "zeros" else f" ({self.padding_mode})"
         return f"conv {self.window}{mode}" + (f", {self.groups} groups" if self.groups > 1 else "")
@@ -60,6 +64,7 @@ class ConvTranspose(Op):
     output_padding too.
     """
 
+    mixes_channels = True
     window: Window
     groups: int
     weight: Weight  # [in channels, out channels / groups, *kernel]
@@ -85,6 +90,9 @@ class ConvTranspose(Op):
     def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
         return prod(inputs[0]) * prod(self.weight.shape[1:])
 
+    def output_bias(self, rank: int) -> Weight | None:
+        return self.bias and self.bias.reshape(1, -1, *[1] * (rank - 2))
+
     def __str__(self) -> str:
         return f"conv_transpose {self.window}" + (f", {self.groups} groups" if self.groups > 1 else "")
 
@@ -102,6 +110,9 @@ class Linear(Op):
 
     def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
         return prod(output) * self.weight.shape[1]
+
+    def output_bias(self, rank: int) -> Weight | None:
+        return self.bias and self.bias.reshape(*[1] * (rank - 1), -1)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import networkx as nx
 from convgen.dtypes import DType
 from convgen.ir.epilogue import Binary, Step
 from convgen.ir.op import Elementwise, Input, Op
+from convgen.ir.views import Reshape, View
 from convgen.shapes import Layout, Order, Shape
 from convgen.weight import Weight
 
@@ -88,6 +89,15 @@ class Graph:
     def stored_weights(self) -> dict[str, Weight]:
         """The tensors that a checkpoint must hold, by key."""
         return {s.key: s for node in self for weight in node.weights() for s in weight.sources()}
+
+    @cached_property
+    def reshaped_memory(self) -> set[str]:
+        """The nodes that a reshape reads, directly or through other views. Their memory must have no gaps."""
+        found: set[str] = set()
+        for node in reversed(list(self)):
+            if isinstance(node.op, Reshape) or (isinstance(node.op, View) and node.name in found):
+                found.add(node.inputs[0])
+        return found
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
         return replace(self, nodes={node.name: node for node in nodes})

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from convgen.dtypes import DType
+from convgen.ir.epilogue import Step
 from convgen.shapes import Shape
 from convgen.weight import Weight
 
@@ -13,6 +14,7 @@ from convgen.weight import Weight
 @dataclass(frozen=True)
 class Op(ABC):
     takes_epilogue: ClassVar[bool] = True
+    mixes_channels: ClassVar[bool] = False  # a convolution of some kind, which is fastest channels-last
 
     @abstractmethod
     def output_shape(self, *inputs: Shape) -> Shape:
@@ -23,6 +25,14 @@ class Op(ABC):
 
     def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
         return 0
+
+    def output_bias(self, rank: int) -> Weight | None:
+        """A bias at the output's rank, which lowering puts at the head of the epilogue."""
+        return None
+
+    def inner_steps(self) -> tuple[Step, ...]:
+        """Elementwise steps that it applies before its end, as when two layers are fused."""
+        return ()
 
     def weights(self) -> Iterator[Weight]:
         for field in fields(self):

@@ -1,0 +1,117 @@
+"""A user's weights: read, checked against what a graph needs, and packed for its kernels."""
+
+import hashlib
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from convgen.dtypes import Array, DType
+from convgen.errors import SpecError
+from convgen.program import Program
+from convgen.shapes import show
+from convgen.weight import Weight
+
+Checkpoint = Mapping[str, Array]
+WeightSource = Mapping[str, Any] | str | os.PathLike[str]
+
+# What DataParallel and torch.compile put before every key.
+_WRAPPERS = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
+
+
+def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
+    """Copies of the wanted tensors, so that the caller may go on changing theirs."""
+    with _opened(source) as (origin, keys, read):
+        wrapper = max(_WRAPPERS, key=lambda prefix: sum(prefix + key in keys for key in wanted))
+        if missing := [key for key in wanted if wrapper + key not in keys]:
+            spare = sorted(map(str, keys - {wrapper + key for key in wanted}))
+            raise SpecError(
+                f"{origin}: missing {_some(missing)}"
+                + (f"; unused there: {_some(spare)}" if spare else "")
+                + ("; a layer with no bias needs bias = false" if missing[0].endswith(".bias") else "")
+            )
+        return {key: _checked(origin, key, read(wrapper + key), weight) for key, weight in wanted.items()}
+
+
+def seeded_checkpoint(wanted: Mapping[str, Weight], dtype: DType, seed: int = 0) -> dict[str, Array]:
+    """Stand-in weights that `dtype` holds exactly, so that a check's bound need not allow for their rounding."""
+
+    def draw(key: str, weight: Weight) -> Array:
+        random = np.random.default_rng([seed, *hashlib.sha256(key.encode(errors="replace")).digest()[:8]])
+        low, high = weight.numbers
+        return dtype.operand(low + (high - low) * random.random(weight.shape, np.float32))
+
+    return {key: draw(key, weight) for key, weight in wanted.items()}
+
+
+def pack_weights(program: Program, checkpoint: Checkpoint) -> Array:
+    """The bytes that the program's kernels read their weights from."""
+    packed = np.zeros(program.weights_bytes, np.uint8)
+    for name, array in program.weights.items():
+        exact = array.recipe.evaluate(checkpoint)
+        rounded = np.ascontiguousarray(array.dtype.operand(exact))
+        if not np.isfinite(rounded).all() and (np.isfinite(exact) != np.isfinite(rounded)).any():
+            keys = _some([source.key for source in array.recipe.sources()]) or "a constant"
+            raise SpecError(f"{keys}: a value is too large for {array.dtype}; use bfloat16 or float32")
+        start = program.buffers[name].offset.constant
+        packed[start : start + rounded.nbytes] = rounded.reshape(-1).view(np.uint8)
+    return packed
+
+
+@contextmanager
+def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
+    """A name for errors, the keys, and a function that reads one tensor."""
+    if isinstance(source, Mapping):
+        yield "weights", set(source), source.__getitem__
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise SpecError(f"weights: give a mapping or a file's path, not {type(source).__name__}")
+    path = Path(source)
+    try:
+        match path.suffix.lower():
+            case ".safetensors":
+                with safe_open(path, framework="numpy") as file:
+                    yield str(path), set(file.keys()), file.get_tensor
+            case ".npz":
+                with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+                    yield str(path), set(archive), archive.__getitem__
+            case _:
+                raise SpecError(
+                    f"{path}: weights come from .safetensors or .npz files, which cannot run code; "
+                    "convert a pickled checkpoint with safetensors.torch.save_file"
+                )
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        EOFError,
+        SafetensorError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise SpecError(f"{path}: cannot read the weights: {error}") from None
+
+
+def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:
+    if hasattr(tensor, "detach"):  # NumPy cannot see torch's bfloat16, gradients or devices
+        tensor = tensor.detach().cpu()
+        tensor = (tensor.float() if tensor.element_size() < 4 else tensor).numpy()
+    try:
+        array = np.array(tensor)
+    except (TypeError, ValueError) as error:
+        raise SpecError(f"{origin}: {key!r} is no array on the host: {error}") from None
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise SpecError(f"{origin}: {key!r} holds {array.dtype}; give real numbers")
+    if array.shape != wanted.shape:
+        raise SpecError(f"{origin}: {key!r} is {show(array.shape)}, but its layer needs {show(wanted.shape)}")
+    return array
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(map(repr, keys[:4])) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")

@@ -1,0 +1,1 @@
+"""A spec, as a TOML file or a dict, to a graph."""

@@ -1,0 +1,129 @@
+"""A spec's tables to a graph."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from convgen import limits
+from convgen.dtypes import DType
+from convgen.errors import SpecError
+from convgen.frontends.spec.activations import ACTIVATIONS, activation_step
+from convgen.frontends.spec.header import Header, Image
+from convgen.frontends.spec.layer import Draft, Layer, Scope
+from convgen.frontends.spec.registry import LAYERS
+from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
+from convgen.ir.epilogue import Activation
+from convgen.ir.graph import Graph, Node
+from convgen.ir.op import Elementwise, Input
+from convgen.shapes import Shape
+
+
+@dataclass(frozen=True)
+class Spec:
+    tables: dict[str, Any]  # as written, with the overrides applied
+    graph: Graph
+    image: Image
+    named_outputs: bool  # a call then returns a dict
+
+
+def build_spec(tables: Mapping[str, Any], origin: str = "spec") -> Spec:
+    with located(origin):
+        header = parse(Header, tables)
+        return Spec(dict(tables), _graph(header), header.image, header.outputs is not None)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Say where an error arose."""
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"{place}: {error}") from None
+
+
+def _graph(header: Header) -> Graph:
+    if not 1 <= len(header.layers) <= limits.LAYERS:
+        raise BadKey("layers", f"there are {len(header.layers):,}; give from 1 to {limits.LAYERS:,}")
+    shapes = _input_shapes(header)
+    tables = [lower_keys(table) for table in header.layers]
+    names = [str(table.get("name", position)) for position, table in enumerate(tables)]
+    batch = next(iter(shapes.values()))[0]
+    draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {})
+
+    for name, shape in shapes.items():
+        with located(f"input {name!r}"):
+            last = Scope(draft, name, name, ()).add(Input(shape))
+    previous = last if len(shapes) == 1 else None
+    for name, table in zip(names, tables, strict=True):
+        with located(f"layer {name!r}"):
+            previous = last = _add_layer(draft, name, table, previous)
+            if len(draft.nodes) > 3 * limits.LAYERS:
+                raise SpecError(f"the net passes the limit of {limits.LAYERS:,} layers")
+
+    outputs = (last.name,) if header.outputs is None else header.outputs
+    if not outputs or len(set(outputs)) < len(outputs):
+        raise BadKey("outputs", "name at least one layer, and each only once")
+    results = {name: draft.node("outputs", name).name for name in outputs}
+    return Graph(header.name, draft.dtype, header.layout, header.fixed_batch, draft.nodes, results)
+
+
+def _input_shapes(header: Header) -> dict[str, Shape]:
+    if header.input is not None and header.inputs is not None:
+        raise BadKey("inputs", "'input' is given too; keep one of them")
+    shapes = header.inputs if header.input is None else {"input": header.input}
+    if not shapes:
+        raise BadKey("input", "missing; add it, as in input = [1, 3, 224, 224]")
+    if len({shape[0] for shape in shapes.values()}) > 1 and not header.fixed_batch:
+        raise BadKey("inputs", "their batches differ; make them equal, or set fixed_batch = true")
+    return shapes
+
+
+def _add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | None) -> Node:
+    layer, activations = _parse_layer(table)
+    scope = Scope(draft, name, layer.weights or name, _sources(draft, layer, previous))
+    node = layer.build(scope)
+    if not activations:
+        return node
+    if node.dtype is DType.INT32:
+        raise BadKey("activation", "this layer gives integers; remove it")
+    if node.op.takes_epilogue:
+        draft.nodes[name] = replace(node, epilogue=node.epilogue + activations)
+        return draft.nodes[name]
+    inner_name = scope.helper_name(node.op.kind)
+    draft.nodes[inner_name] = inner = replace(draft.nodes.pop(name), name=inner_name, layers=(inner_name,))
+    return scope.add(Elementwise(node.shape), inner, epilogue=activations)
+
+
+def _parse_layer(table: dict[str, Any]) -> tuple[Layer, tuple[Activation, ...]]:
+    if "op" not in table:
+        raise BadKey("op", 'missing; add it, as in op = "conv"')
+    op = str(table["op"]).lower()
+    own: tuple[Activation, ...] = ()
+    if op in ACTIVATIONS:
+        common = {key: table[key] for key in ("name", "from", "activation") if key in table}
+        own = (activation_step({key: value for key, value in table.items() if key not in common}),)
+        op, table = "identity", {**common, "op": "identity"}
+    if op not in LAYERS:
+        raise BadKey("op", f"{op!r:.80} is unknown; {suggestion(op, [*LAYERS, *ACTIVATIONS])}")
+    layer = parse(LAYERS[op], table)
+    return layer, own if layer.activation is None else (*own, activation_step(layer.activation))
+
+
+def _sources(draft: Draft, layer: Layer, previous: Node | None) -> tuple[Node, ...]:
+    if layer.sources is not None:
+        sources = tuple(draft.node("from", name) for name in layer.sources)
+    elif 0 in layer.arity:
+        sources = ()
+    elif previous is None:
+        raise BadKey("from", "missing; with several inputs, the first layer says which it reads")
+    else:
+        sources = (previous,)
+    if len(sources) not in layer.arity:
+        least, most = layer.arity[0], layer.arity[-1]
+        wanted = least if least == most else f"{least} to {most}"
+        raise BadKey("from", f"{layer.op} reads {wanted} layers, not {len(sources)}; list them in 'from'")
+    for source in sources:
+        if source.dtype is DType.INT32 and not layer.takes_integers:
+            raise BadKey("from", f"{source.name!r} gives integers, which {layer.op} cannot take")
+    return sources

@@ -1,0 +1,126 @@
+"""Layers with a matrix of weights, and batch norm."""
+
+from dataclasses import replace
+from math import prod, sqrt
+from typing import Annotated
+
+from pydantic import Field
+
+from convgen import limits
+from convgen.frontends.spec.layer import Layer, Scope
+from convgen.frontends.spec.tables import BadKey, Finite, Flag, Keyword, Natural, OneOrMore, Positive
+from convgen.frontends.spec.windows import WrittenPadding, window_of
+from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode
+from convgen.ir.graph import Node
+from convgen.shapes import Shape, show
+from convgen.weight import Weight
+from convgen.window import Padding, Window
+
+
+class _Weighted(Layer):
+    bias: Flag = True
+    algorithm: Keyword[str] = "auto"
+
+    def _weights(
+        self, scope: Scope, shape: Shape, outputs: int, depth: float
+    ) -> tuple[Weight, Weight | None]:
+        # Seeded weights of this size keep the variance from layer to layer.
+        edge = sqrt(3 / max(depth, 1))
+        weight = scope.weight("weight", shape, -edge, edge)
+        return weight, scope.weight("bias", (outputs,), -0.5, 0.5) if self.bias else None
+
+
+class _Convolution(_Weighted):
+    out_channels: Positive
+    kernel_size: OneOrMore[Positive]
+    in_channels: Positive | None = None
+    stride: OneOrMore[Positive] = (1,)
+    dilation: OneOrMore[Positive] = (1,)
+    padding: WrittenPadding = (0,)
+    groups: Positive = 1
+
+    def _window(self, scope: Scope, transposed: bool) -> Window:
+        window = window_of(scope, self.kernel_size, self.stride, self.dilation, self.padding, transposed)
+        channels = scope.shape[1]
+        if self.in_channels not in (None, channels):
+            raise BadKey("in_channels", f"the input has {channels} channels; write that, or leave it out")
+        if channels % self.groups or self.out_channels % self.groups:
+            raise BadKey(
+                "groups",
+                f"use a number that divides both {channels} input and {self.out_channels} output channels",
+            )
+        if window.taps > limits.KERNEL_TAPS:
+            raise BadKey(
+                "kernel_size", f"{show(window.kernel)} passes the limit of {limits.KERNEL_TAPS:,} taps"
+            )
+        return window
+
+
+class ConvLayer(_Convolution):
+    padding_mode: Keyword[PaddingMode] = "zeros"
+
+    def build(self, scope: Scope) -> Node:
+        window = self._window(scope, transposed=False)
+        check_padding_fits(self.padding_mode, window.padding, scope.shape[2:])
+        shape = (self.out_channels, scope.shape[1] // self.groups, *window.kernel)
+        weight, bias = self._weights(scope, shape, self.out_channels, prod(shape[1:]))
+        mode = self.padding_mode if any(map(any, window.padding)) else "zeros"
+        return scope.add(Conv(window, self.groups, weight, bias, mode, self.algorithm), scope.input)
+
+
+class ConvTransposeLayer(_Convolution):
+    output_padding: OneOrMore[Natural] = (0,)
+
+    def build(self, scope: Scope) -> Node:
+        window = self._window(scope, transposed=True)
+        if prod(window.stride) > limits.PHASES:
+            raise BadKey("stride", f"{show(window.stride)} passes the limit of {limits.PHASES:,} phases")
+        extra = scope.per_axis("output_padding", self.output_padding)
+        if any(e >= max(s, d) for e, s, d in zip(extra, window.stride, window.dilation, strict=True)):
+            raise BadKey("output_padding", "keep it below the stride or below the dilation")
+        if any(extra) and self.padding in ("same", "causal"):
+            raise BadKey("output_padding", f"{self.padding!r} already fixes the output's size; leave it out")
+        crop = tuple((before, after - e) for (before, after), e in zip(window.padding, extra, strict=True))
+        shape = (scope.shape[1], self.out_channels // self.groups, *window.kernel)
+        depth = shape[0] / self.groups * window.taps / prod(window.stride)
+        weight, bias = self._weights(scope, shape, self.out_channels, depth)
+        op = ConvTranspose(replace(window, padding=crop), self.groups, weight, bias, self.algorithm)
+        return scope.add(op, scope.input)
+
+
+class LinearLayer(_Weighted):
+    out_features: Positive
+    in_features: Positive | None = None
+
+    def build(self, scope: Scope) -> Node:
+        features = scope.shape[scope.axis("from", -1)]
+        if len(scope.shape) > 5:
+            raise BadKey("from", f"the input is {show(scope.shape)}; reshape it to five axes or fewer")
+        if self.in_features not in (None, features):
+            raise BadKey("in_features", f"the input's last axis is {features}; write that, or flatten first")
+        weight, bias = self._weights(scope, (self.out_features, features), self.out_features, features)
+        return scope.add(Linear(weight, bias, self.algorithm), scope.input)
+
+
+class BatchNormLayer(Layer):
+    eps: Annotated[Finite, Field(ge=0)] = 1e-5
+    affine: Flag = True
+
+    def build(self, scope: Scope) -> Node:
+        shape = (scope.shape[scope.axis("from", 1)],)
+        op = BatchNorm(
+            scope.weight("weight", shape, 0.5, 1.5) if self.affine else Weight.full(shape, 1.0),
+            scope.weight("bias", shape, -0.5, 0.5) if self.affine else Weight.full(shape, 0.0),
+            scope.weight("running_mean", shape, -0.5, 0.5),
+            scope.weight("running_var", shape, 0.5, 1.5),
+            self.eps,
+        )
+        return scope.add(op, scope.input)
+
+
+def check_padding_fits(mode: str, padding: Padding, sizes: Shape) -> None:
+    """Reflected and circular padding can repeat an axis once, as in PyTorch."""
+    for pair, size in zip(padding, sizes, strict=True):
+        most = {"reflect": size - 1, "circular": size}.get(mode)
+        if most is not None and max(pair) > most:
+            raise BadKey("padding", f"{mode} padding of an axis of {size} can be {most} at most; lower it")

@@ -1,0 +1,63 @@
+"""The keys at the top of a spec."""
+
+import keyword
+import re
+import unicodedata
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from convgen import limits
+from convgen.frontends.spec.tables import Finite, Flag, Keyword, OneOrMore, Positive, Table
+from convgen.shapes import Layout
+
+# A name becomes a folder, a Python module and the prefix of C symbols.
+_IDENTIFIER = re.compile(rf"[A-Za-z][A-Za-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}")
+
+
+def identifier_from(text: str) -> str:
+    """The nearest valid name to a file's stem."""
+    letters = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+    name = re.sub(r"[^A-Za-z0-9]+", "_", letters).strip("_")[: limits.NAME_LENGTH - 4]
+    return name if _IDENTIFIER.fullmatch(name) and not keyword.iskeyword(name) else f"net_{name}".strip("_")
+
+
+def _identifier(name: str) -> str:
+    if not _IDENTIFIER.fullmatch(name) or keyword.iskeyword(name):
+        raise ValueError(
+            f"use up to {limits.NAME_LENGTH} ASCII letters, digits and underscores, starting with a letter, "
+            f"and no Python keyword, as in {identifier_from(name)!r}"
+        )
+    return name
+
+
+def _input_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not 1 <= len(shape) <= limits.RANK:
+        raise ValueError("list the batch, the channels, and then the spatial sizes")
+    return shape
+
+
+InputShape = Annotated[tuple[Positive, ...], AfterValidator(_input_shape)]
+
+
+class Image(Table):
+    """How `run` prepares a picture."""
+
+    resize: OneOrMore[Positive] | None = None  # one number scales the shorter side; two give height and width
+    crop: OneOrMore[Positive] | None = None
+    interpolation: Keyword[Literal["nearest", "bilinear", "bicubic"]] = "bilinear"
+    mean: OneOrMore[Finite] = (0.0,)
+    std: OneOrMore[Annotated[Finite, Field(gt=0)]] = (1.0,)
+    labels: str | None = None
+
+
+class Header(Table):
+    name: Annotated[str, AfterValidator(_identifier)] = "net"
+    input: InputShape | None = None
+    inputs: dict[str, InputShape] | None = None
+    outputs: OneOrMore[str] | None = None
+    dtype: Keyword[Literal["float32", "tfloat32", "float16", "bfloat16"]] = "float32"
+    layout: Keyword[Layout] = Layout.CHANNELS_FIRST
+    fixed_batch: Flag = False
+    image: Image = Image()
+    layers: list[dict[str, Any]]

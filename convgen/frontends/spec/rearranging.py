@@ -1,0 +1,125 @@
+"""Layers that move elements and compute nothing."""
+
+from itertools import accumulate
+from math import prod
+
+from convgen import limits
+from convgen.frontends.spec.layer import Layer, Scope
+from convgen.frontends.spec.tables import BadKey, Integer, OneOrMore, Positive
+from convgen.ir.graph import Node
+from convgen.ir.views import Concat, Reshape, Slice, Transpose
+from convgen.shapes import show
+
+
+class _Rearranging(Layer):
+    takes_integers = True
+
+
+class ConcatLayer(_Rearranging):
+    arity = range(1, 1000)
+
+    axis: Integer = 1
+
+    def build(self, scope: Scope) -> Node:
+        if len({node.dtype for node in scope.inputs}) > 1:
+            raise BadKey("from", "the inputs differ in dtype; join values of one dtype")
+        return scope.add(Concat(scope.axis("axis", self.axis)), *scope.inputs)
+
+
+class FlattenLayer(_Rearranging):
+    axis: Integer = 1
+
+    def build(self, scope: Scope) -> Node:
+        axis = scope.axis("axis", self.axis)
+        return scope.add(Reshape((*scope.shape[:axis], prod(scope.shape[axis:]))), scope.input)
+
+
+class ReshapeLayer(_Rearranging):
+    shape: tuple[Integer, ...]
+    batch: Positive | None = None  # a new first axis, where the spec says fixed_batch
+
+    def build(self, scope: Scope) -> Node:
+        if self.batch is not None and not scope.draft.fixed_batch:
+            raise BadKey("batch", "the batch can change only in a spec with fixed_batch = true")
+        if self.shape.count(-1) > 1 or any(size < 1 for size in self.shape if size != -1):
+            raise BadKey("shape", "use sizes from 1 up, and -1 for at most one of them")
+        shape = (self.batch or scope.shape[0], *self.shape)
+        rest = max(prod(scope.shape) // abs(prod(shape)), 1)
+        return scope.add(Reshape(tuple(rest if size == -1 else size for size in shape)), scope.input)
+
+
+class TransposeLayer(_Rearranging):
+    dim0: Integer | None = None
+    dim1: Integer | None = None
+    dims: tuple[Integer, ...] | None = None  # as in torch.permute
+
+    def build(self, scope: Scope) -> Node:
+        rank = len(scope.shape)
+        axes = list(range(rank))
+        if self.dims is not None and self.dim0 is self.dim1 is None:
+            if self.dims[:1] != (0,) or sorted(scope.axis("dims", a) for a in self.dims[1:]) != axes[1:]:
+                raise BadKey("dims", f"list each of the {rank} axes once, with the batch, 0, first")
+            axes = [axis % rank for axis in self.dims]
+        elif self.dims is None and self.dim0 is not None and self.dim1 is not None:
+            first, second = scope.axis("dim0", self.dim0), scope.axis("dim1", self.dim1)
+            axes[first], axes[second] = second, first
+        else:
+            raise BadKey("dims", "give either dims, or both dim0 and dim1")
+        return scope.add(Transpose(tuple(axes)), scope.input)
+
+
+class SliceLayer(_Rearranging):
+    axis: Integer = 1
+    start: Integer | None = None
+    stop: Integer | None = None
+    step: Integer = 1
+
+    def build(self, scope: Scope) -> Node:
+        if self.step == 0:
+            raise BadKey("step", "use any number but 0")
+        axis = scope.axis("axis", self.axis)
+        cells = range(scope.shape[axis])[self.start : self.stop : self.step]
+        step = cells.step if len(cells) > 1 else 1
+        return scope.add(Slice(axis, cells.start, cells.start + len(cells) * step, step), scope.input)
+
+
+class SplitLayer(_Rearranging):
+    """The parts are NAME.0, NAME.1 and so on."""
+
+    split_size_or_sections: OneOrMore[Positive]
+    axis: Integer = 1
+
+    def build(self, scope: Scope) -> Node:
+        if self.activation is not None:
+            raise BadKey("activation", "a split has several results; put it on the layer before")
+        axis = scope.axis("axis", self.axis)
+        size, sections = scope.shape[axis], self.split_size_or_sections
+        starts = range(0, size, sections[0]) if len(sections) == 1 else [0, *accumulate(sections[:-1])]
+        if len(sections) != 1 and sum(sections) != size:
+            raise BadKey("split_size_or_sections", f"make the sections add up to {size}")
+        if len(starts) > limits.LAYERS:
+            raise BadKey("split_size_or_sections", f"that passes the limit of {limits.LAYERS:,} parts")
+        parts = [
+            scope.add(Slice(axis, start, stop), scope.input, name=f"{scope.name}.{number}")
+            for number, (start, stop) in enumerate(zip(starts, [*starts[1:], size], strict=True))
+        ]
+        return parts[-1]
+
+
+class PixelShuffleLayer(_Rearranging):
+    upscale_factor: Positive
+
+    def build(self, scope: Scope) -> Node:
+        factor = self.upscale_factor
+        if len(scope.shape) != 4 or scope.shape[1] % factor**2:
+            raise BadKey(
+                "upscale_factor",
+                f"the input is {show(scope.shape)}; it needs two spatial axes, and channels that "
+                f"{factor**2} divides",
+            )
+        batch, stacked, height, width = scope.shape
+        channels = stacked // factor**2
+        split = Reshape((batch, channels, factor, factor, height, width))
+        cells = scope.add(split, scope.input, name=scope.helper_name("cells"))
+        woven = scope.add(Transpose((0, 1, 4, 2, 5, 3)), cells, name=scope.helper_name("woven"))
+        return scope.add(Reshape((batch, channels, height * factor, width * factor)), woven)

@@ -1,0 +1,65 @@
+"""The keys of a sliding window, and every way to write its padding."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+
+from convgen.frontends.spec.layer import Scope
+from convgen.frontends.spec.tables import BadKey, Keyword, Natural, OneOrMore
+from convgen.shapes import Shape, ceil_div
+from convgen.window import Padding, Window
+
+
+def _one_message(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(
+            'use a number from 0 up, one for each axis, a pair for each axis, "valid", "same" or "causal"'
+        ) from None
+
+
+WrittenPadding = Annotated[
+    Keyword[Literal["valid", "same", "causal"]] | OneOrMore[Natural | tuple[Natural, Natural]],
+    WrapValidator(_one_message),
+]
+
+
+def window_of(
+    scope: Scope,
+    kernel_size: Shape,
+    stride: Shape,
+    dilation: Shape,
+    padding: WrittenPadding,
+    transposed: bool = False,
+) -> Window:
+    bare = Window(
+        scope.per_axis("kernel_size", kernel_size),
+        scope.per_axis("stride", stride),
+        scope.per_axis("dilation", dilation),
+        ((0, 0),) * scope.spatial_rank(),
+    )
+    if padding == "valid":
+        return bare
+    if isinstance(padding, str):
+        pairs = _same(bare, scope.shape[2:], padding == "causal", transposed)
+    elif len(padding) == 2 and bare.rank == 1:
+        raise BadKey("padding", f"two values for one axis; write a pair as [{list(padding)}]")
+    else:
+        pairs = tuple((p, p) if isinstance(p, int) else p for p in scope.per_axis("padding", padding))
+    return Window(bare.kernel, bare.stride, bare.dilation, pairs)
+
+
+def _same(window: Window, sizes: Shape, causal: bool, transposed: bool) -> Padding:
+    pairs = []
+    for size, stride, reach in zip(sizes, window.stride, window.reach, strict=True):
+        if transposed:
+            total = reach - stride
+        else:
+            total = max((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+        before = max(total, 0) // 2
+        pairs.append((before, total - before))
+    if causal:
+        # No output may see a later input, whatever the stride. A transposed layer crops, so it is mirrored.
+        pairs[0] = (0, sum(pairs[0])) if transposed else (window.reach[0] - 1, 0)
+    return tuple(pairs)

@@ -1,0 +1,58 @@
+"""Which family, and which of its schedules, a task gets."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from convgen.errors import SpecError
+from convgen.kernels.family import Family, Schedule
+from convgen.kernels.registry import FAMILIES
+from convgen.kernels.task import Task
+
+
+@dataclass(frozen=True)
+class Choice:
+    family: Family[Any, Any]
+    schedule: Schedule
+    reason: str
+
+
+Chooser = Callable[[Task[Any]], Choice]
+
+
+def choose(task: Task[Any]) -> Choice:
+    """The first family that wants the task, with the schedule that its cost model likes best."""
+    passed_over: list[str] = []
+    for family in _eligible(task):
+        objection = family.declines(task)
+        if _algorithm(task) != "auto":
+            if objection:
+                raise SpecError(
+                    f"key 'algorithm': {family.name} cannot take this layer: {objection}; use 'auto'"
+                )
+            return Choice(family, family.schedules(task)[0], "the spec asks for it")
+        objection = objection or family.defers(task)
+        if not objection:
+            return Choice(family, family.schedules(task)[0], "; ".join([family.purpose, *passed_over]))
+        passed_over.append(f"not {family.name}: {objection}")
+    raise SpecError(f"no kernel takes this layer ({'; '.join(passed_over)})")
+
+
+def candidates(task: Task[Any]) -> Iterator[Choice]:
+    """Every family and schedule that the task could run on."""
+    for family in _eligible(task):
+        if not family.declines(task):
+            yield from (Choice(family, schedule, family.purpose) for schedule in family.schedules(task))
+
+
+def _eligible(task: Task[Any]) -> list[Family[Any, Any]]:
+    families = [family for family in FAMILIES if isinstance(task.op, family.ops)]
+    algorithm = _algorithm(task)
+    if named := [family for family in families if algorithm in ("auto", family.name)]:
+        return named
+    names = ", ".join(["auto", *(family.name for family in families)])
+    raise SpecError(f"key 'algorithm': {algorithm!r:.80} is unknown for this op; choose from {names}")
+
+
+def _algorithm(task: Task[Any]) -> str:
+    return str(getattr(task.op, "algorithm", "auto"))

@@ -1,0 +1,109 @@
+"""The walk over a graph that gives its program and its device code."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from convgen.errors import SpecError
+from convgen.ir.graph import Graph, Node
+from convgen.ir.op import Constant, Input
+from convgen.ir.views import Concat, View
+from convgen.kernels.family import Parameter, Plan
+from convgen.kernels.task import Task
+from convgen.lowering.buffers import Buffers
+from convgen.lowering.choice import Chooser, choose
+from convgen.lowering.placement import place
+from convgen.lowering.source import Kernels
+from convgen.lowering.tasks import task_of
+from convgen.passes.pipeline import Pass, all_passes, run_passes
+from convgen.program import Argument, Count, Group, Launch, Program, Region, TensorMap
+from convgen.target import Target
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    device_code: str
+    tasks: tuple[Task[Any], ...]  # one for each of the program's groups
+
+
+def lower(
+    graph: Graph, target: Target, chooser: Chooser = choose, passes: tuple[Pass, ...] | None = None
+) -> Lowered:
+    rewritten = run_passes(graph, all_passes(target) if passes is None else passes)
+    return _Lowering(rewritten, target, chooser).result()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, target: Target, chooser: Chooser) -> None:
+        self.graph, self.target, self.chooser = graph, target, chooser
+        self.tensors = place(graph)
+        self.buffers = Buffers(graph, self.tensors)
+        self.kernels = Kernels(graph.name)
+        self.launch_count = 0
+
+    def result(self) -> Lowered:
+        graph = self.graph
+        computed = [node for node in graph if not isinstance(node.op, Input | Constant | View | Concat)]
+        tasks = tuple(task_of(graph, node, self.tensors, self.target) for node in computed)
+        groups = tuple(map(self._group, range(len(tasks)), computed, tasks))
+        program = Program(
+            name=graph.name,
+            arch=self.target.name,
+            layout=graph.layout,
+            batch=graph.batch,
+            fixed_batch=graph.fixed_batch,
+            max_batch=self.buffers.max_batch(),
+            inputs={node.name: self._region(node.name) for node in graph.inputs},
+            outputs={name: self._region(node) for name, node in graph.outputs.items()},
+            buffers=self.buffers.lay_out(),
+            weights=self.buffers.weights(),
+            groups=groups,
+        )
+        return Lowered(program, self.kernels.device_code(program, graph.dtype, self.target), tasks)
+
+    def _group(self, index: int, node: Node, task: Task[Any]) -> Group:
+        self.buffers.group = index
+        try:
+            choice = self.chooser(task)
+        except SpecError as error:
+            raise SpecError(f"layer {(*node.layers, node.name)[0]!r}: {error}") from None
+        return Group(
+            name=node.name,
+            layers=node.layers,
+            holds=self._original(node).name,
+            rewrites_weights=node.rewrites_weights,
+            family=choice.family.name,
+            schedule=asdict(choice.schedule),
+            reason=choice.reason,
+            launches=tuple(map(self._launch, choice.family.plan(task, choice.schedule))),
+            result=self._region(node.name),
+        )
+
+    def _original(self, node: Node) -> Node:
+        return node if node.layers else self._original(self.graph[node.inputs[0]])
+
+    def _launch(self, plan: Plan) -> Launch:
+        assert plan.shared_bytes <= self.target.shared_bytes, (
+            f"{plan.template} does not fit {self.target.name}"
+        )
+        samples = plan.task.samples
+        parameters = (*plan.reads.values(), *plan.writes.values(), samples)
+        arguments = tuple(self._argument(parameter, samples(1, 0)) for parameter in parameters)
+        # The first launch follows the caller's work, which may be what writes our weights.
+        overlaps = self.target.has_dependent_launch and self.launch_count > 0
+        self.launch_count += 1
+        return Launch(
+            self.kernels.name_of(plan), plan.grid, plan.threads, plan.shared_bytes, arguments, overlaps
+        )
+
+    def _argument(self, parameter: Parameter, samples: int) -> Argument:
+        if isinstance(parameter, Count):
+            return parameter
+        if isinstance(parameter, TensorMap):
+            mapped: TensorMap[Any] = parameter
+            return replace(mapped, base=self.buffers.pointer(parameter.base, samples))
+        return self.buffers.pointer(parameter, samples)
+
+    def _region(self, node: str) -> Region:
+        tensor = self.tensors[node]
+        return Region(self.buffers.pointer(tensor), tensor.shape, tensor.strides, tensor.dtype)

@@ -1,0 +1,1 @@
+"""A program to launches, on a GPU or in the emulator."""

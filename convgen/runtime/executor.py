@@ -1,0 +1,101 @@
+"""Running a program's launches on a device."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+
+from convgen.dtypes import Array
+from convgen.nvrtc import Binary
+from convgen.program import Argument, Buffer, Count, Group, Pointer, Program, Region, Role
+from convgen.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """As many samples as one run of the launches takes, and where their buffers lie."""
+
+    batch: int
+    addresses: Mapping[str, int]
+
+
+# Called after each group, with a function that reads the group's result.
+Observer = Callable[[Group, Callable[[], Array]], None]
+
+
+class Executor:
+    """A program whose kernels and weights are on a device."""
+
+    def __init__(self, program: Program, binary: Binary, weights: Array, device: Device) -> None:
+        self.program, self.device = program, device
+        self._module = device.load(binary)
+        self._weights = {}
+        self._dying: dict[int, list[Buffer]] = defaultdict(list)
+        for buffer in program.buffers.values():
+            if buffer.role is Role.WEIGHTS:
+                self._weights[buffer.name] = device.allocate(buffer.size.constant)
+                device.write(
+                    self._weights[buffer.name], weights[buffer.offset.constant :][: buffer.size.constant]
+                )
+            elif buffer.role is Role.WORKSPACE:
+                self._dying[buffer.last_group].append(buffer)
+
+    def run_host(self, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[str, Array]:
+        """Host arrays of the right shapes in, and new host arrays out."""
+        program, device = self.program, self.device
+        batch = 1 if program.fixed_batch else len(next(iter(inputs.values())))
+        with ExitStack() as cleanup:
+            edges = {}
+            for region in (*program.inputs.values(), *program.outputs.values()):
+                name = region.start.buffer
+                edges[name] = device.allocate(program.buffers[name].size(batch, 0))
+                cleanup.callback(device.free, edges[name])
+            for name, region in program.inputs.items():
+                in_order = region.dtype.store(inputs[name]).transpose(program.layout.order(len(region.shape)))
+                device.write(
+                    edges[region.start.buffer], np.ascontiguousarray(in_order).reshape(-1).view(np.uint8)
+                )
+            workspace = cleanup.enter_context(device.workspace(program, min(batch, program.max_batch)))
+            for chunk in self.chunks(edges, workspace, batch):
+                self.run_chunk(chunk, observe)
+            return {name: self.read(region, Chunk(batch, edges)) for name, region in program.outputs.items()}
+
+    def chunks(self, edges: Mapping[str, int], workspace: Mapping[str, int], batch: int) -> Iterator[Chunk]:
+        program = self.program
+        for first in range(0, batch, program.max_batch):
+            moved = {name: address + program.buffers[name].size(first, 0) for name, address in edges.items()}
+            yield Chunk(min(batch - first, program.max_batch), {**self._weights, **workspace, **moved})
+
+    def run_chunk(self, chunk: Chunk, observe: Observer | None = None) -> None:
+        device = self.device
+        for buffer in self.program.buffers.values():
+            if buffer.role is Role.ZEROED:
+                device.zero(chunk.addresses[buffer.name], buffer.size(chunk.batch, 0))
+        for index, group in enumerate(self.program.groups):
+            for launch in group.launches:
+                parameters = [self._encode(argument, chunk) for argument in launch.arguments]
+                device.launch(self._module, launch, launch.grid(chunk.batch, device.sm_count), parameters)
+            if observe:
+                observe(group, lambda: self.read(group.result, chunk))  # noqa: B023
+            for buffer in self._dying[index]:
+                device.retire(chunk.addresses[buffer.name], buffer.size(chunk.batch, 0))
+
+    def read(self, region: Region, chunk: Chunk) -> Array:
+        size = self.program.buffers[region.start.buffer].size(chunk.batch, 0)
+        memory = self.device.read(chunk.addresses[region.start.buffer], size)
+        shape = region.shape if self.program.fixed_batch else (chunk.batch, *region.shape[1:])
+        strides = [stride * region.dtype.bytes for stride in region.strides]
+        return np.ndarray(shape, region.dtype.numpy, memory, region.start.offset, strides)
+
+    def _encode(self, argument: Argument, chunk: Chunk) -> bytes:
+        if isinstance(argument, Count):
+            return struct.pack("<i", argument(chunk.batch, self.device.sm_count))
+        if isinstance(argument, Pointer):
+            return struct.pack("<Q", chunk.addresses[argument.buffer] + argument.offset)
+        sizes = [size(chunk.batch, self.device.sm_count) for size in argument.sizes]
+        return self.device.encode(
+            argument, chunk.addresses[argument.base.buffer] + argument.base.offset, sizes
+        )

@@ -1,0 +1,65 @@
+"""What the tests share: short ways to write a spec, and to run it in the emulator against the oracle."""
+
+from dataclasses import dataclass
+
+from convgen.check import check, seeded_inputs
+from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.frontends.spec.build import build_spec
+from convgen.lowering.choice import Choice, choose
+from convgen.lowering.lower import Lowered, lower
+from convgen.nvrtc import Binary, compile_cuda
+from convgen.runtime.emulated import EmulatedDevice
+from convgen.runtime.executor import Executor
+from convgen.target import target_named
+
+DTYPES = ["float32", "tfloat32", "float16", "bfloat16"]
+
+
+def spec_of(input, *layers, dtype="float16", layout="channels_last", **header):
+    return {"input": list(input), "dtype": dtype, "layout": layout, "layers": list(layers), **header}
+
+
+def conv(out_channels, kernel_size, op="conv", **keys):
+    return {"op": op, "out_channels": out_channels, "kernel_size": kernel_size, **keys}
+
+
+def layer(op, *sources, **keys):
+    return {"op": op, **({"from": list(sources)} if sources else {}), **keys}
+
+
+def lowered(spec, arch="sm_80", schedule=None, passes=None):
+    """`schedule` replaces the choice of whichever family offers schedules of its type."""
+
+    def chooser(task):
+        choice = choose(task)
+        if type(choice.schedule) is type(schedule):
+            return Choice(choice.family, schedule, "the test asks for it")
+        return choice
+
+    return lower(build_spec(spec).graph, target_named(arch), chooser, passes)
+
+
+@dataclass
+class Verified:
+    lowered: Lowered
+    binary: Binary
+    counters: list
+
+    @property
+    def families(self):
+        return [group.family for group in self.lowered.program.groups]
+
+
+def verify(
+    spec, arch="sm_80", *, schedule=None, batch=None, sm_count=4, inputs=None, weights=None, passes=None
+):
+    """Assert that every element of every group agrees with the oracle, with every emulator check on."""
+    graph = build_spec(spec).graph
+    result = lowered(spec, arch, schedule, passes)
+    binary = compile_cuda(result.device_code, arch)
+    weights = weights or seeded_checkpoint(graph.stored_weights, graph.dtype)
+    device = EmulatedDevice(sm_count)
+    executor = Executor(result.program, binary, pack_weights(result.program, weights), device)
+    report = check(graph, executor, weights, inputs or seeded_inputs(graph, batch))
+    assert report.ok, str(report)
+    return Verified(result, binary, device.counters)

@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
+from convgen.host_arrays import to_numpy
+from convgen.hub import local_path
 from convgen.program import Program
 from convgen.shapes import show
 from convgen.weight import Weight
@@ -40,7 +41,7 @@ def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[
 
 
 def seeded_checkpoint(wanted: Mapping[str, Weight], dtype: DType, seed: int = 0) -> dict[str, Array]:
-    """Stand-in weights that `dtype` holds exactly, so that a check's bound need not allow for their rounding."""
+    """Stand-in weights that `dtype` holds exactly, so that a check need not allow for their rounding."""
 
     def draw(key: str, weight: Weight) -> Array:
         random = np.random.default_rng([seed, *hashlib.sha256(key.encode(errors="replace")).digest()[:8]])
@@ -72,7 +73,7 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
         return
     if not isinstance(source, str | os.PathLike):
         raise SpecError(f"weights: give a mapping or a file's path, not {type(source).__name__}")
-    path = Path(source)
+    path = local_path(source, "model.safetensors")
     try:
         match path.suffix.lower():
             case ".safetensors":
@@ -99,15 +100,7 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
 
 
 def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:
-    if hasattr(tensor, "detach"):  # NumPy cannot see torch's bfloat16, gradients or devices
-        tensor = tensor.detach().cpu()
-        tensor = (tensor.float() if tensor.element_size() < 4 else tensor).numpy()
-    try:
-        array = np.array(tensor)
-    except (TypeError, ValueError) as error:
-        raise SpecError(f"{origin}: {key!r} is no array on the host: {error}") from None
-    if not np.can_cast(array.dtype, np.float64, "same_kind"):
-        raise SpecError(f"{origin}: {key!r} holds {array.dtype}; give real numbers")
+    array = to_numpy(f"{origin}: {key!r}", tensor).copy()
     if array.shape != wanted.shape:
         raise SpecError(f"{origin}: {key!r} is {show(array.shape)}, but its layer needs {show(wanted.shape)}")
     return array

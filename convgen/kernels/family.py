@@ -61,7 +61,7 @@ class Family(ABC, Generic[OpT, ScheduleT]):
 
     @abstractmethod
     def schedules(self, task: Task[OpT]) -> Sequence[ScheduleT]:
-        """Every schedule that is right for the task and fits the target, the likeliest to be fastest first."""
+        """Every schedule that is right for the task and fits the target, the most promising first."""
 
     @abstractmethod
     def plan(self, task: Task[OpT], schedule: ScheduleT) -> Sequence[Plan]:

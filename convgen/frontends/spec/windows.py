@@ -53,10 +53,8 @@ def window_of(
 def _same(window: Window, sizes: Shape, causal: bool, transposed: bool) -> Padding:
     pairs = []
     for size, stride, reach in zip(sizes, window.stride, window.reach, strict=True):
-        if transposed:
-            total = reach - stride
-        else:
-            total = max((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+        covered = (ceil_div(size, stride) - 1) * stride + reach
+        total = reach - stride if transposed else max(covered - size, 0)
         before = max(total, 0) // 2
         pairs.append((before, total - before))
     if causal:

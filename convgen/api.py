@@ -1,0 +1,82 @@
+"""`compile`, and `load` for a generated folder."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from convgen.checkpoint import WeightSource, load_checkpoint
+from convgen.compiler import Translation, translate
+from convgen.export.folder import read_folder, read_packed_weights
+from convgen.export.manifest import read_manifest
+from convgen.frontends.model import InputShapes, Model
+from convgen.frontends.source import read_source, with_input
+from convgen.frontends.spec.build import build_spec
+from convgen.net import Net
+from convgen.runtime.selection import default_target, resolve_device
+from convgen.shapes import Shape
+from convgen.target import target_named
+
+
+def compile(
+    source: object,
+    weights: WeightSource | None = None,
+    *,
+    input: InputShapes | None = None,
+    dtype: object = None,
+    arch: str | None = None,
+    device: str = "auto",
+) -> Net:
+    """Compile a .toml or .onnx path, a spec as a dict, an onnx.ModelProto or a torch.nn.Module.
+
+    `input` and `dtype` override the source's. `arch` defaults to the GPU's, or sm_80 with none.
+    `device` is "auto", "cuda", "cuda:1" or "emulator".
+    """
+    model = read_model(source, input, weights)
+    device = resolve_device(str(device))
+    target = default_target(device) if arch is None else target_named(arch)
+    translation = translate(model, dtype_name(dtype), target)
+    graph = translation.spec.graph
+    checkpoint = None if model.weights is None else load_checkpoint(model.weights, graph.stored_weights)
+    # An imported model's shapes are folded into its tables, so only its own source can be resized.
+    again = (source, weights) if model.imported else (translation.spec.tables, checkpoint)
+    return Net(translation, device, checkpoint, specialiser=_Again(*again, graph.dtype, target.name, device))
+
+
+def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *, device: str = "auto") -> Net:
+    """Compile the .cu that lies in a generated folder. Without `weights`, the folder's own are used."""
+    manifest, source = read_folder(Path(folder))
+    spec = build_spec(manifest.spec, str(folder))
+    translation = Translation(spec, manifest.program, source)
+    if weights is None:
+        return Net(translation, resolve_device(device), None, read_packed_weights(Path(folder), manifest))
+    return Net(translation, resolve_device(device), load_checkpoint(weights, spec.graph.stored_weights))
+
+
+def read_model(
+    source: object, input: InputShapes | None = None, weights: WeightSource | None = None
+) -> Model:
+    """A source as a model. A generated folder stands for the spec in its manifest."""
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        return Model(with_input(read_manifest(Path(source)).spec, input), weights, str(source), Path(source))
+    return read_source(source, input, weights)
+
+
+def dtype_name(dtype: object) -> str | None:
+    """A name from a name, or from NumPy's or PyTorch's own types."""
+    return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class _Again:
+    """A class, not a closure, so that a net pickles."""
+
+    source: object
+    weights: WeightSource | None
+    dtype: str
+    arch: str
+    device: str
+
+    def __call__(self, shapes: dict[str, Shape]) -> Net:
+        return compile(
+            self.source, self.weights, input=shapes, dtype=self.dtype, arch=self.arch, device=self.device
+        )

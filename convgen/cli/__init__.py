@@ -1,0 +1,25 @@
+"""The `convgen` command. Exit status: 0 done, 1 a check or the device failed, 2 bad input."""
+
+import sys
+
+import typer
+
+from convgen.cli import build, check
+from convgen.errors import Error, SpecError
+
+app = typer.Typer(
+    help="Compile convolutional networks to readable CUDA, and prove it right with or without a GPU.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command("build")(build.command)
+app.command("check")(check.command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="convgen")
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SpecError) else 1)

@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from convgen.api import read_model
+from convgen.checkpoint import load_checkpoint, pack_weights
+from convgen.cli import options
+from convgen.cli.printing import print_json
+from convgen.compiler import translate
+from convgen.export.folder import write_folder
+from convgen.nvrtc import compile_cuda
+from convgen.target import PORTABLE, target_named
+
+
+def command(
+    source: options.Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where NAME/ goes.")] = Path("generated"),
+    arch: options.Arch = None,
+    weights: options.Weights = None,
+    dtype: options.DType = None,
+    input_shape: options.InputShape = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite files that were edited.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Write a folder of CUDA, a C header and a Python module, and compile it to prove it. Needs no GPU."""
+    model = read_model(source, options.input_shapes(input_shape), weights)
+    translation = translate(model, dtype, target_named(arch) if arch else PORTABLE)
+    spec, program = translation.spec, translation.program
+    packed = None
+    if model.weights is not None:
+        packed = pack_weights(program, load_checkpoint(model.weights, spec.graph.stored_weights))
+    compile_cuda(translation.source, program.arch, f"{program.name}.cu")
+    folder = write_folder(output, spec.tables, program, translation.source, packed, force)
+
+    kernels = [launch.kernel for launch in program.launches]
+    workspace = program.workspace_bytes(program.batch)
+    if json:
+        print_json(
+            {
+                "folder": str(folder),
+                "arch": program.arch,
+                "kernels": kernels,
+                "weights_bytes": program.weights_bytes,
+                "workspace_bytes": workspace,
+                "fixed_batch": program.fixed_batch,
+            }
+        )
+        return
+    print(
+        f"wrote {folder} for {program.arch}: {len(kernels)} launch{'es' * (len(kernels) != 1)}, "
+        f"{program.weights_bytes:,} bytes of weights, {workspace:,} bytes of workspace at "
+        f"{'the fixed ' * program.fixed_batch}batch {program.batch}"
+    )

@@ -1,0 +1,29 @@
+"""A model to its program and its CUDA text. Nothing here needs NVRTC, weights or a device."""
+
+from dataclasses import dataclass
+
+from convgen.export.text import cuda_text
+from convgen.frontends.model import Model
+from convgen.frontends.spec.build import Spec, build_spec, located
+from convgen.lowering.choice import Chooser, choose
+from convgen.lowering.lower import lower
+from convgen.program import Program
+from convgen.target import Target
+
+
+@dataclass(frozen=True)
+class Translation:
+    spec: Spec
+    program: Program
+    source: str
+
+
+def spec_of(model: Model, dtype: str | None = None) -> Spec:
+    return build_spec(model.tables if dtype is None else {**model.tables, "dtype": dtype}, model.origin)
+
+
+def translate(model: Model, dtype: str | None, target: Target, chooser: Chooser = choose) -> Translation:
+    spec = spec_of(model, dtype)
+    with located(model.origin):
+        lowered = lower(spec.graph, target, chooser)
+    return Translation(spec, lowered.program, cuda_text(lowered.program, lowered.device_code))

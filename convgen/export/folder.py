@@ -1,0 +1,130 @@
+"""Writing a generated folder without losing anything, and reading one back."""
+
+import hashlib
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convgen.dtypes import Array
+from convgen.errors import SpecError
+from convgen.export.c_launcher import header_text
+from convgen.export.geometry import first_change, geometry_of
+from convgen.export.manifest import FILE_NAME, Manifest, manifest_text, read_manifest
+from convgen.export.text import module_text
+from convgen.program import Program
+
+
+def write_folder(
+    parent: Path,
+    spec: dict[str, Any],
+    program: Program,
+    source: str,
+    weights: Array | None,
+    force: bool = False,
+) -> Path:
+    name = program.name
+    folder, weights_file = parent / name, f"{name}.weights"
+    texts = {f"{name}.cu": source, f"{name}.h": header_text(program), "__init__.py": module_text(program)}
+    files = {file: text.encode() for file, text in texts.items()}
+    try:
+        earlier = _earlier_manifest(folder)
+        if weights is not None:
+            files[weights_file] = weights.tobytes()
+        elif earlier and weights_file in earlier.files and (folder / weights_file).exists():
+            if _packing(earlier.program) == _packing(program):
+                files[weights_file] = (folder / weights_file).read_bytes()
+            elif not force:
+                raise SpecError(
+                    f"{folder / weights_file} is packed for other kernels; pass --weights to pack them again, "
+                    "or --force to drop it"
+                )
+        digests = {file: _digest(file, content) for file, content in files.items()}
+        manifest = Manifest(spec=spec, program=program, geometry=geometry_of(source), files=digests)
+        files[FILE_NAME] = manifest_text(manifest).encode()
+        if not force:
+            _refuse_to_overwrite(folder, files, earlier)
+        _replace(folder, files, dropped=set(earlier.files if earlier else ()) & {weights_file})
+    except OSError as error:
+        raise SpecError(f"cannot write {folder}: {error.strerror or error}") from None
+    return folder
+
+
+def read_folder(folder: Path) -> tuple[Manifest, str]:
+    """The manifest, and the CUDA text as it lies there."""
+    manifest = read_manifest(folder)
+    path = folder / f"{manifest.program.name}.cu"
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SpecError(f"cannot read {path}: {error}") from None
+    if change := first_change(manifest.geometry, source):
+        raise SpecError(
+            f"{path}: its launch geometry no longer matches the manifest: {change}. Edit only the bodies of "
+            "kernels, or change the spec and build again"
+        )
+    return manifest, source
+
+
+def read_packed_weights(folder: Path, manifest: Manifest) -> Array | None:
+    path = folder / f"{manifest.program.name}.weights"
+    if path.name not in manifest.files or not path.exists():
+        return None
+    content = path.read_bytes()
+    if _digest(path.name, content) != manifest.files[path.name]:
+        raise SpecError(f"{path}: not the weights that were built with this folder; build it again")
+    return np.frombuffer(content, np.uint8)
+
+
+def _earlier_manifest(folder: Path) -> Manifest | None:
+    try:
+        return read_manifest(folder)
+    except SpecError:
+        return None
+
+
+def _packing(program: Program) -> object:
+    return [(program.buffers[name].offset, packed) for name, packed in program.weights.items()]
+
+
+def _digest(file: str, content: bytes) -> str:
+    """Git may have changed a text file's line endings, which is no edit."""
+    return hashlib.sha256(
+        content if file.endswith(".weights") else content.replace(b"\r\n", b"\n")
+    ).hexdigest()
+
+
+def _refuse_to_overwrite(folder: Path, files: dict[str, bytes], earlier: Manifest | None) -> None:
+    ours = earlier.files if earlier else {}
+    for file, content in files.items():
+        path = folder / file
+        if not path.exists() or (file == FILE_NAME and earlier):
+            continue
+        if _digest(file, path.read_bytes()) not in (ours.get(file), _digest(file, content)):
+            story = "was edited since it was built" if file in ours else "is not known to be convgen's"
+            raise SpecError(f"{path} {story}; move it away, build elsewhere with -o, or pass --force")
+
+
+def _replace(folder: Path, files: dict[str, bytes], dropped: set[str]) -> None:
+    """Build the new folder beside the old one, with the user's own files in it, and then swap the two."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
+    new, old = staging / "new", staging / "old"
+    try:
+        if folder.exists():
+            shutil.copytree(folder, new, symlinks=True)
+        new.mkdir(exist_ok=True)
+        for file in dropped | files.keys():
+            (new / file).unlink(missing_ok=True)
+        for file, content in files.items():
+            (new / file).write_bytes(content)
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+    finally:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        shutil.rmtree(staging)

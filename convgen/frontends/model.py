@@ -1,0 +1,19 @@
+"""What every frontend gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convgen.checkpoint import WeightSource
+
+InputShapes = Sequence[int] | Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Model:
+    tables: dict[str, Any]  # a spec, with lower-case keys at the top
+    weights: WeightSource | None
+    origin: str  # what errors call it
+    folder: Path | None  # where its labels and its tuning file lie
+    imported: bool = False  # its tables were worked out for one input shape

@@ -1,0 +1,66 @@
+"""Whatever a user calls a source, as the tables of a spec and the weights that came with it."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from convgen.checkpoint import WeightSource
+from convgen.errors import SpecError
+from convgen.frontends.model import InputShapes, Model
+from convgen.frontends.spec.file import read_tables
+from convgen.frontends.spec.tables import lower_keys
+
+
+def read_source(
+    source: object, input: InputShapes | None = None, weights: WeightSource | None = None
+) -> Model:
+    is_path = isinstance(source, str | os.PathLike)
+    if _is_instance(source, "onnx", "ModelProto") or (is_path and str(source).lower().endswith(".onnx")):
+        with _extra("onnx"):
+            from convgen.frontends.onnx import read_onnx
+        return read_onnx(source, input, weights)
+    if _is_instance(source, "torch.nn", "Module"):
+        from convgen.frontends.torch import read_module
+
+        model = read_module(source, input)
+        return model if weights is None else replace(model, weights=weights)
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        return Model(with_input(read_tables(path), input), weights, str(path), path.parent)
+    if isinstance(source, Mapping):
+        return Model(with_input(lower_keys(source), input), weights, "spec", None)
+    raise SpecError(
+        f"cannot compile a {type(source).__name__}; give a .toml or .onnx path, a spec as a dict, "
+        "an onnx.ModelProto or a torch.nn.Module"
+    )
+
+
+def with_input(tables: dict[str, Any], input: InputShapes | None) -> dict[str, Any]:
+    """A spec's tables with other input shapes."""
+    if input is None:
+        return tables
+    named = tables.get("inputs")
+    names = list(named) if isinstance(named, Mapping) else ["input"]
+    if not isinstance(input, Mapping) and len(names) != 1:
+        raise SpecError(f"the spec has the inputs {names}; give each shape under its name")
+    shapes: Mapping[str, Sequence[int]] = input if isinstance(input, Mapping) else {names[0]: input}
+    if unknown := [name for name in shapes if name not in names]:
+        raise SpecError(f"the spec has no input {unknown[0]!r}; it has {names}")
+    return {**tables, "inputs": {**named, **shapes}} if isinstance(named, Mapping) else {**tables, **shapes}
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Without importing the module: if nobody has, the value cannot be one of its."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+@contextmanager
+def _extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SpecError(f"this needs the {error.name} package; install convgen's [{name}] extra") from None

@@ -1,0 +1,234 @@
+"""A compiled net: what `convgen.compile` and a generated folder's `load` return."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from convgen import oracle
+from convgen.check import Report, check, seeded_inputs
+from convgen.checkpoint import Checkpoint, pack_weights, seeded_checkpoint
+from convgen.compiler import Translation
+from convgen.dtypes import Array
+from convgen.errors import SpecError
+from convgen.host_arrays import in_library_of, to_numpy, writable
+from convgen.nvrtc import compile_cuda
+from convgen.program import Group, Region
+from convgen.runtime.executor import Executor
+from convgen.runtime.selection import open_device
+from convgen.shapes import Shape, show
+from convgen.target import target_named
+
+Progress = Callable[[Group], None]
+# Compiles the same model for other input shapes.
+Specialiser = Callable[[dict[str, Shape]], "Net"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch, at the spec's batch."""
+
+    name: str
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+    family: str
+    layers: tuple[str, ...]
+
+
+class Net:
+    def __init__(
+        self,
+        translation: Translation,
+        device: str,
+        checkpoint: Checkpoint | None,
+        packed: Array | None = None,
+        specialiser: Specialiser | None = None,
+    ) -> None:
+        """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
+        self.spec, self.program, self.source = translation.spec, translation.program, translation.source
+        self.name, self.device = self.program.name, device
+        self.binary = compile_cuda(self.source, self.program.arch, f"{self.name}.cu")
+        if checkpoint is None and not self.spec.graph.stored_weights:
+            checkpoint = {}
+        self._checkpoint = checkpoint
+        self._packed = packed if checkpoint is None else pack_weights(self.program, checkpoint)
+        self._specialiser = specialiser
+        self._start_afresh()
+
+    def __call__(self, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        return self.run(self._bind(arrays, named), out=out, stream=stream)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Any = None,
+        stream: Any = None,
+        progress: Progress | None = None,
+    ) -> Any:
+        """A call with its inputs in a mapping. `progress` hears of each group as it ends."""
+        arrays = self._on_host(inputs)
+        net = self._for_shapes({name: array.shape for name, array in arrays.items()})
+        batch = len(next(iter(arrays.values())))
+        targets = {
+            name: writable(f"out for {name!r}", array, *net._result_type(name, batch))
+            for name, array in self._outs(out).items()
+        }
+        results = net._executor().run_host(arrays, progress and (lambda group, _: progress(group)))
+        for name, target in targets.items():
+            np.copyto(target, results[name])
+        example = next(iter(inputs.values()))
+        return self._returned(
+            {name: in_library_of(example, y) for name, y in results.items()} | self._outs(out)
+        )
+
+    def reference(self, *arrays: Any, **named: Any) -> Any:
+        """The float64 oracle's result, from the inputs as the net's dtype holds them."""
+        if self._checkpoint is None:
+            raise SpecError(f"the oracle for {self.name} needs weights; pass weights= as a mapping or a file")
+        inputs = self._on_host(self._bind(arrays, named))
+        graph = self._for_shapes({name: array.shape for name, array in inputs.items()}).spec.graph
+        stored = {name: graph.dtype.store(array) for name, array in inputs.items()}
+        return self._returned(oracle.evaluate(graph, stored, self._checkpoint))
+
+    def check(
+        self, *arrays: Any, batch: int | None = None, progress: Progress | None = None, **named: Any
+    ) -> Report:
+        """Each fused group against the oracle. Inputs and weights that were not given are seeded."""
+        if arrays or named:
+            inputs = self._on_host(self._bind(arrays, named))
+        else:
+            inputs = seeded_inputs(self.spec.graph, batch)
+        if len(next(iter(inputs.values()))) == 0:
+            raise SpecError("a batch of 0 checks nothing; give at least one sample")
+        net = self._for_shapes({name: array.shape for name, array in inputs.items()})
+        graph, checkpoint = net.spec.graph, net._checkpoint
+        if checkpoint is None:
+            checkpoint = seeded_checkpoint(graph.stored_weights, graph.dtype)
+        executor = Executor(
+            net.program, net.binary, pack_weights(net.program, checkpoint), open_device(net.device)
+        )
+        return check(graph, executor, checkpoint, inputs, progress or (lambda group: None))
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        program, binary = self.program, self.binary
+        batch = 1 if program.fixed_batch else min(program.batch, program.max_batch)
+        sm_count = target_named(program.arch).sm_count
+        return [
+            Kernel(
+                launch.kernel,
+                binary.ptx,
+                binary.cubin,
+                (launch.grid(batch, sm_count), 1, 1),
+                (launch.threads, 1, 1),
+                launch.shared_bytes,
+                binary.usage(launch.kernel).registers,
+                binary.usage(launch.kernel).spill_bytes,
+                group.family,
+                group.layers,
+            )
+            for group in program.groups
+            for launch in group.launches
+        ]
+
+    def workspace_bytes(self, batch: int | None = None) -> int:
+        """The device memory that a call needs beside its inputs, outputs and weights."""
+        return self.program.workspace_bytes(self.program.batch if batch is None else batch)
+
+    def __repr__(self) -> str:
+        graph, count = self.spec.graph, sum(1 for _ in self.program.launches)
+        return f"<Net {self.name}: {graph.dtype}, {count} kernels for {self.program.arch}, on {self.device}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What lives on a device stays behind. The copy loads itself again when it is first called."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_lock", "_loaded", "_variants")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._loaded = threading.local()
+        self._variants: dict[tuple[Shape, ...], Net] = {}
+
+    def _executor(self) -> Executor:
+        if self._packed is None:
+            raise SpecError(f"{self.name} has no weights; pass weights= to call it, or use check()")
+        if not hasattr(self._loaded, "executor"):
+            self._loaded.executor = Executor(
+                self.program, self.binary, self._packed, open_device(self.device)
+            )
+        executor: Executor = self._loaded.executor
+        return executor
+
+    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        names = list(self.program.inputs)
+        if len(arrays) > len(names) or any(name in named for name in names[: len(arrays)]):
+            raise SpecError(f"{self.name} takes the inputs {names}, each once")
+        return dict(zip(names, arrays, strict=False)) | named
+
+    def _on_host(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        if inputs.keys() != self.program.inputs.keys():
+            raise SpecError(f"{self.name} takes the inputs {list(self.program.inputs)}, not {list(inputs)}")
+        return {name: to_numpy(f"the input {name!r}", inputs[name]) for name in self.program.inputs}
+
+    def _for_shapes(self, shapes: dict[str, Shape]) -> "Net":
+        """This net, or its twin for other spatial sizes."""
+        program = self.program
+        first = 0 if program.fixed_batch else 1
+        for name, shape in shapes.items():
+            wanted = program.inputs[name].shape
+            if len(shape) != len(wanted) or (self._specialiser is None and shape[first:] != wanted[first:]):
+                raise SpecError(self._mismatch(name, shape))
+        if len({shape[0] for shape in shapes.values()}) > 1 and not program.fixed_batch:
+            raise SpecError(f"the inputs differ in batch: {', '.join(map(show, shapes.values()))}")
+        changed = [name for name in shapes if shapes[name][first:] != program.inputs[name].shape[first:]]
+        if not changed or self._specialiser is None:
+            return self
+
+        complaint = self._mismatch(changed[0], shapes[changed[0]])
+        if any(shapes[name][:2][first:] != program.inputs[name].shape[:2][first:] for name in changed):
+            raise SpecError(complaint)
+        resized = {name: (program.inputs[name].shape[0], *shape[1:]) for name, shape in shapes.items()}
+        key = tuple(resized.values())
+        with self._lock:
+            if key not in self._variants:
+                try:
+                    self._variants[key] = self._specialiser(resized)
+                except SpecError as error:
+                    raise SpecError(f"{complaint}, and does not allow this size: {error}") from None
+            return self._variants[key]
+
+    def _mismatch(self, name: str, shape: Shape) -> str:
+        wanted = self.program.inputs[name].shape
+        sizes = ", ".join([str(wanted[0]) if self.program.fixed_batch else "batch", *map(str, wanted[1:])])
+        note = " (its batch is fixed)" if self.program.fixed_batch else ""
+        return f"the input {name!r} has the shape {shape}, but {self.name} takes ({sizes}){note}"
+
+    def _result_type(self, name: str, batch: int) -> tuple[Shape, np.dtype[Any]]:
+        region: Region = self.program.outputs[name]
+        return region.shape if self.program.fixed_batch else (batch, *region.shape[1:]), region.dtype.numpy
+
+    def _outs(self, out: Any) -> dict[str, Any]:
+        names = list(self.program.outputs)
+        if out is None:
+            return {}
+        if isinstance(out, Mapping) and out.keys() <= set(names):
+            return dict(out)
+        if isinstance(out, Mapping) or len(names) > 1:
+            raise SpecError(f"give out as a dict with keys from {names}")
+        return {names[0]: out}
+
+    def _returned(self, results: dict[str, Any]) -> Any:
+        return results if self.spec.named_outputs else next(iter(results.values()))

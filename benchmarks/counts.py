@@ -1,0 +1,157 @@
+"""What each row of the layer suite compiles to, and what the emulator counts on a sample of its blocks.
+
+    python -m benchmarks.counts [ROW ...] [--arch sm_90] [--markdown]
+
+A ROW is a name from layers.csv, or a whole kind such as `depthwise`. No GPU is used and nothing is timed.
+"""
+
+import argparse
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from benchmarks import layers
+from convgen.emulator import Counters
+from convgen.emulator.counters import SECTOR
+from convgen.frontends.spec.build import build_spec
+from convgen.ir.conv import Conv
+from convgen.kernels.task import Task
+from convgen.lowering.lower import lower
+from convgen.nvrtc import Binary, compile_cuda
+from convgen.program import Program, Role
+from convgen.runtime.emulated import EmulatedDevice
+from convgen.runtime.executor import Executor
+from convgen.target import TARGETS, Target
+
+H100 = TARGETS["sm_90"]
+SAMPLED_BLOCKS = 8
+# A persistent block does a whole SM's share of a layer. Past this many multiply-adds the emulator is given
+# more SMs than the card has, so that such a block stays short. That can only raise the traffic counted.
+WORK_PER_SM = 2**25
+
+HEADINGS = (
+    *("row", "arch", "family", "schedule", "registers", "spilled bytes", "shared bytes", "tensor cores"),
+    *("H100 floor, us (estimated)", "sector use", "traffic / least", "main-loop conflicts"),
+)
+
+
+@dataclass(frozen=True)
+class Counts:
+    name: str
+    arch: str
+    family: str
+    schedule: dict[str, int]
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    tensor_cores: bool
+    floor_us: float
+    sector_use: float  # the share of the touched sectors' bytes that the blocks used
+    traffic: float  # each block's distinct sectors, summed over the grid, over the layer's least bytes
+    conflicts: int  # in the main loops of the sampled blocks
+
+    def cells(self) -> tuple[str, ...]:
+        schedule = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in self.schedule.items())
+        return (
+            *(self.name, self.arch, self.family, schedule),
+            *map(str, (self.registers, self.spill_bytes, self.shared_bytes)),
+            "yes" if self.tensor_cores else "no",
+            *(f"{self.floor_us:.1f}", f"{self.sector_use:.0%}", f"{self.traffic:.2f}", str(self.conflicts)),
+        )
+
+
+def count(spec: dict[str, Any], target: Target) -> Counts:
+    """For a spec of one convolution."""
+    lowered = lower(build_spec(spec).graph, target)
+    program, (task,), (group,) = lowered.program, lowered.tasks, lowered.program.groups
+    binary = compile_cuda(lowered.device_code, target.name)
+    usages = [binary.usage(launch.kernel) for launch in group.launches]
+
+    multiply_adds = task.op.multiply_adds(task.output.shape, task.input.shape)
+    sm_count = max(target.sm_count, multiply_adds // WORK_PER_SM)
+    counters = _run_sample(program, binary, sm_count)
+    touched = used = 0.0
+    for launch, counted in zip(group.launches, counters, strict=True):
+        scale = launch.grid(program.batch, sm_count) / len(counted.traffic)
+        touched += scale * SECTOR * sum(b.sectors_read + b.sectors_written for b in counted.traffic)
+        used += scale * sum(b.bytes_read + b.bytes_written for b in counted.traffic)
+
+    least = _least_bytes(task)
+    return Counts(
+        name=program.name,
+        arch=target.name,
+        family=group.family,
+        schedule=group.schedule,
+        registers=max(usage.registers for usage in usages),
+        spill_bytes=sum(usage.spill_bytes for usage in usages),
+        shared_bytes=max(
+            launch.shared_bytes + usage.static_shared_bytes
+            for launch, usage in zip(group.launches, usages, strict=True)
+        ),
+        tensor_cores=any(counted.count("mma") or counted.count("wgmma") for counted in counters),
+        floor_us=max(2 * multiply_adds / H100.tensor_tflops / 1e6, least / H100.memory_gb_per_s / 1e3),
+        sector_use=used / touched,
+        traffic=touched / least,
+        conflicts=sum(counted.main_loop_bank_conflicts for counted in counters),
+    )
+
+
+def _run_sample(program: Program, binary: Binary, sm_count: int) -> list[Counters]:
+    """Every buffer is zeros, which the emulator holds only in the pages that a block touches."""
+
+    def sample(blocks: int) -> Sequence[int]:
+        return random.Random(0).sample(range(blocks), min(blocks, SAMPLED_BLOCKS))
+
+    device = EmulatedDevice(sm_count, sample)
+    executor = Executor(program, binary, np.zeros(program.weights_bytes, np.uint8), device)
+    addresses = {}
+    for buffer in program.buffers.values():
+        if buffer.role is not Role.WEIGHTS:
+            size = buffer.size(program.batch, 0)
+            addresses[buffer.name] = device.allocate(size)
+            device.zero(addresses[buffer.name], size)
+    (whole_batch,) = executor.chunks(addresses, {}, program.batch)
+    executor.run_chunk(whole_batch)
+    return device.counters
+
+
+def _least_bytes(task: Task[Any]) -> int:
+    """The input cells that some window covers, the weights and the output, once each."""
+    op, cells = task.op, task.input.sizes
+    if isinstance(op, Conv):
+        axes = zip(cells, task.output.sizes, op.window.stride, op.window.reach, strict=True)
+        cells = tuple(min(size, (outs - 1) * min(step, reach) + reach) for size, outs, step, reach in axes)
+    elements = task.batch * task.input.channels * prod(cells) + op.weight.size + prod(task.output.shape)
+    return int(elements * task.dtype.bytes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
+    parser.add_argument("--arch", action="append", choices=TARGETS, help="default: sm_80 and sm_90")
+    parser.add_argument("--markdown", action="store_true", help="print a table for the docs")
+    options = parser.parse_args()
+
+    rows = layers.rows()
+    if unknown := set(options.rows) - {row[column] for row in rows for column in ("name", "family")}:
+        parser.error(f"layers.csv has no row or kind called {', '.join(sorted(unknown))}")
+    if options.markdown:
+        print(f"| {' | '.join(HEADINGS)} |\n|{' --- |' * len(HEADINGS)}")
+    for row in rows:
+        if options.rows and not {row["name"], row["family"]} & set(options.rows):
+            continue
+        for arch in options.arch or ["sm_80", "sm_90"]:
+            cells = count(layers.spec_of(row), TARGETS[arch]).cells()
+            if options.markdown:
+                print(f"| {' | '.join(cells)} |", flush=True)
+            else:
+                figures = ", ".join(map(": ".join, zip(HEADINGS[4:], cells[4:], strict=True)))
+                print(f"{cells[0]} on {arch}: {cells[2]} ({cells[3]})\n    {figures}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from convgen.emulator.clocks import Clocks
-from convgen.emulator.lanes import BLOCK_SHIFT, WARP, Fault, Lanes, compact, in_warps
+from convgen.emulator.lanes import BLOCK_SHIFT, WARP, Fault, Lanes, any_of, compact, in_warps
 from convgen.emulator.scalars import Array
 
 MAX_COUNT = (1 << 20) - 1
@@ -24,7 +24,7 @@ class BlockBarrier:
         lanes.require(~self._arrived, "the thread arrives at a barrier again before that barrier has opened")
         agreed = (self._expected == expected) | ~self._arrived.any(axis=1, keepdims=True)
         lanes.require(agreed, "threads give different thread counts for one barrier")
-        self._expected = np.where(lanes.warps.any(axis=1)[:, None], expected, self._expected)
+        self._expected = np.where(lanes.blocks, expected, self._expected)
         self._arrived = self._arrived | lanes.mask
         self._news = np.maximum(self._news, self._clocks.outlook(lanes).max(axis=1, keepdims=True))
         if waits:
@@ -40,17 +40,17 @@ class BlockBarrier:
         """Opens the barrier in the blocks where it is complete, and says whether there are any."""
         if self.idle:
             return False
-        living = in_warps(alive).any(axis=2)
-        complete = in_warps(self._arrived | ~alive).all(axis=2) & in_warps(self._arrived).any(axis=2)
+        living = any_of(in_warps(alive))
+        complete = any_of(in_warps(self._arrived)) & ~any_of(in_warps(alive & ~self._arrived))
         present = WARP * complete.sum(axis=1, keepdims=True)
-        absent = (living & ~complete).any(axis=1)[:, None]
+        absent = any_of(living & ~complete)[:, None]
         if (crowded := (present > self._expected) & (self._expected > 0)).any():
             message = "more threads arrive at a barrier than its thread count"
             raise Fault(message, int(crowded.argmax()) << BLOCK_SHIFT)
         opens = compact(np.where(self._expected > 0, present == self._expected, ~absent & (present > 0)))
         if not opens.any():
             return False
-        self._clocks.learn(in_warps(self.waiting & opens).any(axis=2), self._news)
+        self._clocks.learn(any_of(in_warps(self.waiting & opens)), self._news)
         votes = np.stack(np.broadcast_arrays(self._ayes.sum(axis=1), self._arrived.sum(axis=1)), axis=1)
         self.tally = np.where(opens, votes, self.tally)
         self.waiting, self._arrived, self._ayes = (
@@ -69,10 +69,10 @@ class MemoryBarrier:
         self.pending = self.bytes = self.phase = self.count
         self.initialised_at = self.count  # a stamp
         self.news: Array = np.zeros_like(clocks.known[:1, :1])  # what a successful wait learns
-        self._gathering = self.news
+        self.landed = self._gathering = self.news
 
     def initialise(self, lanes: Lanes, count: int, time: int) -> None:
-        chosen = lanes.mask.any(axis=1)[:, None]
+        chosen = lanes.blocks
         self.count, self.pending = np.where(chosen, count, self.count), np.where(chosen, count, self.pending)
         self.bytes, self.phase = self.bytes * ~chosen, self.phase * ~chosen
         self.initialised_at = np.where(chosen, time + lanes.mask.argmax(axis=1)[:, None], self.initialised_at)
@@ -83,6 +83,13 @@ class MemoryBarrier:
         blocks, threads = np.arange(lanes.shape[0])[:, None], np.arange(lanes.shape[1])[None]
         if (late := self._clocks.unordered(self.initialised_at, blocks, threads)) is not None:
             lanes.require(~late, "race in shared memory: no barrier follows the mbarrier's initialisation")
+
+    def land(self, lanes: Lanes, size: int, actor: int) -> None:
+        """A bulk copy from each of these lanes reports its bytes."""
+        news = np.zeros((len(lanes.blocks), *self.news.shape[1:]), np.int64)
+        news[:, :, actor] = lanes.blocks * self._clocks.now
+        self.landed = np.maximum(self.landed, news)
+        self.update(lanes, 0, -size, news)
 
     def update(self, lanes: Lanes, arrivals: Array | int, bytes_: Array | int, news: Array | None) -> None:
         """Each lane arrives so many times, and adds so many bytes to those outstanding."""

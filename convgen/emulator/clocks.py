@@ -94,7 +94,8 @@ class Clocks:
         older = self._commits[kind]
         newer = [np.full((1, 1), self.now), *older[: MAX_PENDING_GROUPS - 1]]
         if not lanes.everyone:
-            newer = [np.where(lanes.mask, new, old) for new, old in zip(newer, [*older, 0], strict=False)]
+            kept = [*older, np.zeros((1, 1), np.int64)]
+            newer = [np.where(lanes.mask, new, old) for new, old in zip(newer, kept, strict=False)]
         self._commits[kind] = newer
 
     def wait(self, kind: Kind, lanes: Lanes, pending: int) -> None:

@@ -24,8 +24,8 @@ class Launch:
 
     grid: Extents
     block: Extents
-    parameters: dict[str, bytes]
-    symbols: dict[str, int]  # the addresses of parameters and of global and constant variables
+    parameters: int  # their address in global memory
+    symbols: dict[str, int]  # the addresses of global and constant variables
     dynamic_shared: int
     shared_end: int
     local_size: int

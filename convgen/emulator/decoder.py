@@ -41,7 +41,7 @@ class Names:
     """A kernel's registers by number. Special registers and addresses known only at launch are among them."""
 
     entry: Entry
-    offsets: dict[str, int]  # of shared and local variables
+    offsets: dict[str, int]  # of parameters, and of shared and local variables
     numbers: dict[str, int] = field(default_factory=dict)
     bits: dict[int, int] = field(default_factory=dict)  # of declared registers
 
@@ -49,7 +49,7 @@ class Names:
         return self.numbers.setdefault(name, len(self.numbers))
 
     def is_variable(self, name: str) -> bool:
-        return any(variable.name == name for variable in (*self.entry.parameters, *self.entry.variables))
+        return any(variable.name == name for variable in self.entry.variables)
 
 
 class Decoder:

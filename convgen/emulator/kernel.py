@@ -12,7 +12,7 @@ from convgen.emulator.flow import Segment, Step
 from convgen.emulator.lanes import Fault, Lanes, in_warps
 from convgen.emulator.parser import parse
 from convgen.emulator.scalars import bits_of
-from convgen.emulator.syntax import Entry, Instruction
+from convgen.emulator.syntax import Entry, Instruction, Variable
 from convgen.errors import KernelFault
 
 
@@ -21,6 +21,7 @@ class Kernel:
     entry: Entry
     names: Names
     segments: list[Segment]  # the entry comes first
+    parameters_size: int
     static_shared_end: int
     dynamic_shared_start: int
     local_size: int
@@ -31,32 +32,30 @@ class Kernel:
 def load(ptx: str, kernel_name: str) -> Kernel:
     entry = parse(ptx, kernel_name)
     offsets: dict[str, int] = {}
-    static_end = _lay_out(entry, "shared", shared.BASE, offsets)
-    local_size = _lay_out(entry, "local", 0, offsets)
+    operands = [operand for instruction in entry.instructions for operand in instruction.operands]
+    named = {getattr(getattr(operand, "base", operand), "name", "") for operand in operands}
+    sized = [variable for variable in entry.variables if variable.size and variable.name in named]
+    static_end = _lay_out([v for v in sized if v.space == "shared"], shared.BASE, offsets)
+    local_size = _lay_out([v for v in sized if v.space == "local"], 0, offsets)
+    parameters_size = _lay_out(entry.parameters, 0, offsets)
     dynamic = [variable for variable in entry.variables if variable.space == "shared" and not variable.size]
     dynamic_start = _round_up(static_end, max([16, *(variable.alignment for variable in dynamic)]))
     offsets |= {variable.name: dynamic_start for variable in dynamic}
     names = Names(entry, offsets)
     segments = flow.analyse(_segments(entry, names))
     in_bulk = any(instruction.opcode.startswith("cp.async.bulk") for instruction in entry.instructions)
-    return Kernel(entry, names, segments, static_end, dynamic_start, local_size, in_bulk)
+    return Kernel(entry, names, segments, parameters_size, static_end, dynamic_start, local_size, in_bulk)
 
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _lay_out(entry: Entry, space: str, end: int, offsets: dict[str, int]) -> int:
-    """Places the variables of one space that this kernel names, and returns where they end."""
-    variables = [variable for variable in entry.variables if variable.space == space and variable.size]
-    operands = [operand for instruction in entry.instructions for operand in instruction.operands]
-    named = (
-        {getattr(getattr(operand, "base", operand), "name", "") for operand in operands} if variables else ()
-    )
+def _lay_out(variables: list[Variable], end: int, offsets: dict[str, int]) -> int:
+    """Places variables one after another, and returns where they end."""
     for variable in variables:
-        if variable.name in named:
-            offsets[variable.name] = _round_up(end, variable.alignment)
-            end = offsets[variable.name] + variable.size
+        offsets[variable.name] = _round_up(end, variable.alignment)
+        end = offsets[variable.name] + variable.size
     return end
 
 

@@ -34,6 +34,12 @@ def in_warps(values: Array) -> Array:
     return values.reshape(len(values), -1, WARP)
 
 
+def any_of(flags: Array) -> Array:
+    """Along the last axis."""
+    found: Array = np.logical_or.reduce(flags, axis=-1)
+    return found
+
+
 class Lanes:
     """The threads that run an instruction. Never changed, so that what follows from it is worked out once."""
 
@@ -71,8 +77,12 @@ class Lanes:
     @cached_property
     def warps(self) -> Array:
         """Whether each warp has a lane here."""
-        present: Array = np.logical_or.reduce(in_warps(self.mask), axis=2)
-        return present
+        return any_of(in_warps(self.mask))
+
+    @cached_property
+    def blocks(self) -> Array:
+        """Whether each block has a lane here, as a column."""
+        return any_of(self.mask)[:, None]
 
     @cached_property
     def warp_count(self) -> int:

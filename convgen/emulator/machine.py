@@ -14,6 +14,7 @@ from convgen.emulator.heap import POISON, Heap
 from convgen.emulator.kernel import Kernel, load
 from convgen.emulator.lanes import Fault
 from convgen.emulator.scalars import Array
+from convgen.emulator.tensor_map import TensorMap
 from convgen.emulator.traffic import TrafficLog
 from convgen.errors import KernelFault
 
@@ -70,6 +71,50 @@ class Machine:
         allocation = self._heap.find(address, nbytes)
         allocation.fill(address - allocation.base, nbytes, POISON, defined=False)
 
+    @_reporting("cuTensorMapEncodeTiled")
+    def encode_tiled(
+        self,
+        data_type: int,
+        address: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+        element_strides: Sequence[int],
+        interleave: int,
+        swizzle: int,
+        l2_promotion: int,
+        oob_fill: int,
+    ) -> bytes:
+        """A tensor map, from the driver call's arguments: cuda.h's numbers, and the innermost first."""
+        shape = tuple(sizes), tuple(strides), tuple(box), tuple(element_strides)
+        return TensorMap(address, data_type, swizzle, oob_fill, *shape).encode(
+            interleave, l2_promotion, im2col=False
+        )
+
+    @_reporting("cuTensorMapEncodeIm2col")
+    def encode_im2col(
+        self,
+        data_type: int,
+        address: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        lower: Sequence[int],
+        upper: Sequence[int],
+        channels_per_pixel: int,
+        pixels_per_column: int,
+        element_strides: Sequence[int],
+        interleave: int,
+        swizzle: int,
+        l2_promotion: int,
+        oob_fill: int,
+    ) -> bytes:
+        """As `encode_tiled`. The corners too are innermost first, as CUTLASS passes them."""
+        shape = tuple(sizes), tuple(strides), (channels_per_pixel,), tuple(element_strides)
+        tensor = TensorMap(
+            address, data_type, swizzle, oob_fill, *shape, pixels_per_column, tuple(lower), tuple(upper)
+        )
+        return tensor.encode(interleave, l2_promotion, im2col=True)
+
     def launch(
         self,
         ptx: str,
@@ -89,19 +134,15 @@ class Machine:
             given, wanted = [len(value) for value in params], [parameter.size for parameter in declared]
             if given != wanted:
                 raise Fault(f"its parameters have {wanted} bytes, and the arguments have {given}")
-            parameters = {
-                parameter.name: bytes(value) for parameter, value in zip(declared, params, strict=True)
-            }
-            addressed = {
-                name: self._upload(value)
-                for name, value in parameters.items()
-                if name in kernel.names.numbers
-            }
+            packed = bytearray(kernel.parameters_size)
+            for parameter, value in zip(declared, params, strict=True):
+                offset = kernel.names.offsets[parameter.name]
+                packed[offset : offset + parameter.size] = value
             launch = Launch(
                 launching.extents("grid", grid, launching.MAX_GRID),
                 launching.extents("block", block, launching.MAX_BLOCK),
-                parameters,
-                addressed | self._module_variables(ptx, kernel),
+                self._upload(bytes(packed)),
+                self._module_variables(ptx, kernel),
                 shared_bytes,
                 kernel.dynamic_shared_start + shared_bytes if shared_bytes else kernel.static_shared_end,
                 kernel.local_size,
@@ -111,8 +152,7 @@ class Machine:
             try:
                 return launching.run(kernel, launch, blocks)
             finally:
-                for address in addressed.values():
-                    self.free(address)
+                self.free(launch.parameters)
 
     def _upload(self, data: bytes | Array) -> int:
         raw = _as_bytes(data)

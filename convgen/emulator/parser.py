@@ -154,7 +154,9 @@ def _declare(directive: str, entry: Entry, scope: Scope) -> None:
                 scope.names[register[1]] = Register(register[1] + scope.suffix, bits)
     elif directive.startswith((".shared", ".local")):
         entry.variables.append(_variable(directive))
-    elif not directive.startswith((".pragma", ".param")):  # a .param in a body belongs to a call
+    elif directive.startswith(".param"):  # it belongs to a call, which is refused if it is reached
+        scope.names[_variable(directive).name] = Immediate(0)
+    elif not directive.startswith(".pragma"):
         raise Malformed(f"the directive {directive.split()[0]} is not supported")
 
 
@@ -187,7 +189,7 @@ def _variable(text: str) -> Variable:
 def _encode(immediate: Immediate, type_name: str) -> bytes:
     width = _bits(type_name) // 8
     if isinstance(immediate.value, int):
-        return (immediate.value % 256**width).to_bytes(width, "little")
+        return (immediate.value % (1 << 8 * width)).to_bytes(width, "little")
     if type_name not in ("f32", "f64") or (width == 4 and abs(immediate.value) > 3.4e38):
         raise Malformed(f"{immediate.value} is no .{type_name}")
     return struct.pack("<f" if width == 4 else "<d", immediate.value)

@@ -29,6 +29,10 @@ CELLS: dict[int, DType] = {**UNSIGNED, 16: np.dtype(np.complex128), 32: np.dtype
 _EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
+def float_limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def bits_of(values: Array) -> Array:
     return values if values.dtype == bool else values.view(UNSIGNED[values.itemsize])
 
@@ -76,7 +80,7 @@ def round_to_tf32(values: Array, rounding: str) -> Array:
 
 def flush(values: Array) -> Array:
     """Subnormal numbers become zeros of their sign."""
-    tiny = np.abs(values) < ml_dtypes.finfo(values.dtype).smallest_normal
+    tiny = np.abs(values) < float_limits(values.dtype).smallest_normal
     return np.where(tiny, values * values.dtype.type(0), values)
 
 

@@ -45,6 +45,7 @@ class Scheduler:
         try:
             while self.strands:
                 self._advance(self._choose())
+            self._check_loads_were_awaited()
         except Fault as fault:
             place = self._place(int(self.lanes.ids[0]) if fault.lane is None else fault.lane)
             name, instruction = self.kernel.entry.name, self.cohort.instruction
@@ -139,6 +140,17 @@ class Scheduler:
         lanes.require(stored, "the thread exits with a bulk store pending: commit it and wait for its group")
         cohort.alive = compact(cohort.alive & ~lanes.mask)
         cohort.events += 1
+
+    def _check_loads_were_awaited(self) -> None:
+        """Otherwise one could land in the shared memory of the block that comes next."""
+        clocks = self.cohort.clocks
+        for barrier in self.cohort.mbarriers.values():
+            stamps, known = np.broadcast_arrays(barrier.landed[:, 0], clocks.known.max(axis=1))
+            for block, actor in np.argwhere(stamps > known).tolist():
+                self.cohort.instruction = clocks.instruction(int(stamps[block, actor]))
+                raise Fault(
+                    "the block exits with this load pending: no thread waited for it", block << BLOCK_SHIFT
+                )
 
     def _enter(self, segment: Segment, registers: Registers, lanes: Lanes) -> None:
         for other in self.strands:

@@ -7,7 +7,7 @@ import numpy as np
 
 from convgen.emulator.clocks import WHO, Clocks, Kind
 from convgen.emulator.lanes import BLOCK_SHIFT, WARP, Fault, Lanes, compact
-from convgen.emulator.scalars import CELLS, Array
+from convgen.emulator.scalars import CELLS, Array, split
 
 BASE = 1024  # the first address, as on a GPU that reserves a kilobyte
 BANK_ROW = 128
@@ -101,6 +101,8 @@ class SharedMemory:
 
     def access(self, size: int, mask: Array, cells: Array) -> Access:
         """The access in which the lanes of `mask` touch `cells`, which is (blocks, threads, count)."""
+        if cells.shape[1] == 1:
+            cells = np.broadcast_to(cells, (len(cells), mask.shape[1], cells.shape[2]))
         if len(mask) == len(cells) == 1:
             (threads,) = mask[0].nonzero()
             return Access(size, self._every_block, threads[:, None], cells[0, threads])
@@ -128,7 +130,7 @@ class SharedMemory:
             loaded = cells.take(pattern.index[0], axis=1)
         else:
             loaded = cells.take(pattern.index + self._every_block[:, 0] * cells.shape[1])
-        return loaded[:, :, None].view(np.uint8)
+        return split(loaded, np.dtype(np.uint8))
 
     def store(self, pattern: Pattern, data: Array) -> None:
         access = pattern.access

@@ -45,7 +45,8 @@ def shift(d: Decoder) -> Run:
 
 
 def _pair(low: Array, high: Array) -> Array:
-    return high.astype(np.uint64) << 32 | low
+    pair: Array = high.astype(np.uint64) << 32 | low
+    return pair
 
 
 @handles("shf")

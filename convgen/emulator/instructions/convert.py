@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from convgen.emulator.decoder import Decoder, Run, handles
@@ -13,6 +12,7 @@ from convgen.emulator.scalars import (
     TYPES,
     Array,
     DType,
+    float_limits,
     flush,
     join,
     narrow,
@@ -80,7 +80,7 @@ def _to_float(d: Decoder, dtype: DType, source: str) -> Callable[[Array], Array]
         if source in ("u64", "s64")
         else np.float64
     )
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(float_limits(dtype).max)
 
     def function(a: Array) -> Array:
         value = (flush(a) if flushes and source == "f32" else a).astype(exact, copy=False)

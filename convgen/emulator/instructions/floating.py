@@ -32,7 +32,8 @@ def _fma64(a: Array, b: Array, c: Array) -> Array:
     total = product + c
     recovered = total - product
     rest = _sum((product - (total - recovered)) + (c - recovered), error)
-    return np.where(np.isfinite(rest) & (rest != 0), total + rest, total)
+    result: Array = np.where(np.isfinite(rest) & (rest != 0), total + rest, total)
+    return result
 
 
 def _extreme(largest: bool, keeps_nan: bool) -> Callable[[Array, Array], Array]:

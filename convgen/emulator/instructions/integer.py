@@ -22,14 +22,15 @@ def _high(a: Array, b: Array) -> Array:
     x0, x1, y0, y1 = x & 0xFFFFFFFF, x >> 32, y & 0xFFFFFFFF, y >> 32
     middle = x1 * y0 + (x0 * y0 >> 32)
     high: Array = x1 * y1 + (middle >> 32) + ((middle & 0xFFFFFFFF) + x0 * y1 >> 32)
-    high = high - y * (a < 0) - x * (b < 0)
-    return high.view(a.dtype)
+    signed: Array = (high - y * (a < 0) - x * (b < 0)).view(a.dtype)
+    return signed
 
 
 def _quotient(a: Array, b: Array) -> Array:
     """Rounded toward zero. What division by zero gives is the machine's choice: here, all ones."""
     if b.size == 1 and (divisor := b.item()) > 0 and a.min() >= 0:
-        return a // a.dtype.type(divisor)  # NumPy divides much faster by a scalar
+        quotient: Array = a // a.dtype.type(divisor)  # NumPy divides much faster by a scalar
+        return quotient
     return np.where(b == 0, ~np.zeros_like(b), (a - np.fmod(a, b)) // b)
 
 

@@ -16,7 +16,7 @@ ROW = 16  # bytes
 MAX_FRAGMENTS = 48
 
 
-def _collective(d: Decoder) -> None:
+def collective(d: Decoder) -> None:
     d.need("sync")
     d.need("aligned")
     d.whole_warps = True
@@ -49,7 +49,7 @@ def to_rows(registers: list[Array], lanes: Lanes) -> Array:
 
 @handles("ldmatrix", "stmatrix")
 def move_matrices(d: Decoder) -> Run:
-    _collective(d)
+    collective(d)
     d.need("m8n8")
     d.need("b16")
     count, transposed, space = int(d.need("x1", "x2", "x4")[1]), d.take("trans"), spaces.take_space(d)
@@ -64,25 +64,23 @@ def move_matrices(d: Decoder) -> Run:
         addressing = (
             lanes if count == 4 else Lanes(lanes.mask & (cohort.thread % WARP < 8 * count), lanes.shape[0])
         )
-        (where, addresses, _), *others = spaces.resolve(space, address(registers), addressing)
-        if where != "shared" or others:
-            raise Fault("the address is not in shared memory")
+        addresses = spaces.in_shared(space, address(registers), addressing)
         if loads:
-            rows = spaces.load(cohort, where, addresses, ROW, addressing)
+            rows = spaces.load(cohort, "shared", addresses, ROW, addressing)
             for write, value in zip(
                 writers, to_registers(transpose(rows) if transposed else rows), strict=False
             ):
                 write(registers, value)
         else:
             rows = to_rows([source(registers) for source in sources], lanes)
-            spaces.store(cohort, where, addresses, transpose(rows) if transposed else rows, addressing)
+            spaces.store(cohort, "shared", addresses, transpose(rows) if transposed else rows, addressing)
 
     return run
 
 
 @handles("movmatrix")
 def transpose_matrix(d: Decoder) -> Run:
-    _collective(d)
+    collective(d)
     for modifier in ("m8n8", "trans", "b16"):
         d.need(modifier)
     target, source = d.operands(2)
@@ -123,7 +121,7 @@ def _operand(cohort: Cohort, fragments: list[Array], height: int, type_name: str
 
 @handles("mma")
 def multiply(d: Decoder) -> Run:
-    _collective(d)
+    collective(d)
     depth = int(d.need("m16n8k16", "m16n8k8", "m16n8k4").partition("k")[2])
     result, factor = d.need("f32", "f16"), d.need("f16", "bf16", "tf32")
     for modifier in ("row", "col", factor, result):

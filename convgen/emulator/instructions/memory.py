@@ -4,11 +4,11 @@ import numpy as np
 
 from convgen.emulator.clocks import MAX_PENDING_GROUPS, Kind
 from convgen.emulator.cohort import Cohort
-from convgen.emulator.decoder import Decoder, Registers, Run, Writer, handles, nothing
+from convgen.emulator.decoder import Decoder, Registers, Run, handles, nothing
 from convgen.emulator.instructions import spaces
 from convgen.emulator.lanes import Fault, Lanes
-from convgen.emulator.scalars import BITS, CELLS, INTEGERS, TYPES, Array, DType, join
-from convgen.emulator.syntax import Address, Operand, Register, Symbol
+from convgen.emulator.scalars import BITS, CELLS, INTEGERS, TYPES, Array, join
+from convgen.emulator.syntax import Operand, Register
 
 STORED = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")
 GROUPS = {"cp.async": Kind.COPY, "cp.async.bulk": Kind.BULK_STORE}
@@ -34,8 +34,6 @@ def load(d: Decoder) -> Run:
     space, (name, count, size), (atomic, acquires) = spaces.take_space(d), _shape(d), _ordering(d, "acquire")
     target, source, *_ = d.operands(2, 3)
     writers, dtype = [d.target(item, name) for item in d.items(target, count)], TYPES[name]
-    if space == "param" and isinstance(source, Address) and isinstance(source.base, Symbol):
-        return _load_parameter(source.base.name, source.offset, dtype, writers)
     address = d.address(source)
 
     def run(cohort: Cohort, registers: Registers, lanes: Lanes) -> None:
@@ -49,19 +47,6 @@ def load(d: Decoder) -> Run:
             write(registers, values[:, :, position])
         if acquires:
             cohort.clocks.fence(Kind.DEVICE_FENCE, lanes)
-
-    return run
-
-
-def _load_parameter(name: str, offset: int, dtype: DType, writers: list[Writer]) -> Run:
-    def run(cohort: Cohort, registers: Registers, lanes: Lanes) -> None:
-        data = cohort.launch.parameters.get(name, b"")
-        if not 0 <= offset <= len(data) - dtype.itemsize * len(writers):
-            raise Fault(f"offset {offset} is out of bounds of the parameter {name}")
-        for write, value in zip(
-            writers, np.frombuffer(data, dtype, len(writers), offset).reshape(-1, 1, 1), strict=True
-        ):
-            write(registers, value)
 
     return run
 

@@ -9,10 +9,10 @@ from convgen.emulator.lanes import Fault, Lanes
 from convgen.emulator.scalars import BITS, INTEGERS, TYPES, join, split
 from convgen.emulator.syntax import Operand, Register, Symbol, Vector
 
-# Parameters and constants live in global memory, whose addresses are generic already.
+# Constants live in global memory, whose addresses are generic already.
 WINDOWS = {
     **dict.fromkeys(("shared", "shared::cta", "shared::cluster"), SHARED_WINDOW),
-    **dict.fromkeys(("global", "const", "param", "param::entry"), 0),
+    **dict.fromkeys(("global", "const"), 0),
     "local": LOCAL_WINDOW,
 }
 TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
@@ -62,8 +62,14 @@ def _unpack(d: Decoder, target: Vector, source: Operand, name: str) -> Run:
 @handles("cvta")
 def convert_address(d: Decoder) -> Run:
     function = np.subtract if d.take("to") else np.add
-    window, name = np.uint64(WINDOWS[d.need(*WINDOWS)]), d.need("u64")
-    return d.compute(lambda a: function(a, window), name, name)
+    window, name = WINDOWS.get(d.need(*WINDOWS, "param", "param::entry")), d.need("u64")
+    target, source = d.operands(2)
+    write, read = d.target(target, name), d.source(source, name)
+
+    def run(cohort: Cohort, registers: Registers, lanes: Lanes) -> None:
+        write(registers, function(read(registers), cohort.launch.parameters if window is None else window))
+
+    return run
 
 
 @handles("isspacep")

@@ -38,6 +38,14 @@ def resolve(space: str, addresses: Array, lanes: Lanes) -> list[tuple[str, Array
     ]
 
 
+def in_shared(space: str, addresses: Array, lanes: Lanes) -> Array:
+    """For instructions whose address, generic or not, can only be in shared memory."""
+    (where, addresses, _), *others = resolve(space, addresses, lanes)
+    if where != "shared" or others:
+        raise Fault("the address is not in shared memory")
+    return addresses
+
+
 def count_sectors(addresses: Array, lanes: Lanes) -> int:
     """The distinct 32-byte sectors that each warp asks for, summed."""
     sectors = lanes.widen((addresses >> 5).astype(np.uint32))
@@ -71,6 +79,8 @@ def load(
         cells = _local_cells(cohort, addresses, size, lanes)
         return lanes.place(cohort.local.view(CELLS[size]).take(cells)[:, None].view(np.uint8))
     # Constants and parameters cannot race, and are mostly read at one address by everyone.
+    if space == "param":
+        addresses = addresses + cohort.launch.parameters
     wanted = addresses.reshape(1) if addresses.size == 1 else lanes.pick(addresses)
     data = np.empty((len(wanted), size), np.uint8)
     for allocation, part, cells in cohort.memory.heap.locate(wanted, size, lanes.ids):

@@ -1,0 +1,11 @@
+"""The NumPy oracle: what a graph computes, in float64, and how far a right kernel may be from that.
+
+It reads the spec's graph before any pass, and does its own index arithmetic.
+"""
+
+# Importing a file of ops registers their rules.
+from convgen.oracle import products, rearranging  # noqa: F401
+from convgen.oracle.comparison import Comparison, Expected, compare
+from convgen.oracle.walk import evaluate, expect
+
+__all__ = ["Comparison", "Expected", "compare", "evaluate", "expect"]

@@ -1,0 +1,170 @@
+"""Convolutions, linear layers and batch norm."""
+
+from collections.abc import Callable
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from convgen.dtypes import Array, DType
+from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear
+from convgen.oracle.comparison import Expected
+from convgen.oracle.rounding import (
+    EPS,
+    TFLOAT32_BITS,
+    TINY,
+    half_step,
+    operand_error,
+    summation,
+    truncation_error,
+)
+from convgen.oracle.rule import Context, Result, rule
+from convgen.weight import Weight
+
+# NumPy's names for the padding modes.
+PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+@rule.register
+def _conv(op: Conv, context: Context, x: Expected) -> Result:
+    batch, _, *sizes = context.shape
+    window = op.window
+
+    def convolve(array: Array, weight: Array) -> Array:
+        padded = np.pad(array, ((0, 0), (0, 0), *window.padding), PADDING_MODES[op.padding_mode])  # type: ignore[call-overload]
+        total = np.zeros((batch, *weight.shape[1:3], prod(sizes)))
+        for matrix, tap in zip(weight, np.ndindex(window.kernel), strict=True):
+            axes = zip(tap, window.dilation, window.stride, sizes, strict=True)
+            cells = padded[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
+            total += _multiply(matrix, cells)
+        return total.reshape(context.shape)
+
+    weight = context.weight(op.weight).reshape(op.groups, -1, op.weight.shape[1], window.taps)
+    return _weighted_sum(context, convolve, x, weight.transpose(3, 0, 1, 2), op.bias, channel_axis=1)
+
+
+@rule.register
+def _conv_transpose(op: ConvTranspose, context: Context, x: Expected) -> Result:
+    window = op.window
+    landings = [
+        [_landing(before - tap * dilation, stride, cells, size) for tap in range(kernel)]
+        for kernel, stride, dilation, (before, _), cells, size in zip(
+            window.kernel,
+            window.stride,
+            window.dilation,
+            window.padding,
+            x.value.shape[2:],
+            context.shape[2:],
+            strict=True,
+        )
+    ]
+
+    def spread(array: Array, weight: Array) -> Array:
+        total = np.zeros(context.shape)
+        for matrix, landing in zip(weight, product(*landings), strict=True):
+            sources, targets = zip(*landing, strict=True)
+            cells = array[:, :, *sources]
+            if cells.size:
+                total[:, :, *targets] += _multiply(matrix, cells).reshape(len(array), -1, *cells.shape[2:])
+        return total
+
+    weight = context.weight(op.weight).reshape(op.groups, -1, op.weight.shape[1], window.taps)
+    return _weighted_sum(context, spread, x, weight.transpose(3, 0, 2, 1), op.bias, channel_axis=1)
+
+
+@rule.register
+def _linear(op: Linear, context: Context, x: Expected) -> Result:
+    def multiply(array: Array, weight: Array) -> Array:
+        return np.asarray(array @ weight[0, 0].T)
+
+    weight = context.weight(op.weight)[None, None]
+    return _weighted_sum(context, multiply, x, weight, op.bias, channel_axis=len(context.shape) - 1)
+
+
+@rule.register
+def _batch_norm(op: BatchNorm, context: Context, x: Expected) -> Result:
+    per_channel = (-1, *[1] * (x.value.ndim - 2))
+    scale = _scale(op, context).reshape(per_channel)
+    mean, bias = (context.weight(weight).reshape(per_channel) for weight in (op.mean, op.bias))
+    value = (x.value - mean) * scale + bias
+
+    def bound() -> Array:
+        # Kernels compute x * scale + shift. Rounding these two, the product and the sum each cost EPS.
+        return np.asarray(
+            np.abs(scale) * (x.bound + 3 * EPS * x.size) + 2 * EPS * np.abs(bias - mean * scale)
+        )
+
+    return value, bound
+
+
+def _scale(op: BatchNorm, context: Context) -> Array:
+    return np.asarray(context.weight(op.weight) / np.sqrt(context.weight(op.variance) + op.eps))
+
+
+def _landing(crop: int, stride: int, cells: int, size: int) -> tuple[slice, slice]:
+    """The input cells i for which i * stride - crop lies in the output, and where they lie."""
+    first, last = max(-(-crop // stride), 0), min((size - 1 + crop) // stride, cells - 1)
+    if first > last:
+        return slice(0), slice(0)
+    return slice(first, last + 1), slice(first * stride - crop, last * stride - crop + 1, stride)
+
+
+def _multiply(matrix: Array, cells: Array) -> Array:
+    """[groups, outputs, inputs] by [batch, channels, ...], giving [batch, groups, outputs, pixels]."""
+    groups, _, inputs = matrix.shape
+    columns = cells.reshape(len(cells), groups, inputs, prod(cells.shape[2:]))
+    return np.asarray(matrix * columns if inputs == 1 else matrix @ np.ascontiguousarray(columns))
+
+
+def _weighted_sum(
+    context: Context,
+    apply: Callable[[Array, Array], Array],
+    x: Expected,
+    weight: Array,
+    bias: Weight | None,
+    channel_axis: int,
+) -> Result:
+    """`apply` is linear in the input and in the weight, which is [taps, groups, outputs, inputs]."""
+    weight = np.ascontiguousarray(weight)
+    per_channel = (-1, *[1] * (len(context.shape) - channel_axis - 1))
+    shift = np.zeros(1) if bias is None else context.weight(bias).reshape(per_channel)
+
+    def bound() -> Array:
+        relative = summation(weight.shape[0] * weight.shape[3]) + 2 * EPS
+        packing = _packing_error(context, weight, channel_axis)
+        held, drift = np.abs(weight) + packing, _input_error(x, context.node.dtype)
+        total = apply(np.abs(x.value), packing + relative * held) + relative * np.abs(shift)
+        if drift.any():
+            total += apply(drift, (1 + relative) * held)
+        return np.asarray(total + TINY * (total > 0))
+
+    return apply(x.value, weight) + shift, bound
+
+
+def _input_error(x: Expected, dtype: DType) -> Array:
+    if dtype is not DType.TFLOAT32:
+        return x.bound
+    return np.where(x.bound > 0, x.bound + x.size * 2.0**-TFLOAT32_BITS, truncation_error(x.value))
+
+
+def _packing_error(context: Context, weight: Array, channel_axis: int) -> Array:
+    dtype = context.node.dtype
+    if not context.rewrites_weights:
+        return operand_error(weight, dtype)
+    # What is rounded is a multiple of the weight, or a sum of several, so only the precision is known.
+    # A subnormal result has an absolute error instead, which a small scale makes large by comparison.
+    unit = 2.0 ** -(TFLOAT32_BITS + 1) if dtype is DType.TFLOAT32 else half_step(np.ones(()), dtype)
+    scale = _later_scale(context, weight.shape[1] * weight.shape[2]) if channel_axis == 1 else np.ones(1)
+    floor = half_step(np.zeros(()), dtype) / np.abs(scale).reshape(-1, min(scale.size, weight.shape[2]), 1)
+    return np.asarray(np.clip(floor, (unit + EPS) * np.abs(weight), np.abs(weight)))
+
+
+def _later_scale(context: Context, channels: int) -> Array:
+    """Of the batch norms that directly follow the node, and so may be folded into it."""
+    graph, name, scale = context.graph, context.node.name, np.ones(channels)
+    while len(readers := list(graph.flow.successors(name))) == 1:
+        name, op = readers[0], graph[readers[0]].op
+        if not isinstance(op, BatchNorm):
+            break
+        scale = scale * _scale(op, context)
+    return scale

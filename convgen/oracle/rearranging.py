@@ -1,0 +1,41 @@
+"""Ops that only move elements."""
+
+import numpy as np
+
+from convgen.ir.op import Constant, Elementwise
+from convgen.ir.views import Concat, Reshape, Slice, Transpose
+from convgen.oracle.comparison import Expected
+from convgen.oracle.rounding import operand_error
+from convgen.oracle.rule import Context, Result, moved, rule
+
+
+@rule.register
+def _constant(op: Constant, context: Context) -> Result:
+    value = context.weight(op.value)
+    held = Expected(value, operand_error(value, context.node.dtype))
+    return moved(lambda array: np.broadcast_to(array, context.shape), held)
+
+
+@rule.register
+def _elementwise(op: Elementwise, context: Context, x: Expected) -> Result:
+    return moved(lambda array: np.broadcast_to(array, context.shape), x)
+
+
+@rule.register
+def _reshape(op: Reshape, context: Context, x: Expected) -> Result:
+    return moved(lambda array: array.reshape(context.shape), x)
+
+
+@rule.register
+def _transpose(op: Transpose, context: Context, x: Expected) -> Result:
+    return moved(lambda array: array.transpose(op.axes), x)
+
+
+@rule.register
+def _slice(op: Slice, context: Context, x: Expected) -> Result:
+    return moved(lambda array: array.take(np.arange(op.start, op.stop, op.step), op.axis), x)
+
+
+@rule.register
+def _concat(op: Concat, context: Context, *parts: Expected) -> Result:
+    return moved(lambda *arrays: np.concatenate(arrays, op.axis), *parts)

@@ -1,0 +1,54 @@
+"""How far each number format can stray from an exact value."""
+
+from math import sqrt
+
+import ml_dtypes
+import numpy as np
+
+from convgen.dtypes import Array, DType
+
+# The relative error of one float32 operation. One unit in the last place is at most twice this.
+EPS = 2.0**-24
+# The least normal float32. Fast instructions flush what is smaller to zero.
+TINY = 2.0**-126
+TFLOAT32_BITS = 10
+
+
+def largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).max)
+
+
+def summation(terms: int) -> float:
+    """The error of a float32 sum, in any order, relative to the sum of its terms' sizes.
+
+    Errors of either sign grow with the square root. Truncation, as in tensor cores, grows linearly.
+    """
+    return (4 * sqrt(terms) + terms / 4) * EPS
+
+
+def half_step(size: Array, dtype: DType) -> Array:
+    """Half the gap between the stored values next to `size`."""
+    info = ml_dtypes.finfo(dtype.numpy)
+    _, exponent = np.frexp(np.maximum(size, float(info.smallest_normal)))
+    return np.asarray(np.ldexp(1.0, exponent - info.nmant - 2))
+
+
+def stored_error(value: Array, dtype: DType) -> Array:
+    """What storing an exact value changes."""
+    return finite(np.abs(value - dtype.store(value).astype(np.float64)))
+
+
+def operand_error(value: Array, dtype: DType) -> Array:
+    """What packing an exact weight changes."""
+    return finite(np.abs(value - dtype.operand(value).astype(np.float64)))
+
+
+def truncation_error(value: Array) -> Array:
+    """What a tfloat32 product drops from a float32. Rounding to nearest loses no more."""
+    dropped = np.uint32(2 ** (23 - TFLOAT32_BITS) - 1)
+    kept = (value.astype(np.float32).view(np.uint32) & ~dropped).view(np.float32)
+    return finite(np.abs(value - kept))
+
+
+def finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0.0)

@@ -1,0 +1,51 @@
+"""What the oracle knows about an op: its exact result, and how far float32 arithmetic may stray from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import singledispatch
+
+import numpy as np
+
+from convgen.dtypes import Array, DType
+from convgen.ir.graph import Graph, Node
+from convgen.ir.op import Op
+from convgen.oracle.comparison import Expected
+from convgen.oracle.rounding import stored_error
+from convgen.shapes import Shape
+from convgen.weight import Weight
+
+# The value, and a function that gives its bound, so that plain evaluation does not pay for one.
+Result = tuple[Array, Callable[[], Array]]
+
+
+@dataclass(frozen=True)
+class Context:
+    graph: Graph
+    node: Node
+    batch: int
+    checkpoint: Mapping[str, Array]
+    rewrites_weights: bool
+
+    @property
+    def shape(self) -> Shape:
+        """Of the node's result, at the batch of the given arrays."""
+        return self.node.shape if self.graph.fixed_batch else (self.batch, *self.node.shape[1:])
+
+    def weight(self, weight: Weight) -> Array:
+        return weight.evaluate(self.checkpoint)
+
+    def parameter(self, source: Weight | float) -> Expected:
+        """A number or a weight that kernels hold in float32."""
+        value = self.weight(source) if isinstance(source, Weight) else np.array(source, np.float64)
+        return Expected(value, stored_error(value, DType.FLOAT32))
+
+
+@singledispatch
+def rule(op: Op, context: Context, *inputs: Expected) -> Result:
+    """Each file of ops registers its own."""
+    raise NotImplementedError(f"the oracle has no rule for {op.kind}")
+
+
+def moved(rearrange: Callable[..., Array], *inputs: Expected) -> Result:
+    """The result of an op that does no arithmetic: each element takes its bound along."""
+    return rearrange(*(x.value for x in inputs)), lambda: rearrange(*(x.bound for x in inputs))

@@ -1,0 +1,108 @@
+"""Activations and arithmetic, element by element."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from convgen.dtypes import Array
+from convgen.ir.epilogue import Activation, Operator
+from convgen.oracle.comparison import Expected
+from convgen.oracle.rounding import EPS, TINY
+from convgen.oracle.rule import Result
+
+
+@dataclass(frozen=True)
+class Curve:
+    exact: Callable[..., Array]  # of x and the parameters
+    error: Callable[..., Array | float]  # in float32, in units of EPS; of |x|, |y| and the parameters
+    lowest_at: float | None = None  # where it turns, if it is not monotonic
+
+
+def _gelu(x: Array) -> Array:
+    tails = np.fromiter(map(math.erfc, (x.ravel() / -math.sqrt(2)).tolist()), np.float64, x.size)
+    return np.asarray(x * tails.reshape(x.shape) / 2)
+
+
+def _gelu_tanh(x: Array) -> Array:
+    return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2)
+
+
+def _logistic_error(x: Array, y: Array) -> Array:
+    """The fast exponential errs by 2 + 1.17 |x| units in the last place, and past |x| = 87 gives up."""
+    return np.asarray((10 + 2.5 * np.minimum(x, 100)) * y + 100 * TINY / EPS)
+
+
+CURVES = {
+    "relu": Curve(lambda x: np.maximum(x, 0), lambda x, y: 0.0),
+    "clip": Curve(lambda x, low, high: np.minimum(np.maximum(x, low), high), lambda x, y, *_: y * (x != y)),
+    "leaky_relu": Curve(
+        lambda x, slope: np.where(x < 0, x * slope, x), lambda x, y, _: 3 * y + TINY / EPS, lowest_at=0.0
+    ),
+    "sigmoid": Curve(lambda x: 1 / (1 + np.exp(-x)), _logistic_error),
+    "tanh": Curve(np.tanh, lambda x, y: 6 * y),
+    "silu": Curve(lambda x: x / (1 + np.exp(-x)), _logistic_error, lowest_at=-1.2784645),
+    # Both add 1 to a value near -1 where x is negative, so the error goes with x.
+    "gelu": Curve(_gelu, lambda x, y: 6 * x + TINY / EPS, lowest_at=-0.7517915),
+    "gelu_tanh": Curve(_gelu_tanh, lambda x, y: 8 * x + TINY / EPS, lowest_at=-0.7524614),
+    "hardswish": Curve(
+        lambda x: x * np.clip(x + 3, 0, 6) / 6, lambda x, y: 5 * y + TINY / EPS, lowest_at=-1.5
+    ),
+    "hardsigmoid": Curve(
+        lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), lambda x, y, alpha, beta: 3 + 4 * abs(beta)
+    ),
+}
+
+
+def activate(step: Activation, x: Expected) -> Result:
+    curve = CURVES[step.name]
+    y = curve.exact(x.value, *step.parameters)
+
+    def bound() -> Array:
+        # Over an interval, a curve is farthest from y at an end or where it turns.
+        spread = np.zeros_like(y)
+        if x.bound.any():
+            low, high = x.value - x.bound, x.value + x.bound
+            turns = [] if curve.lowest_at is None else [np.clip(curve.lowest_at, low, high)]
+            for point in (low, high, *turns):
+                spread = np.fmax(spread, np.abs(curve.exact(point, *step.parameters) - y))
+        return np.asarray(spread + EPS * curve.error(np.abs(x.value), np.abs(y) + spread, *step.parameters))
+
+    return y, bound
+
+
+def combine(operator: Operator, left: Expected, right: Expected) -> Result:
+    a, b = left.value, right.value
+    match operator:
+        case "add":
+            y = a + b
+        case "sub":
+            y = a - b
+        case "mul":
+            y = a * b
+        case "div":
+            y = a / b
+        case "prelu":
+            y = np.where(a < 0, a * b, a)
+
+    def bound() -> Array:
+        spread = _spread(operator, left, right, y)
+        return np.asarray(spread + EPS * (np.abs(y) + spread) + TINY * ((a != 0) | (b != 0)))
+
+    return y, bound
+
+
+def _spread(operator: Operator, left: Expected, right: Expected, y: Array) -> Array:
+    """How far the operands' own errors can move the result."""
+    match operator:
+        case "add" | "sub":
+            spread = left.bound + right.bound
+        case "mul":
+            spread = left.bound * right.size + np.abs(left.value) * right.bound
+        case "div":
+            least = np.maximum(np.abs(right.value) - right.bound, 0)
+            spread = (left.bound + np.abs(y) * right.bound) / least
+        case "prelu":
+            spread = left.bound * np.maximum(right.size, 1) + np.abs(left.value) * right.bound
+    return np.asarray(spread)

@@ -7,7 +7,10 @@ RANK = 8
 # Cells under one convolution's filter, and the largest stride of a transposed one, over all axes.
 KERNEL_TAPS = 2**16
 PHASES = 2**12
+# In one sample's non-maximum suppression.
+BOXES = 2**16
 LAYERS = 10_000
 SPEC_BYTES = 4 * 2**20
 MANIFEST_BYTES = 64 * 2**20
 NAME_LENGTH = 64
+PICTURE_PIXELS = 2**26

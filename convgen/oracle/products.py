@@ -9,6 +9,7 @@ import numpy as np
 from convgen.dtypes import Array, DType
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear
 from convgen.oracle.comparison import Expected
+from convgen.oracle.resampling import padded
 from convgen.oracle.rounding import (
     EPS,
     TFLOAT32_BITS,
@@ -21,9 +22,6 @@ from convgen.oracle.rounding import (
 from convgen.oracle.rule import Context, Result, rule
 from convgen.weight import Weight
 
-# NumPy's names for the padding modes.
-PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-
 
 @rule.register
 def _conv(op: Conv, context: Context, x: Expected) -> Result:
@@ -31,11 +29,11 @@ def _conv(op: Conv, context: Context, x: Expected) -> Result:
     window = op.window
 
     def convolve(array: Array, weight: Array) -> Array:
-        padded = np.pad(array, ((0, 0), (0, 0), *window.padding), PADDING_MODES[op.padding_mode])  # type: ignore[call-overload]
+        grown = padded(array, ((0, 0), (0, 0), *window.padding), op.padding_mode)
         total = np.zeros((batch, *weight.shape[1:3], prod(sizes)))
         for matrix, tap in zip(weight, np.ndindex(window.kernel), strict=True):
             axes = zip(tap, window.dilation, window.stride, sizes, strict=True)
-            cells = padded[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
+            cells = grown[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
             total += _multiply(matrix, cells)
         return total.reshape(context.shape)
 

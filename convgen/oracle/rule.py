@@ -49,3 +49,8 @@ def rule(op: Op, context: Context, *inputs: Expected) -> Result:
 def moved(rearrange: Callable[..., Array], *inputs: Expected) -> Result:
     """The result of an op that does no arithmetic: each element takes its bound along."""
     return rearrange(*(x.value for x in inputs)), lambda: rearrange(*(x.bound for x in inputs))
+
+
+def exact(value: Array) -> Result:
+    """The result of an op that only chooses. It is checked on inputs that are known exactly."""
+    return value, lambda: np.zeros(value.shape)

@@ -77,6 +77,12 @@ class Scope:
             raise BadKey(key, f"{axis} is the batch or no axis of {show(self.shape)}; use 1 to {rank - 1}")
         return axis % rank
 
+    def axes(self, key: str, axes: tuple[int, ...]) -> tuple[int, ...]:
+        found = tuple(self.axis(key, axis) for axis in axes)
+        if not found or len(set(found)) < len(found):
+            raise BadKey(key, "name at least one axis, and each only once")
+        return found
+
     def weight(self, suffix: str, shape: Shape, low: float, high: float) -> Weight:
         key = f"{self.weight_prefix}.{suffix}"
         if prod(shape) > limits.WEIGHT_ELEMENTS:

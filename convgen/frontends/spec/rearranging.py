@@ -8,7 +8,6 @@ from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Integer, OneOrMore, Positive
 from convgen.ir.graph import Node
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
-from convgen.shapes import show
 
 
 class _Rearranging(Layer):
@@ -104,22 +103,3 @@ class SplitLayer(_Rearranging):
             for number, (start, stop) in enumerate(zip(starts, [*starts[1:], size], strict=True))
         ]
         return parts[-1]
-
-
-class PixelShuffleLayer(_Rearranging):
-    upscale_factor: Positive
-
-    def build(self, scope: Scope) -> Node:
-        factor = self.upscale_factor
-        if len(scope.shape) != 4 or scope.shape[1] % factor**2:
-            raise BadKey(
-                "upscale_factor",
-                f"the input is {show(scope.shape)}; it needs two spatial axes, and channels that "
-                f"{factor**2} divides",
-            )
-        batch, stacked, height, width = scope.shape
-        channels = stacked // factor**2
-        split = Reshape((batch, channels, factor, factor, height, width))
-        cells = scope.add(split, scope.input, name=scope.helper_name("cells"))
-        woven = scope.add(Transpose((0, 1, 4, 2, 5, 3)), cells, name=scope.helper_name("woven"))
-        return scope.add(Reshape((batch, channels, height * factor, width * factor)), woven)

@@ -1,6 +1,14 @@
 """Every op that a spec can name, but for the activations."""
 
-from convgen.frontends.spec import arithmetic, convolutions, rearranging
+from convgen.frontends.spec import (
+    arithmetic,
+    convolutions,
+    detection,
+    pooling,
+    rearranging,
+    reductions,
+    resampling,
+)
 from convgen.frontends.spec.layer import Layer
 
 LAYERS: dict[str, type[Layer]] = {
@@ -18,5 +26,19 @@ LAYERS: dict[str, type[Layer]] = {
     "transpose": rearranging.TransposeLayer,
     "slice": rearranging.SliceLayer,
     "split": rearranging.SplitLayer,
-    "pixel_shuffle": rearranging.PixelShuffleLayer,
+    "max_pool": pooling.MaxPoolLayer,
+    "avg_pool": pooling.AvgPoolLayer,
+    "global_avg_pool": pooling.GlobalAvgPoolLayer,
+    "max_unpool": pooling.MaxUnpoolLayer,
+    "upsample": resampling.UpsampleLayer,
+    "pad": resampling.PadLayer,
+    "pixel_shuffle": resampling.PixelShuffleLayer,
+    "mean": reductions.MeanLayer,
+    "softmax": reductions.SoftmaxLayer,
+    "argmax": reductions.ArgmaxLayer,
+    "layer_norm": reductions.LayerNormLayer,
+    "group_norm": reductions.GroupNormLayer,
+    "instance_norm": reductions.InstanceNormLayer,
+    "yolo_decode": detection.YoloDecodeLayer,
+    "nms": detection.NmsLayer,
 }

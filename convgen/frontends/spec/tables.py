@@ -52,6 +52,8 @@ class Table(BaseModel):
             return table
         known = [field.alias or name for name, field in cls.model_fields.items()]
         lowered = lower_keys(table)
+        if "dim" in lowered and "axis" in known and "axis" not in lowered:
+            lowered["axis"] = lowered.pop("dim")  # PyTorch's name for it
         for key in lowered:
             if key not in known:
                 raise BadKey(key, f"unknown; {suggestion(key, known)}")

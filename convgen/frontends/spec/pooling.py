@@ -1,0 +1,73 @@
+"""Pooling and unpooling."""
+
+from convgen import limits
+from convgen.frontends.spec.layer import Layer, Scope
+from convgen.frontends.spec.tables import BadKey, Flag, OneOrMore, Positive
+from convgen.frontends.spec.windows import WrittenPadding, window_of
+from convgen.ir.graph import Node
+from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool, Pool
+from convgen.ir.reductions import Mean
+from convgen.shapes import show
+from convgen.window import Window
+
+
+class _PoolLayer(Layer):
+    kernel_size: OneOrMore[Positive]
+    stride: OneOrMore[Positive] | None = None  # default: the kernel's size
+    dilation: OneOrMore[Positive] = (1,)
+    padding: WrittenPadding = (0,)
+    ceil_mode: Flag = False
+
+    def _window(self, scope: Scope) -> Window:
+        stride = self.kernel_size if self.stride is None else self.stride
+        return window_of(scope, self.kernel_size, stride, self.dilation, self.padding)
+
+    def _add(self, scope: Scope, op: Pool) -> Node:
+        if not op.is_global(scope.shape):
+            _check_taps("kernel_size", op.window)
+        axes = zip(scope.shape[2:], op.window.padding, strict=True)
+        if any(size + sum(pair) > limits.LAUNCH_ELEMENTS for size, pair in axes):
+            raise BadKey("padding", f"a padded axis passes the limit of {limits.LAUNCH_ELEMENTS:,} cells")
+        return scope.add(op, scope.input)
+
+
+class MaxPoolLayer(_PoolLayer):
+    def build(self, scope: Scope) -> Node:
+        return self._add(scope, MaxPool(self._window(scope), self.ceil_mode))
+
+
+class AvgPoolLayer(_PoolLayer):
+    count_include_pad: Flag = True
+
+    def build(self, scope: Scope) -> Node:
+        return self._add(scope, AvgPool(self._window(scope), self.ceil_mode, self.count_include_pad))
+
+
+class GlobalAvgPoolLayer(Layer):
+    def build(self, scope: Scope) -> Node:
+        return scope.add(Mean(tuple(range(2, 2 + scope.spatial_rank())), keepdim=True), scope.input)
+
+
+class MaxUnpoolLayer(Layer):
+    indices: str
+
+    def build(self, scope: Scope) -> Node:
+        pool = scope.draft.node("indices", self.indices)
+        if not isinstance(pool.op, MaxPool):
+            raise BadKey("indices", f"{self.indices!r} is no max_pool layer; name one")
+        window, pooled = pool.op.window, scope.draft.nodes[pool.inputs[0]]
+        _check_taps("indices", window)
+        taps = scope.add(MaxTaps(window, pool.op.ceil_mode), pooled, name=scope.helper_name("taps"))
+        # Finding the taps beside the pool lets its large input die there.
+        nodes = scope.draft.nodes
+        names = list(nodes)
+        for name in names[names.index(pool.name) : -1]:
+            nodes[name] = nodes.pop(name)
+        return scope.add(MaxUnpool(window, pooled.shape[2:]), scope.input, taps)
+
+
+def _check_taps(key: str, window: Window) -> None:
+    if window.taps > limits.KERNEL_TAPS:
+        raise BadKey(
+            key, f"a window of {show(window.kernel)} passes the limit of {limits.KERNEL_TAPS:,} taps"
+        )

@@ -1,0 +1,78 @@
+"""Means, softmax, argmax and norms."""
+
+from math import prod
+
+import numpy as np
+
+from convgen.dtypes import Array
+from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
+from convgen.oracle.comparison import Expected
+from convgen.oracle.rounding import EPS, TINY, summation
+from convgen.oracle.rule import Context, Result, exact, rule
+
+# Kernels sum a large set as a tree, so no term passes through more additions than this.
+DEEPEST_SUM = 1024
+
+
+@rule.register
+def _mean(op: Mean, context: Context, x: Expected) -> Result:
+    def mean(array: Array) -> Array:
+        return np.asarray(array.mean(op.axes, keepdims=op.keepdim))
+
+    return mean(x.value), lambda: mean(x.bound + _summation(x, op.axes) * x.size) + TINY
+
+
+@rule.register
+def _argmax(op: Argmax, context: Context, x: Expected) -> Result:
+    return exact(x.value.argmax(op.axes[0], keepdims=op.keepdim).astype(np.int32))
+
+
+@rule.register
+def _softmax(op: Softmax, context: Context, x: Expected) -> Result:
+    exponents = x.value - x.value.max(op.axes, keepdims=True)
+    powers = np.exp(exponents)
+    value = powers / powers.sum(op.axes, keepdims=True)
+
+    def bound() -> Array:
+        # An absolute error in an exponent is a relative error in its power.
+        relative = np.expm1(x.bound + (6 + 2 * np.minimum(-exponents, 200)) * EPS)
+        # The total is rescaled whenever a larger cell turns up, which can double its error.
+        of_total = (value * relative).sum(op.axes, keepdims=True) + 2 * _summation(x, op.axes)
+        return np.asarray(value * (relative + of_total) / np.maximum(1 - of_total, 0) + TINY)
+
+    return value, bound
+
+
+@rule.register
+def _layer_norm(op: LayerNorm, context: Context, x: Expected) -> Result:
+    return _standardised(x, op.axes, op.eps)
+
+
+@rule.register
+def _group_norm(op: GroupNorm, context: Context, x: Expected) -> Result:
+    sets = (context.shape[0], op.groups, prod(context.shape[1:]) // op.groups)
+    value, bound = _standardised(Expected(x.value.reshape(sets), x.bound.reshape(sets)), (2,), op.eps)
+    return value.reshape(context.shape), lambda: bound().reshape(context.shape)
+
+
+def _standardised(x: Expected, axes: tuple[int, ...], eps: float) -> Result:
+    def mean(array: Array) -> Array:
+        return np.asarray(array.mean(axes, keepdims=True))
+
+    centred = x.value - mean(x.value)
+    deviation = np.sqrt(mean(centred**2) + eps)
+    value = centred / deviation
+
+    def bound() -> Array:
+        # A sound sum is exact for cells that are each slightly off. Neither the mean nor the deviation
+        # moves by more than the root mean square of how far they are off.
+        relative = _summation(x, axes)
+        shift = np.sqrt(mean((x.bound + relative * x.size) ** 2))
+        stretch = shift + (relative + 8 * EPS) * deviation
+        return np.asarray((x.bound + shift + np.abs(value) * stretch) / np.maximum(deviation - stretch, 0))
+
+    return value, bound
+
+
+def _summation(x: Expected, axes: tuple[int, ...]) -> float:
+    return summation(min(prod(x.value.shape[axis] for axis in axes), DEEPEST_SUM))

@@ -14,10 +14,12 @@ from convgen.compiler import Translation
 from convgen.dtypes import Array
 from convgen.errors import SpecError
 from convgen.host_arrays import in_library_of, to_numpy, writable
-from convgen.nvrtc import compile_cuda
 from convgen.program import Group, Region
 from convgen.runtime.executor import Executor
-from convgen.runtime.selection import open_device
+from convgen.runtime.gpu.calls import Calls
+from convgen.runtime.gpu.executor import GpuExecutor
+from convgen.runtime.gpu.libraries import library_of
+from convgen.runtime.selection import EMULATOR, compile_for, gpu_named, load_on
 from convgen.shapes import Shape, show
 from convgen.target import target_named
 
@@ -54,13 +56,15 @@ class Net:
         """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
         self.spec, self.program, self.source = translation.spec, translation.program, translation.source
         self.name, self.device = self.program.name, device
-        self.binary = compile_cuda(self.source, self.program.arch, f"{self.name}.cu")
+        self.binary = compile_for(device, self.program, self.source)
         if checkpoint is None and not self.spec.graph.stored_weights:
             checkpoint = {}
         self._checkpoint = checkpoint
         self._packed = packed if checkpoint is None else pack_weights(self.program, checkpoint)
         self._specialiser = specialiser
         self._start_afresh()
+        if device != EMULATOR and self._packed is not None:
+            self._executor(device)  # now, so that a first call inside a capture has nothing to load
 
     def __call__(self, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         return self.run(self._bind(arrays, named), out=out, stream=stream)
@@ -74,6 +78,8 @@ class Net:
         progress: Progress | None = None,
     ) -> Any:
         """A call with its inputs in a mapping. `progress` hears of each group as it ends."""
+        if self.device != EMULATOR and (library := library_of(next(iter(inputs.values()), None))):
+            return self._returned(self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu))
         arrays = self._on_host(inputs)
         net = self._for_shapes({name: array.shape for name, array in arrays.items()})
         batch = len(next(iter(arrays.values())))
@@ -81,7 +87,7 @@ class Net:
             name: writable(f"out for {name!r}", array, *net._result_type(name, batch))
             for name, array in self._outs(out).items()
         }
-        results = net._executor().run_host(arrays, progress and (lambda group, _: progress(group)))
+        results = net._executor(net.device).run_host(arrays, progress and (lambda group, _: progress(group)))
         for name, target in targets.items():
             np.copyto(target, results[name])
         example = next(iter(inputs.values()))
@@ -112,16 +118,16 @@ class Net:
         graph, checkpoint = net.spec.graph, net._checkpoint
         if checkpoint is None:
             checkpoint = seeded_checkpoint(graph.stored_weights, graph.dtype)
-        executor = Executor(
-            net.program, net.binary, pack_weights(net.program, checkpoint), open_device(net.device)
-        )
+        executor = net._load(net.device, pack_weights(net.program, checkpoint))
         return check(graph, executor, checkpoint, inputs, progress or (lambda group: None))
 
     @property
     def kernels(self) -> list[Kernel]:
         program, binary = self.program, self.binary
         batch = 1 if program.fixed_batch else min(program.batch, program.max_batch)
-        sm_count = target_named(program.arch).sm_count
+        sm_count = (
+            target_named(program.arch) if self.device == EMULATOR else gpu_named(self.device)
+        ).sm_count
         return [
             Kernel(
                 launch.kernel,
@@ -149,9 +155,8 @@ class Net:
 
     def __getstate__(self) -> dict[str, Any]:
         """What lives on a device stays behind. The copy loads itself again when it is first called."""
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_lock", "_loaded", "_variants")
-        }
+        local = ("_lock", "_emulated", "_on_gpus", "_calls", "_variants")
+        return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -159,17 +164,30 @@ class Net:
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._loaded = threading.local()
+        self._emulated = threading.local()  # an emulator serves one thread
+        self._on_gpus: dict[str, Executor] = {}
+        self._calls = Calls()
         self._variants: dict[tuple[Shape, ...], Net] = {}
 
-    def _executor(self) -> Executor:
+    def _executor(self, device: str) -> Executor:
         if self._packed is None:
             raise SpecError(f"{self.name} has no weights; pass weights= to call it, or use check()")
-        if not hasattr(self._loaded, "executor"):
-            self._loaded.executor = Executor(
-                self.program, self.binary, self._packed, open_device(self.device)
-            )
-        executor: Executor = self._loaded.executor
+        loaded: dict[str, Executor] = vars(self._emulated) if device == EMULATOR else self._on_gpus
+        with self._lock:
+            if device not in loaded:
+                loaded[device] = self._load(device, self._packed)
+        return loaded[device]
+
+    def _load(self, device: str, packed: Array) -> Executor:
+        """A GPU may be another than the net was compiled on: the input's own, or one in another process."""
+        binary = self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
+        return load_on(device, self.program, binary, packed)
+
+    def _on_gpu(self, shapes: dict[str, Shape], ordinal: int) -> GpuExecutor:
+        self._check_names(shapes)
+        net = self._for_shapes({name: shapes[name] for name in self.program.inputs})
+        executor = net._executor(f"cuda:{ordinal}")
+        assert isinstance(executor, GpuExecutor)
         return executor
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
@@ -178,9 +196,12 @@ class Net:
             raise SpecError(f"{self.name} takes the inputs {names}, each once")
         return dict(zip(names, arrays, strict=False)) | named
 
-    def _on_host(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def _check_names(self, inputs: Mapping[str, object]) -> None:
         if inputs.keys() != self.program.inputs.keys():
             raise SpecError(f"{self.name} takes the inputs {list(self.program.inputs)}, not {list(inputs)}")
+
+    def _on_host(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        self._check_names(inputs)
         return {name: to_numpy(f"the input {name!r}", inputs[name]) for name in self.program.inputs}
 
     def _for_shapes(self, shapes: dict[str, Shape]) -> "Net":

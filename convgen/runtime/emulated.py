@@ -57,6 +57,9 @@ class EmulatedDevice:
     def load(self, binary: Binary) -> str:
         return binary.ptx
 
+    def unload(self, module: str) -> None:
+        pass
+
     def encode(self, tensor_map: TensorMap[Pointer], address: int, sizes: Sequence[int]) -> bytes:
         m = tensor_map
         tensor = (m.data_type, address, sizes, m.strides)

@@ -1,6 +1,7 @@
 """Running a program's launches on a device."""
 
 import struct
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -27,21 +28,25 @@ Observer = Callable[[Group, Callable[[], Array]], None]
 
 
 class Executor:
-    """A program whose kernels and weights are on a device."""
+    """A program whose kernels and weights are on a device, until nothing refers to it any more."""
 
     def __init__(self, program: Program, binary: Binary, weights: Array, device: Device) -> None:
         self.program, self.device = program, device
-        self._module = device.load(binary)
         self._weights = {}
         self._dying: dict[int, list[Buffer]] = defaultdict(list)
-        for buffer in program.buffers.values():
-            if buffer.role is Role.WEIGHTS:
-                self._weights[buffer.name] = device.allocate(buffer.size.constant)
-                device.write(
-                    self._weights[buffer.name], weights[buffer.offset.constant :][: buffer.size.constant]
-                )
-            elif buffer.role is Role.WORKSPACE:
-                self._dying[buffer.last_group].append(buffer)
+        with ExitStack() as owned:
+            self._module = device.load(binary)
+            owned.callback(device.unload, self._module)
+            for buffer in program.buffers.values():
+                if buffer.role is Role.WEIGHTS:
+                    self._weights[buffer.name] = address = device.allocate(buffer.size.constant)
+                    owned.callback(device.free, address)
+                    device.write(address, weights[buffer.offset.constant :][: buffer.size.constant])
+                elif buffer.role is Role.WORKSPACE:
+                    self._dying[buffer.last_group].append(buffer)
+            self._owned = owned.pop_all()
+        # At exit the driver frees everything itself, and may already be gone.
+        weakref.finalize(self, self._owned.close).atexit = False
 
     def run_host(self, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[str, Array]:
         """Host arrays of the right shapes in, and new host arrays out."""
@@ -58,10 +63,14 @@ class Executor:
                 device.write(
                     edges[region.start.buffer], np.ascontiguousarray(in_order).reshape(-1).view(np.uint8)
                 )
-            workspace = cleanup.enter_context(device.workspace(program, min(batch, program.max_batch)))
+            self.run_edges(edges, batch, observe)
+            return {name: self.read(region, Chunk(batch, edges)) for name, region in program.outputs.items()}
+
+    def run_edges(self, edges: Mapping[str, int], batch: int, observe: Observer | None) -> None:
+        """Fills the outputs' buffers from the inputs', and waits for that."""
+        with self.device.workspace(self.program, min(batch, self.program.max_batch)) as workspace:
             for chunk in self.chunks(edges, workspace, batch):
                 self.run_chunk(chunk, observe)
-            return {name: self.read(region, Chunk(batch, edges)) for name, region in program.outputs.items()}
 
     def chunks(self, edges: Mapping[str, int], workspace: Mapping[str, int], batch: int) -> Iterator[Chunk]:
         program = self.program

@@ -1,0 +1,1 @@
+"""A program on a real GPU, through the CUDA driver."""

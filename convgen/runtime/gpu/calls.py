@@ -1,0 +1,177 @@
+"""A call with arrays that already lie on a GPU. They are used in place wherever a kernel can read them so."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from convgen.dtypes import DType
+from convgen.errors import SpecError
+from convgen.program import Region
+from convgen.runtime.gpu import dlpack
+from convgen.runtime.gpu.dlpack import Form
+from convgen.runtime.gpu.executor import GpuExecutor
+from convgen.runtime.gpu.libraries import Library, library_of
+from convgen.runtime.gpu.streams import follow, handle_of
+from convgen.shapes import Shape, ceil_div, strides_of
+
+ALIGNMENT = 16  # the widest access, and what a tensor map needs
+_REMEMBERED = 256
+
+# From the inputs' shapes and their GPU. It refuses names and shapes that the net does not take.
+ExecutorFinder = Callable[[dict[str, Shape], int], GpuExecutor]
+
+
+class Calls:
+    """Checks each new combination of shapes, strides and types once, and remembers the outcome."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], _Call] = {}
+
+    def run(
+        self,
+        library: Library,
+        inputs: Mapping[str, Any],
+        outs: Mapping[str, Any],
+        stream: Any,
+        find: ExecutorFinder,
+    ) -> dict[str, Any]:
+        chosen = None if stream is None else handle_of(stream)
+        arrays = [*inputs.values(), *outs.values()]
+        capsules, addresses, forms = [], [], []
+        for array in arrays:
+            if capsules and library_of(array) is not library:
+                name = [*inputs, *outs][len(capsules)]
+                raise SpecError(f"{name!r} must be a GPU array of {library.name}, as the first input is")
+            try:
+                capsules.append(capsule := library.export(array, chosen))
+            except (BufferError, RuntimeError) as error:
+                raise SpecError(f"{[*inputs, *outs][len(capsules)]!r} cannot be shared: {error}") from None
+            address, form = dlpack.read(capsule)
+            addresses.append(address)
+            forms.append(form)
+
+        key = (*inputs, *forms, *outs)
+        call = self._known.get(key)
+        if call is None:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            call = self._known[key] = _Call(list(inputs), list(outs), forms, find)
+
+        executor = call.executor
+        current = library.current_stream(executor.gpu.ordinal)
+        scratch: list[Any] = []
+        if chosen is None or chosen == current:
+            results, captured = call.run(library, arrays, addresses, current, scratch, library.knows_captures)
+            if library.orders_reuse and (library.knows_captures or not captured):
+                return results
+        else:
+            follow(executor.gpu, chosen, current)
+            with library.using(chosen, executor.gpu.ordinal):
+                results, _ = call.run(library, arrays, addresses, chosen, scratch, False)
+        executor.keeper.keep(chosen or current, (arrays, capsules), scratch)
+        return results
+
+
+@dataclass(frozen=True)
+class _Edge:
+    name: str
+    form: tuple[Shape, Shape, DType]  # the shape and strides that the kernels take, and the type
+    size: int  # in bytes
+    given: int | None  # where it is among the call's arrays
+    in_layout: bool
+
+
+class _Call:
+    def __init__(self, inputs: list[str], outs: list[str], forms: list[Form], find: ExecutorFinder) -> None:
+        if len(ordinals := {form.ordinal for form in forms}) > 1:
+            raise SpecError(f"the arrays lie on the GPUs {sorted(ordinals)}; move them to one")
+        self.executor = find({name: form.shape for name, form in zip(inputs, forms, strict=False)}, *ordinals)
+        program = self.executor.program
+        self._batch = 1 if program.fixed_batch else forms[0].shape[0]
+
+        def edge(name: str, region: Region, given: int | None) -> _Edge:
+            shape = region.shape if program.fixed_batch else (self._batch, *region.shape[1:])
+            wanted = (shape, strides_of(shape, program.layout.order(len(shape))), region.dtype)
+            is_input = given is not None and given < len(inputs)
+            in_layout = given is not None and _in_layout(name, forms[given], *wanted, is_input)
+            return _Edge(name, wanted, prod(shape) * region.dtype.bytes, given, in_layout)
+
+        self._inputs = [edge(name, region, inputs.index(name)) for name, region in program.inputs.items()]
+        self._outputs = [
+            edge(name, region, len(inputs) + outs.index(name) if name in outs else None)
+            for name, region in program.outputs.items()
+        ]
+
+    def run(
+        self,
+        library: Library,
+        arrays: list[Any],
+        addresses: list[int],
+        stream: int,
+        scratch: list[Any],
+        borrows: bool,
+    ) -> tuple[dict[str, Any], bool]:
+        """The results, and whether the stream is capturing. `scratch` collects the temporary arrays."""
+        like = arrays[0]
+        edges: list[int] = []
+        for edge in self._inputs:
+            assert edge.given is not None
+            address = addresses[edge.given]
+            if not edge.in_layout or address % ALIGNMENT:
+                converted, address = library.empty(like, *edge.form)
+                library.copy(converted, arrays[edge.given])
+                scratch.append(converted)
+            edges.append(address)
+
+        results, staged = {}, {}
+        for edge in self._outputs:
+            if edge.given is None:
+                results[edge.name], address = library.empty(like, *edge.form)
+            else:
+                results[edge.name], address = arrays[edge.given], addresses[edge.given]
+                if not edge.in_layout or self._overlaps_an_input(edge, address, edges) or address % ALIGNMENT:
+                    staged[edge.name], address = library.empty(like, *edge.form)
+            edges.append(address)
+
+        def borrow(size: int) -> int:
+            workspace, start = library.empty(like, (ceil_div(size, 4),), (1,), DType.INT32)
+            scratch.append(workspace)
+            return start
+
+        captured = self._batch > 0 and self.executor.launch(
+            stream, self._batch, edges, borrow if borrows else None
+        )
+        for name, array in staged.items():
+            library.copy(results[name], array)
+            scratch.append(array)
+        return results, captured
+
+    def _overlaps_an_input(self, out: _Edge, address: int, edges: list[int]) -> bool:
+        found = False
+        for index, (edge, start) in enumerate(zip(self._inputs + self._outputs, edges, strict=False)):
+            if start < address + out.size and address < start + edge.size:
+                if index >= len(self._inputs):
+                    raise SpecError(f"out: {edge.name!r} and {out.name!r} share memory; give each its own")
+                found = True
+        return found
+
+
+def _in_layout(name: str, form: Form, shape: Shape, strides: Shape, dtype: DType, is_input: bool) -> bool:
+    """Refuses an array that cannot stand for this tensor at all."""
+    subject = f"the input {name!r}" if is_input else f"out for {name!r}"
+    if not dlpack.holds(form, dtype):
+        raise SpecError(
+            f"{subject} is {dlpack.type_name(form.dtype)}, and the net takes {dtype.numpy.name}; "
+            "an array on a GPU is never cast, so convert it first"
+        )
+    if form.shape != shape:
+        raise SpecError(f"{subject} has the shape {form.shape}; give {shape}")
+    if 0 in shape:
+        return True
+    moving = [axis for axis, size in enumerate(shape) if size > 1]
+    if not is_input and any(form.strides[axis] == 0 for axis in moving):
+        raise SpecError(
+            f"{subject} is a broadcast view, whose elements share memory; give an array of its own"
+        )
+    return all(form.strides[axis] == strides[axis] for axis in moving)

@@ -30,4 +30,14 @@ def conv(algorithm: str, out_channels: int, kernel_size: int | list[int], **keys
 
 SAMPLES = [
     Sample("direct", [2, 5, 9, 7], [conv("direct", 6, 3, padding=1, activation="relu")]),
+    Sample("im2col", [2, 8, 9, 7], [conv("im2col", 24, 3, padding=1, activation="relu")]),
+    Sample("gemm_float16", [2, 64, 12, 12], [conv("implicit_gemm", 64, 3, padding=1, activation="relu")]),
+    Sample("gemm_bfloat16", [2, 40, 12, 12], [conv("implicit_gemm", 72, 3, stride=2)], "bfloat16"),
+    Sample("gemm_tfloat32", [2, 32, 5, 6, 7], [conv("implicit_gemm", 32, 3, padding=1)], "tfloat32"),
+    Sample("gemm_float32", [2, 32, 12, 12], [conv("implicit_gemm", 64, 3, padding=1)], "float32"),
+    Sample("gemm_one_step", [2, 24, 12, 12], [conv("implicit_gemm", 144, 1)]),
+    Sample("gemm_split", [1, 512, 4, 4], [conv("implicit_gemm", 64, 3, padding=1)]),
+    Sample("gemm_unaligned", [2, 21, 90], [conv("implicit_gemm", 35, 9, padding=4, padding_mode="reflect")]),
+    Sample("gemm_phases", [2, 64, 9, 9], [conv("implicit_gemm", 64, 3, op="conv_transpose", stride=2)]),
+    Sample("gemm_merged", [2, 64, 9, 9], [conv("implicit_gemm", 32, 2, op="conv_transpose", stride=2)]),
 ]

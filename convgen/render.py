@@ -42,5 +42,5 @@ def _environment() -> jinja2.Environment:
     )
     # `quoted` is how a user's text enters a comment: on one line, in ASCII, and never ending in a backslash.
     environment.filters.update(literal=float_literal, quoted=json.dumps, shape=show)
-    environment.globals.update(zip=zip)
+    environment.globals.update(zip=zip, prod=math.prod)
     return environment

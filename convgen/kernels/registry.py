@@ -2,13 +2,23 @@
 
 from typing import Any
 
+from convgen.kernels.banded import Banded
+from convgen.kernels.depthwise import Depthwise
+from convgen.kernels.depthwise_1d import Depthwise1d
 from convgen.kernels.direct import Direct
 from convgen.kernels.elementwise import Map
 from convgen.kernels.family import Family
+from convgen.kernels.im2col import Im2col
+from convgen.kernels.implicit_gemm import ImplicitGemm
 
 FAMILIES: tuple[Family[Any, Any], ...] = (
     # Convolutions, from the most special to the most general.
+    Depthwise1d(),
+    Depthwise(),
+    Banded(),
+    ImplicitGemm(),
     Direct(),
+    Im2col(),
     # Everything else.
     Map(),
 )

@@ -13,6 +13,8 @@ from convgen import cache
 from convgen.errors import CompileError
 
 _OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")
+# ptxas only remarks that it ignored setmaxnreg, or made each wgmma wait for the last. Either ruins a kernel.
+_RUINOUS_REMARK = re.compile(r".*\(C75(08|10)\).*")
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def _compile(source: str, file_name: str, options: list[str]) -> tuple[str, byte
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)[:-1].decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC refused {file_name} ({status.name}):\n{log}")
+        if remark := _RUINOUS_REMARK.search(log):
+            raise CompileError(f"ptxas could not build {file_name} as it is written:\n{remark[0]}")
         ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)[:-1].decode()
         return ptx, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:

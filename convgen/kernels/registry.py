@@ -10,12 +10,14 @@ from convgen.kernels.elementwise import Map
 from convgen.kernels.family import Family
 from convgen.kernels.im2col import Im2col
 from convgen.kernels.implicit_gemm import ImplicitGemm
+from convgen.kernels.wgmma.family import Wgmma
 
 FAMILIES: tuple[Family[Any, Any], ...] = (
     # Convolutions, from the most special to the most general.
     Depthwise1d(),
     Depthwise(),
     Banded(),
+    Wgmma(),
     ImplicitGemm(),
     Direct(),
     Im2col(),

@@ -3,13 +3,20 @@
 from typing import Any
 
 from convgen.kernels.banded import Banded
+from convgen.kernels.cellwise import Padding, Pooling, Unpooling, Upsampling
 from convgen.kernels.depthwise import Depthwise
 from convgen.kernels.depthwise_1d import Depthwise1d
+from convgen.kernels.detection import Decoding, Suppression
 from convgen.kernels.direct import Direct
 from convgen.kernels.elementwise import Map
 from convgen.kernels.family import Family
+from convgen.kernels.grouped import Grouped
 from convgen.kernels.im2col import Im2col
 from convgen.kernels.implicit_gemm import ImplicitGemm
+from convgen.kernels.matmul import TiledMatmul
+from convgen.kernels.reduce import Reduce
+from convgen.kernels.stem import Stem
+from convgen.kernels.transpose import TiledTranspose
 from convgen.kernels.wgmma.family import Wgmma
 
 FAMILIES: tuple[Family[Any, Any], ...] = (
@@ -17,10 +24,21 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Depthwise1d(),
     Depthwise(),
     Banded(),
+    Grouped(),
+    Stem(),
     Wgmma(),
     ImplicitGemm(),
     Direct(),
     Im2col(),
     # Everything else.
+    TiledTranspose(),
     Map(),
+    Reduce(),
+    Pooling(),
+    Unpooling(),
+    Upsampling(),
+    Padding(),
+    Decoding(),
+    Suppression(),
+    TiledMatmul(),
 )

@@ -1,5 +1,6 @@
 """What a kernel family is asked to compute."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import gcd
 from typing import Generic, TypeVar
@@ -75,18 +76,18 @@ class Task(Generic[OpT]):
 
     def with_channel_axis(self, axis: int) -> "Task[OpT]":
         """The same task, seen with another axis of every tensor as its channels."""
+        return self.mapped(lambda tensor: tensor.with_channel_axis(axis))
+
+    def mapped(self, view: Callable[[Tensor], Tensor]) -> "Task[OpT]":
+        """The same task, with every tensor seen in another way."""
 
         def moved(step: Activation | Combine) -> Activation | Combine:
             if isinstance(step, Combine) and isinstance(step.operand, Tensor):
-                return replace(step, operand=step.operand.with_channel_axis(axis))
+                return replace(step, operand=view(step.operand))
             return step
 
-        return replace(
-            self,
-            inputs=tuple(tensor.with_channel_axis(axis) for tensor in self.inputs),
-            output=self.output.with_channel_axis(axis),
-            epilogue=tuple(map(moved, self.epilogue)),
-        )
+        inputs, epilogue = tuple(map(view, self.inputs)), tuple(map(moved, self.epilogue))
+        return replace(self, inputs=inputs, output=view(self.output), epilogue=epilogue)
 
     def describe(self) -> list[str]:
         """Lines that say all that a schedule depends on, and hold no text of the user's."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from convgen.emulator.clocks import WHO, Clocks, Kind
 from convgen.emulator.heap import Allocation, Heap, untouched
-from convgen.emulator.lanes import BLOCK_SHIFT, IN_BLOCK, Fault
+from convgen.emulator.lanes import BLOCK_SHIFT, IN_BLOCK, Fault, any_of
 from convgen.emulator.scalars import Array
 from convgen.emulator.traffic import TrafficLog
 
@@ -67,7 +67,10 @@ class GlobalMemory:
         for allocation, part, cells in self.heap.locate(addresses, size, ids):
             values, writers = data[part], ids[part]
             self._check(self._reads[allocation], cells, size, writers, "this write meets a read")
-            self._check(self._writes[allocation], cells, size, writers, "this write meets a write")
+            # Writing the same value twice is harmless, and CUTLASS does it.
+            changes = any_of(allocation.gather(cells, size) != values)
+            earlier = self._writes[allocation]
+            self._check(earlier, cells[changes], size, writers[changes], "this write meets a write")
             allocation.scatter(cells, size, values)
             if atomic:
                 continue

@@ -142,3 +142,23 @@ def reverse(d: Decoder) -> Run:
     return d.compute(
         lambda a: REVERSED_BYTES.take(split(a, TYPES["u8"])[..., ::-1]).view(a.dtype)[..., 0], name, name
     )
+
+
+@handles("bmsk")
+def field_mask(d: Decoder) -> Run:
+    limit, name = 31 if d.need("wrap", "clamp") == "wrap" else 2**32 - 1, d.need("b32")
+    return d.compute(
+        lambda start, length: _low_ones(length & limit, start) << (start & limit), name, name, name
+    )
+
+
+@handles("szext")
+def extend(d: Decoder) -> Run:
+    wraps, name = d.need("wrap", "clamp") == "wrap", d.need("u32", "s32")
+
+    def function(a: Array, length: Array) -> Array:
+        spare = (32 - (length & 31 if wraps else np.minimum(length, 32))).astype(a.dtype)
+        extended: Array = a << spare >> spare
+        return extended
+
+    return d.compute(function, name, name, "u32")

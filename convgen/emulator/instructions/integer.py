@@ -7,7 +7,7 @@ import numpy as np
 from convgen.emulator.cohort import Cohort
 from convgen.emulator.decoder import Decoder, Registers, Run, handles
 from convgen.emulator.lanes import Fault, Lanes
-from convgen.emulator.scalars import INTEGERS, TYPES, Array, bits_of
+from convgen.emulator.scalars import INTEGERS, TYPES, Array, bits_of, split
 from convgen.emulator.syntax import Register
 
 CARRY = Register("the carry flag", 1)
@@ -119,3 +119,27 @@ def multiply_24_bits(d: Decoder) -> Run:
         return result
 
     return d.compute(product, name, *[name] * (2 if d.name == "mul24" else 3))
+
+
+@handles("dp4a", "dp2a")
+def dot_product(d: Decoder) -> Run:
+    """Four bytes by four, or two halfwords by two of the four bytes. Compilers use it for indices."""
+    used = slice(4) if d.name == "dp4a" else slice(2) if d.need("lo", "hi") == "lo" else slice(2, 4)
+    left = TYPES[d.need("u32", "s32")[0] + ("8" if d.name == "dp4a" else "16")]
+    right = TYPES[d.need("u32", "s32")[0] + "8"]
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        products = split(a, left).astype(np.uint32) * split(b, right)[..., used].astype(np.uint32)
+        total: Array = products.sum(axis=2, dtype=np.uint32) + c
+        return total
+
+    return d.compute(function, "u32", "u32", "u32", "u32")
+
+
+@handles("add", "min", "max", types=("u16x2", "s16x2"))
+def in_pairs(d: Decoder) -> Run:
+    half = TYPES[d.need("u16x2", "s16x2").removesuffix("x2")]
+    function = {"add": np.add, "min": np.minimum, "max": np.maximum}[d.name]
+    return d.compute(
+        lambda a, b: function(split(a, half), split(b, half)).view(np.uint32)[..., 0], "u32", "u32", "u32"
+    )

@@ -6,7 +6,7 @@ from convgen.export.text import cuda_text
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec, build_spec, located
 from convgen.lowering.choice import Chooser, choose
-from convgen.lowering.lower import lower
+from convgen.lowering.lower import Lowered, lower
 from convgen.program import Program
 from convgen.target import Target
 
@@ -22,8 +22,14 @@ def spec_of(model: Model, dtype: str | None = None) -> Spec:
     return build_spec(model.tables if dtype is None else {**model.tables, "dtype": dtype}, model.origin)
 
 
-def translate(model: Model, dtype: str | None, target: Target, chooser: Chooser = choose) -> Translation:
+def lower_model(
+    model: Model, dtype: str | None, target: Target, chooser: Chooser = choose
+) -> tuple[Spec, Lowered]:
     spec = spec_of(model, dtype)
     with located(model.origin):
-        lowered = lower(spec.graph, target, chooser)
+        return spec, lower(spec.graph, target, chooser)
+
+
+def translate(model: Model, dtype: str | None, target: Target, chooser: Chooser = choose) -> Translation:
+    spec, lowered = lower_model(model, dtype, target, chooser)
     return Translation(spec, lowered.program, cuda_text(lowered.program, lowered.device_code))

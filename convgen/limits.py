@@ -10,6 +10,11 @@ PHASES = 2**12
 # In one sample's non-maximum suppression.
 BOXES = 2**16
 LAYERS = 10_000
+# Protobuf's own limit. External data does not count.
+ONNX_BYTES = 2**31 - 1
+ONNX_NODES = 100_000
+# What folding may add to a model's constants.
+FOLDED_ELEMENTS = 2**26
 SPEC_BYTES = 4 * 2**20
 MANIFEST_BYTES = 64 * 2**20
 NAME_LENGTH = 64

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from convgen.cli import build, check
+from convgen.cli import build, check, explain, run
 from convgen.errors import Error, SpecError
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
 )
 app.command("build")(build.command)
 app.command("check")(check.command)
+app.command("run")(run.command)
+app.command("explain")(explain.command)
 
 
 def main() -> None:

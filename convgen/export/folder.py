@@ -38,7 +38,7 @@ def write_folder(
                 files[weights_file] = (folder / weights_file).read_bytes()
             elif not force:
                 raise SpecError(
-                    f"{folder / weights_file} is packed for other kernels; pass --weights to pack them again, "
+                    f"{folder / weights_file} is packed for other kernels; pass --weights to pack it again, "
                     "or --force to drop it"
                 )
         digests = {file: _digest(file, content) for file, content in files.items()}

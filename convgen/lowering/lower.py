@@ -24,6 +24,7 @@ class Lowered:
     program: Program
     device_code: str
     tasks: tuple[Task[Any], ...]  # one for each of the program's groups
+    kernel_texts: dict[str, str]
 
 
 def lower(
@@ -59,7 +60,8 @@ class _Lowering:
             weights=self.buffers.weights(),
             groups=groups,
         )
-        return Lowered(program, self.kernels.device_code(program, graph.dtype, self.target), tasks)
+        device_code = self.kernels.device_code(program, graph.dtype, self.target)
+        return Lowered(program, device_code, tasks, self.kernels.texts)
 
     def _group(self, index: int, node: Node, task: Task[Any]) -> Group:
         self.buffers.group = index

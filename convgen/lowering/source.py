@@ -18,12 +18,13 @@ class Kernels:
         self._net_name = net_name
         self._names: dict[str, str] = {}
         self._plans: dict[str, Plan] = {}
+        self.texts: dict[str, str] = {}
 
     def name_of(self, plan: Plan) -> str:
         text = _render_kernel(plan, "kernel")
         if text not in self._names:
             self._names[text] = name = f"{self._net_name}_{plan.template.split('/')[-1]}_{len(self._names)}"
-            self._plans[name] = plan
+            self._plans[name], self.texts[name] = plan, _render_kernel(plan, name)
         return self._names[text]
 
     def device_code(self, program: Program, dtype: DType, target: Target) -> str:
@@ -40,7 +41,7 @@ class Kernels:
             has_tensor_maps=any(isinstance(value, TensorMap) for value in parameters),
             activations={step.name if isinstance(step, Activation) else step.operator for step in steps},
             helpers=list(dict.fromkeys(helper for plan in plans for helper in plan.helpers)),
-            kernels=[_render_kernel(plan, name) for name, plan in self._plans.items()],
+            kernels=self.texts.values(),
         )
 
 

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from convgen import limits
 from convgen.frontends.spec.tables import Finite, Flag, Keyword, OneOrMore, Positive, Table
@@ -43,7 +43,10 @@ InputShape = Annotated[tuple[Positive, ...], AfterValidator(_input_shape)]
 class Image(Table):
     """How `run` prepares a picture."""
 
-    resize: OneOrMore[Positive] | None = None  # one number scales the shorter side; two give height and width
+    # One number scales the shorter side, two give height and width, and false keeps the picture's size.
+    resize: Annotated[
+        OneOrMore[Positive] | None, BeforeValidator(lambda size: () if size is False else size)
+    ] = None
     crop: OneOrMore[Positive] | None = None
     interpolation: Keyword[Literal["nearest", "bilinear", "bicubic"]] = "bilinear"
     mean: OneOrMore[Finite] = (0.0,)

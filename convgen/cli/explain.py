@@ -1,0 +1,86 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from convgen.api import read_model
+from convgen.cli import options
+from convgen.cli.printing import print_json, print_table
+from convgen.compiler import lower_model
+from convgen.errors import SpecError
+from convgen.explain.page import page
+from convgen.explain.report import Explanation, explain, short
+from convgen.nvrtc import compile_cuda
+from convgen.shapes import show
+from convgen.target import PORTABLE, target_named
+
+
+def command(
+    source: options.Source,
+    html: Annotated[
+        Path | None, typer.Option("--html", help="Write a self-contained page to this file.")
+    ] = None,
+    arch: options.Arch = None,
+    dtype: options.DType = None,
+    input_shape: options.InputShape = None,
+    json: options.Json = False,
+) -> None:
+    """Show each layer's shape, cost and receptive field, and each kernel with its reason. Needs no GPU."""
+    if html and html.suffix.lower() not in (".html", ".htm"):
+        raise SpecError(f"--html {html}: name a file that ends in .html")
+    model = read_model(source, options.input_shapes(input_shape))
+    spec, lowered = lower_model(model, dtype, target_named(arch) if arch else PORTABLE)
+    explanation = explain(spec.graph, lowered, compile_cuda(lowered.device_code, lowered.program.arch))
+    if html:
+        try:
+            html.write_text(page(explanation, lowered), encoding="utf-8")
+        except OSError as error:
+            raise SpecError(f"cannot write {html}: {error.strerror}") from None
+    if json:
+        print_json(asdict(explanation))
+    elif html:
+        print(f"wrote {html}")
+    else:
+        _print(explanation)
+
+
+def _print(net: Explanation) -> None:
+    counts = ("parameters", "multiply-adds", "least bytes")
+    print_table(
+        ("layer", "op", "shape", *counts, "receptive field", "group"),
+        [
+            (
+                layer.name,
+                layer.op,
+                show(layer.shape),
+                *(short(n) if n else "" for n in (layer.parameters, layer.multiply_adds, layer.least_bytes)),
+                layer.receptive_field or "",
+                "" if layer.group is None else layer.group,
+            )
+            for layer in net.layers
+        ],
+        right=(*counts, "group"),
+    )
+    print()
+    resources = ("blocks", "threads", "registers", "shared bytes")
+    print_table(
+        ("group", "kernel", "schedule", *resources, "why"),
+        [
+            (
+                index,
+                group.family,
+                ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in group.schedule.items()),
+                *(kernel.blocks, kernel.threads, kernel.registers, kernel.shared_bytes),
+                group.reason,
+            )
+            for index, group in enumerate(net.groups)
+            for kernel in group.kernels
+        ],
+        right=("group", *resources),
+    )
+    print(
+        f"\n{net.name}, {net.dtype} for {net.arch}, at {'its fixed ' * net.fixed_batch}batch {net.batch}: "
+        f"{net.parameters:,} parameters, {net.multiply_adds:,} multiply-adds, "
+        f"{net.workspace_bytes:,} bytes of workspace"
+    )

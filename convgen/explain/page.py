@@ -1,0 +1,87 @@
+"""An explanation as one self-contained HTML page. Python places the marks, and the template draws them."""
+
+from dataclasses import dataclass
+from math import ceil, floor, log10
+
+from convgen.explain.report import Explanation, short
+from convgen.kernels import cost
+from convgen.lowering.lower import Lowered
+from convgen.render import render
+from convgen.target import target_named
+
+
+@dataclass(frozen=True)
+class LogAxis:
+    """Whole decades, laid between two pixel positions."""
+
+    low: int
+    high: int
+    start: float
+    end: float
+
+    @classmethod
+    def covering(cls, values: list[float], start: float, end: float) -> "LogAxis":
+        return cls(floor(log10(min(values) / 1.5)), ceil(log10(max(values) * 1.5)), start, end)
+
+    @property
+    def ticks(self) -> list[float]:
+        return [10.0**power for power in range(self.low, self.high + 1)]
+
+    def __call__(self, value: float) -> float:
+        return round(
+            self.start + (log10(value) - self.low) / (self.high - self.low) * (self.end - self.start), 1
+        )
+
+
+def page(explanation: Explanation, lowered: Lowered) -> str:
+    return render(
+        "explain/page.html.j2",
+        net=explanation,
+        edges=_edges(explanation),
+        roofline=_roofline(explanation, lowered),
+        sources=lowered.kernel_texts,
+        target=target_named(explanation.arch),
+        short=short,
+    )
+
+
+def _edges(explanation: Explanation) -> list[tuple[int, int, int]]:
+    """From row, to row, and a lane. Lane 0 joins neighbours; longer edges swing out so that none overlap."""
+    row_of = {layer.name: row for row, layer in enumerate(explanation.layers)}
+    spans = {(row_of[source], row_of[layer.name]) for layer in explanation.layers for source in layer.reads}
+    lanes: list[set[int]] = []
+    edges = []
+    for first, last in sorted(spans, key=lambda span: (span[1] - span[0], span)):
+        rows = set(range(first, last))
+        lane = next(
+            (n for n, taken in enumerate(lanes) if not taken & rows and (n > 0) == (len(rows) > 1)), None
+        )
+        if lane is None:
+            lanes += [set() for _ in range(2 if not lanes and len(rows) > 1 else 1)]
+            lane = len(lanes) - 1
+        lanes[lane] |= rows
+        edges.append((first, last, lane))
+    return edges
+
+
+def _roofline(explanation: Explanation, lowered: Lowered) -> dict[str, object] | None:
+    """Each group at the most that its FLOP per byte allows on the target's typical card."""
+    groups = {index: group for index, group in enumerate(explanation.groups) if group.multiply_adds}
+    if not groups:
+        return None
+    peak = max(cost.peak_tflops(lowered.tasks[index]) for index in groups)
+    bandwidth = target_named(explanation.arch).memory_gb_per_s / 1000
+    intensities = {index: 2 * group.multiply_adds / group.least_bytes for index, group in groups.items()}
+    x = LogAxis.covering([*intensities.values(), peak / bandwidth], 70, 700)
+    y = LogAxis.covering([x.ticks[0] * bandwidth, peak], 300, 15)
+
+    def on_roof(intensity: float) -> tuple[float, float]:
+        return x(intensity), y(min(intensity * bandwidth, peak))
+
+    return {
+        "x": x,
+        "y": y,
+        "peak": peak,
+        "roof": [on_roof(corner) for corner in (x.ticks[0], peak / bandwidth, x.ticks[-1])],
+        "points": [(index, intensity, *on_roof(intensity)) for index, intensity in intensities.items()],
+    }

@@ -1,0 +1,139 @@
+"""The figures of each layer and each kernel. All are counted or estimated; nothing here is timed."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from convgen.explain.receptive_field import Field, receptive_fields
+from convgen.ir.epilogue import Activation
+from convgen.ir.graph import Graph, Node
+from convgen.ir.op import Constant, Elementwise, Input
+from convgen.ir.views import Concat, View
+from convgen.kernels import cost
+from convgen.kernels.task import Task
+from convgen.lowering.lower import Lowered
+from convgen.nvrtc import Binary
+from convgen.program import Group
+from convgen.shapes import Shape
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    op: str
+    reads: tuple[str, ...]
+    shape: Shape
+    parameters: int
+    multiply_adds: int
+    least_bytes: int  # if it ran alone: each input, weight and output once
+    receptive_field: Field | None  # None where no axis of the layer follows the input's
+    group: int | None  # None if it needs no kernel, or no output needs it
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    blocks: int
+    threads: int
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    name: str
+    layers: tuple[str, ...]
+    family: str
+    schedule: dict[str, int]
+    reason: str
+    multiply_adds: int
+    least_bytes: int
+    floor_us: float  # on the target's typical card, by its data sheet
+    kernels: tuple[KernelReport, ...]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    arch: str
+    dtype: str
+    batch: int
+    fixed_batch: bool
+    parameters: int
+    multiply_adds: int
+    weights_bytes: int
+    workspace_bytes: int
+    layers: tuple[LayerReport, ...]
+    groups: tuple[GroupReport, ...]
+
+
+def explain(graph: Graph, lowered: Lowered, binary: Binary) -> Explanation:
+    program = lowered.program
+    fields = receptive_fields(graph)
+    group_of = {layer: index for index, group in enumerate(program.groups) for layer in group.layers}
+    layers = tuple(_layer(graph, node, fields[node.name], group_of.get(node.name)) for node in graph)
+    batch = 1 if program.fixed_batch else min(program.batch, program.max_batch)
+    groups = zip(program.groups, lowered.tasks, strict=True)
+    return Explanation(
+        name=graph.name,
+        arch=program.arch,
+        dtype=graph.dtype,
+        batch=program.batch,
+        fixed_batch=program.fixed_batch,
+        parameters=sum(weight.size for weight in graph.stored_weights.values()),
+        multiply_adds=sum(layer.multiply_adds for layer in layers),
+        weights_bytes=program.weights_bytes,
+        workspace_bytes=program.workspace_bytes(program.batch),
+        layers=layers,
+        groups=tuple(_group(group, task, binary, batch) for group, task in groups),
+    )
+
+
+def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> LayerReport:
+    parameters = sum({s.key: s.size for weight in node.weights() for s in weight.sources()}.values())
+    tensors = (node, *(graph[name] for name in set(node.reads)))
+    moved = parameters * graph.dtype.bytes + sum(prod(each.shape) * each.dtype.bytes for each in tensors)
+    steps = [step.name if isinstance(step, Activation) else step.operator for step in node.epilogue]
+    is_only_steps = isinstance(node.op, Elementwise) and steps
+    return LayerReport(
+        name=node.name,
+        op=", ".join(steps if is_only_steps else [str(node.op), *steps]),
+        reads=node.reads,
+        shape=node.shape,
+        parameters=parameters,
+        multiply_adds=node.op.multiply_adds(node.shape, *(graph[name].shape for name in node.inputs)),
+        least_bytes=0 if isinstance(node.op, Input | Constant | View | Concat) else moved,
+        receptive_field=field,
+        group=group,
+    )
+
+
+def _group(group: Group, task: Task[Any], binary: Binary, batch: int) -> GroupReport:
+    kernels = []
+    for launch in group.launches:
+        usage = binary.usage(launch.kernel)
+        blocks = launch.grid(batch, task.target.sm_count)
+        shared = launch.shared_bytes + usage.static_shared_bytes
+        kernels.append(
+            KernelReport(launch.kernel, blocks, launch.threads, usage.registers, usage.spill_bytes, shared)
+        )
+    return GroupReport(
+        name=group.name,
+        layers=group.layers,
+        family=group.family,
+        schedule=group.schedule,
+        reason=group.reason,
+        multiply_adds=task.op.multiply_adds(task.output.shape, *(tensor.shape for tensor in task.inputs)),
+        least_bytes=cost.least_bytes(task),
+        floor_us=cost.floor_us(task),
+        kernels=tuple(kernels),
+    )
+
+
+def short(count: float) -> str:
+    """As in 1.81G."""
+    for unit, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g}{unit}"
+    return f"{count:g}"

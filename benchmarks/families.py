@@ -30,6 +30,11 @@ def conv(algorithm: str, out_channels: int, kernel_size: int | list[int], **keys
 
 SAMPLES = [
     Sample("direct", [2, 5, 9, 7], [conv("direct", 6, 3, padding=1, activation="relu")]),
+    Sample(
+        "matmul",
+        [2, 70, 40],
+        [{"op": "transpose", "dim0": 1, "dim1": 2}, {"op": "matmul", "from": ["input", "0"]}],
+    ),
     Sample("im2col", [2, 8, 9, 7], [conv("im2col", 24, 3, padding=1, activation="relu")]),
     Sample("gemm_float16", [2, 64, 12, 12], [conv("implicit_gemm", 64, 3, padding=1, activation="relu")]),
     Sample("gemm_bfloat16", [2, 40, 12, 12], [conv("implicit_gemm", 72, 3, stride=2)], "bfloat16"),
@@ -40,4 +45,13 @@ SAMPLES = [
     Sample("gemm_unaligned", [2, 21, 90], [conv("implicit_gemm", 35, 9, padding=4, padding_mode="reflect")]),
     Sample("gemm_phases", [2, 64, 9, 9], [conv("implicit_gemm", 64, 3, op="conv_transpose", stride=2)]),
     Sample("gemm_merged", [2, 64, 9, 9], [conv("implicit_gemm", 32, 2, op="conv_transpose", stride=2)]),
+    Sample("stem_7x7", [2, 3, 24, 32], [conv("stem", 64, 7, stride=2, padding=3, activation="relu")]),
+    Sample("stem_phases", [2, 3, 10, 24], [conv("stem", 48, 3, padding=1)], "bfloat16", "channels_first"),
+    Sample("stem_tfloat32", [2, 2, 4, 6, 12], [conv("stem", 16, 3, padding=1)], "tfloat32"),
+    Sample("stem_unaligned", [2, 3, 11, 35], [conv("stem", 35, 5, padding=2, padding_mode="reflect")]),
+    Sample("stem_product", [2, 3, 32, 48], [conv("stem", 64, 16, stride=16)]),
+    Sample("grouped_4", [2, 64, 9, 19], [conv("grouped", 64, 3, padding=1, groups=16, activation="relu")]),
+    Sample("grouped_24", [2, 96, 9, 14], [conv("grouped", 96, 3, stride=2, padding=1, groups=4)], "bfloat16"),
+    Sample("grouped_tfloat32", [2, 32, 6, 9], [conv("grouped", 32, 3, padding=1, groups=4)], "tfloat32"),
+    Sample("grouped_unaligned", [2, 15, 6, 9], [conv("grouped", 15, 3, padding=1, groups=3)]),
 ]

@@ -1,7 +1,7 @@
 """Global memory as one launch sees it, with its race check.
 
-Within a block, order comes from the vector clocks. Between blocks it takes a chain: the writer fences and
-then signals through an atomic word; the reader sees that word and then fences.
+Order comes from a block's vector clocks, or from a chain, which also works between blocks: the writer
+fences and then signals through an atomic word; the reader sees that word and then fences.
 """
 
 from collections import defaultdict
@@ -24,7 +24,7 @@ class Signal(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """A warp read a word, and so saw the first `count` of the signals sent through it."""
+    """A warp read a word, and so saw the first `seen` of the signals sent through it."""
 
     warp: int
     time: int
@@ -114,19 +114,17 @@ class GlobalMemory:
         owners, stamps = stamps >> BLOCK_SHIFT, stamps & IN_BLOCK
         near = owners == blocks + self._first_block
         late = self._clocks.unordered(stamps * near, blocks, threads)
-        if late is not None:
-            other = self._clocks.describe(int(stamps[late][0]))
-            raise Fault(f"race in global memory: {meeting} by {other}", int(ids[late][0]))
-        for block in np.unique(blocks[~near]).tolist():
-            far = ~near & (blocks == block)
-            if not (ordered := self._signalled(block, threads[far], owners[far], stamps[far])).all():
-                chain = "with no fence, atomic and second fence between them"
-                raise Fault(
-                    f"race in global memory: {meeting} by another block, {chain}", int(ids[far][~ordered][0])
-                )
+        doubtful = ~near if late is None else ~near | late
+        for block in np.unique(blocks[doubtful]).tolist():
+            chosen = np.flatnonzero(doubtful & (blocks == block))
+            for racer in chosen[~self._signalled(block, threads[chosen], owners[chosen], stamps[chosen])]:
+                other = "another block, with no fence, atomic and second fence between them"
+                if near[racer]:
+                    other = self._clocks.describe(int(stamps[racer]))
+                raise Fault(f"race in global memory: {meeting} by {other}", int(ids[racer]))
 
     def _signalled(self, block: int, threads: Array, owners: Array, stamps: Array) -> Array:
-        """Which accesses of other blocks are ordered before these threads."""
+        """Which accesses a chain of signals orders before these threads."""
         known = self._clocks.known
         fenced = known[block % len(known), :, self._clocks.columns(Kind.DEVICE_FENCE)]
         ordered = np.zeros(len(stamps), bool)

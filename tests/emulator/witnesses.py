@@ -17,6 +17,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from convgen.emulator import Machine, launch
 from tests.emulator import gluon_kernels, triton_kernels
+from tests.emulator.support import upload
 
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
 MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9}
@@ -72,12 +73,6 @@ def product(
     stored = [x if plain else x.T.copy() for x, plain in zip((a, b), by_rows, strict=True)]
     launch(ptx, "product", 2, 32 * warps, [*stored, c, np.int32(depth), *SCRATCH], meta.shared)
     assert np.array_equal(exact(c), (np.maximum(exact(a), 0) if rectify else exact(a)) @ exact(b))
-
-
-def upload(machine, array):
-    address = machine.allocate(array.nbytes)
-    machine.write(address, array)
-    return address
 
 
 def descriptor(encoded, array):

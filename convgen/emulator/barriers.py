@@ -70,15 +70,20 @@ class MemoryBarrier:
         self.initialised_at = self.count  # a stamp
         self.news: Array = np.zeros_like(clocks.known[:1, :1])  # what a successful wait learns
         self.landed = self._gathering = self.news
+        self._users: set[Lanes] = set()  # who have seen it initialised
 
     def initialise(self, lanes: Lanes, count: int, time: int) -> None:
         chosen = lanes.blocks
+        self._users.clear()
         self.count, self.pending = np.where(chosen, count, self.count), np.where(chosen, count, self.pending)
         self.bytes, self.phase = self.bytes * ~chosen, self.phase * ~chosen
         self.initialised_at = np.where(chosen, time + lanes.mask.argmax(axis=1)[:, None], self.initialised_at)
         self.news, self._gathering = self.news * ~chosen[:, :, None], self._gathering * ~chosen[:, :, None]
 
     def check_initialised(self, lanes: Lanes) -> None:
+        if lanes in self._users:
+            return
+        self._users.add(lanes)
         lanes.require(self.count > 0, "the mbarrier is not initialised")
         blocks, threads = np.arange(lanes.shape[0])[:, None], np.arange(lanes.shape[1])[None]
         if (late := self._clocks.unordered(self.initialised_at, blocks, threads)) is not None:

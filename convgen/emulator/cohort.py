@@ -12,7 +12,7 @@ from convgen.emulator.counters import Counters
 from convgen.emulator.global_memory import GlobalMemory
 from convgen.emulator.lanes import WARP, Lanes
 from convgen.emulator.scalars import Array
-from convgen.emulator.shared import Pattern, SharedMemory
+from convgen.emulator.shared import Access, Pattern, SharedMemory
 from convgen.emulator.syntax import Instruction
 
 Extents = tuple[int, int, int]
@@ -62,7 +62,9 @@ class Cohort:
         self.in_warp_barrier: Array = nobody
         self.wgmma_fenced: Array = nobody
         self.last_bulk_store: Array = np.zeros((1, 1), np.int64)
+        # Caches of the matrix instructions.
         self.fragments: dict[tuple[object, ...], tuple[list[Array], Array]] = {}
+        self.wgmma_reads: dict[tuple[object, ...], Access] = {}
         self.steps = 0
         self.events = 0  # goes up whenever a blocked thread might have become free
 

@@ -5,11 +5,11 @@ row, and one that is the same in every thread has a single column, so that most 
 most checks are done once for all the blocks.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from convgen.emulator.scalars import Array
+from convgen.emulator.scalars import CELLS, Array
 
 WARP = 32
 BLOCK_SHIFT = 39  # a lane's id is its block, shifted by this much, plus its thread
@@ -44,21 +44,25 @@ class Lanes:
     """The threads that run an instruction. Never changed, so that what follows from it is worked out once."""
 
     def __init__(self, mask: Array, blocks: int) -> None:
-        self.mask = compact(mask)
+        self.mask = mask
         self.shape = (blocks, mask.shape[1])
-        count = np.count_nonzero(self.mask)
-        self.empty = count == 0
-        self.everyone = count == self.mask.size
+        self.count = int(np.count_nonzero(mask)) * blocks // len(mask)
+        self.everyone = self.count == blocks * mask.shape[1]
+
+    def like(self, mask: Array) -> "Lanes":
+        """Other lanes of the same cohort."""
+        mask = compact(mask)
+        return (
+            _in_every_block(mask.tobytes(), self.shape[0]) if len(mask) == 1 else Lanes(mask, self.shape[0])
+        )
 
     def where(self, condition: Array) -> "Lanes | None":
         """Those of these lanes that meet the condition, if any do."""
         count = np.count_nonzero(condition)
         if count in (0, condition.size):
             return self if count else None
-        chosen = Lanes(self.mask & condition, self.shape[0])
-        if chosen.empty:
-            return None
-        return self if np.array_equal(chosen.mask, self.mask) else chosen
+        chosen = self.like(self.mask & condition)
+        return self if chosen.count == self.count else chosen if chosen.count else None
 
     def require(self, condition: Array, message: str) -> None:
         if failing := self.where(~condition):
@@ -68,11 +72,16 @@ class Lanes:
         """These lanes, divided by the value that each holds."""
         if values.size == 1:
             return [(values.item(), self)]
-        wide, mask = np.broadcast_arrays(values, self.mask)
-        distinct = np.unique(wide[mask]).tolist()
-        if len(distinct) == 1:
-            return [(distinct[0], self)]
-        return [(value, Lanes(mask & (values == value), self.shape[0])) for value in distinct]
+        parts = []
+        rest: Lanes | None = self
+        while rest:
+            block, thread = divmod(int(rest.positions[0]), self.shape[1])
+            value = values.item(block % len(values), thread % values.shape[1])
+            part = rest.where(same := values == value)
+            assert part
+            parts.append((value, part))
+            rest = None if part is rest else rest.where(~same)
+        return parts
 
     @cached_property
     def warps(self) -> Array:
@@ -115,9 +124,16 @@ class Lanes:
         return flat if self.everyone else flat.take(self.positions, axis=0)
 
     def place(self, picked: Array) -> Array:
-        """The inverse of `pick`, with zeros for the other lanes."""
+        """The inverse of `pick` for rows of bytes, with zeros for the other lanes."""
         if self.everyone:
-            return picked.reshape(self.shape + picked.shape[1:])
-        placed = np.zeros(self.shape + picked.shape[1:], picked.dtype)
-        placed.reshape(-1, *picked.shape[1:])[self.positions] = picked
+            return picked.reshape(*self.shape, -1)
+        cell = CELLS[picked.shape[1]]
+        placed = np.zeros((*self.shape, picked.shape[1]), np.uint8)
+        placed.view(cell).reshape(-1)[self.positions] = picked.view(cell)[:, 0]
         return placed
+
+
+@lru_cache(maxsize=128)
+def _in_every_block(mask: bytes, blocks: int) -> Lanes:
+    """Loops divide their threads in the same way on every lap."""
+    return Lanes(np.frombuffer(mask, bool)[None], blocks)

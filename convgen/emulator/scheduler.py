@@ -176,5 +176,5 @@ def _merge(strand: Strand, registers: Registers, lanes: Lanes) -> bool:
         new, old = bits_of(registers[number]), bits_of(kept[number])
         if not (new.size == old.size == 1 and new.item() == old.item()):
             kept[number] = np.where(lanes.mask, new, old)
-    strand.lanes, strand.blocked_since = Lanes(strand.lanes.mask | lanes.mask, lanes.shape[0]), -1
+    strand.lanes, strand.blocked_since = lanes.like(strand.lanes.mask | lanes.mask), -1
     return True

@@ -101,15 +101,14 @@ class SharedMemory:
 
     def access(self, size: int, mask: Array, cells: Array) -> Access:
         """The access in which the lanes of `mask` touch `cells`, which is (blocks, threads, count)."""
-        if cells.shape[1] == 1:
-            cells = np.broadcast_to(cells, (len(cells), mask.shape[1], cells.shape[2]))
         if len(mask) == len(cells) == 1:
             (threads,) = mask[0].nonzero()
-            return Access(size, self._every_block, threads[:, None], cells[0, threads])
-        blocks, threads = np.broadcast_to(mask, (len(self.bytes), mask.shape[1])).nonzero()
-        return Access(
-            size, blocks[:, None], threads[:, None], cells[blocks if len(cells) > 1 else 0, threads]
-        )
+            touched = cells[0] if cells.shape[1] == 1 else cells[0, threads]
+            return Access(size, self._every_block, threads[:, None], touched)
+        shape = (len(self.bytes), mask.shape[1])
+        blocks, threads = np.broadcast_to(mask, shape).nonzero()
+        touched = np.broadcast_to(cells, (*shape, cells.shape[2]))[blocks, threads]
+        return Access(size, blocks[:, None], threads[:, None], touched)
 
     def pattern(self, addresses: Array, size: int, lanes: Lanes) -> Pattern:
         addresses = compact(lanes.widen(addresses) if lanes.everyone else addresses * lanes.mask)
@@ -172,6 +171,8 @@ class SharedMemory:
     def check_against_writes(self, access: Access, verb: str, needs_proxy_fence: bool = False) -> None:
         for size, writes in self._writes.items():
             stamps = access.look_up(writes, access.overlapping(size))
+            if stamps.shape[-1] > 16 and (stamps == stamps[..., :1]).all():  # as after one bulk copy
+                stamps = stamps[..., :1]
             self._check_order(access, stamps, verb, "write")
             if needs_proxy_fence:
                 self._check_proxy_fence(access, stamps)

@@ -61,9 +61,7 @@ def move_matrices(d: Decoder) -> Run:
 
     def run(cohort: Cohort, registers: Registers, lanes: Lanes) -> None:
         require_whole_warps(lanes)
-        addressing = (
-            lanes if count == 4 else Lanes(lanes.mask & (cohort.thread % WARP < 8 * count), lanes.shape[0])
-        )
+        addressing = lanes if count == 4 else lanes.like(lanes.mask & (cohort.thread % WARP < 8 * count))
         addresses = spaces.in_shared(space, address(registers), addressing)
         if loads:
             rows = spaces.load(cohort, "shared", addresses, ROW, addressing)

@@ -71,12 +71,12 @@ def warp_barrier(d: Decoder) -> Run:
     members = d.source(d.operands(1)[0], "u32")
 
     def release(cohort: Cohort, registers: Registers, lanes: Lanes) -> None:
-        waiting = Lanes(cohort.in_warp_barrier, lanes.shape[0])
+        waiting = lanes.like(cohort.in_warp_barrier)
         met = lanes.where(absentees(cohort, members(registers), waiting.mask) == 0)
         if met:
             named = ballot(waiting.mask) & members(registers) * met.mask
             named = np.bitwise_or.reduce(named.reshape(len(named), -1, WARP), axis=2).repeat(WARP, axis=1)
-            freed = Lanes(named >> cohort.thread % WARP & 1 != 0, lanes.shape[0])
+            freed = lanes.like(named >> cohort.thread % WARP & 1 != 0)
             cohort.clocks.learn(freed.warps, cohort.clocks.outlook(freed))
             cohort.in_warp_barrier = compact(waiting.mask & ~freed.mask)
             cohort.events += 1

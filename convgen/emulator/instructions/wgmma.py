@@ -67,10 +67,14 @@ def _fetch(
     """An operand as (blocks, rows, k). Each warp reads all of B, but only its own quarter of A."""
     cells = operand_cells(descriptor, rows, transposed)
     shared = cohort.shared
-    for cell in (cells.min(), cells.max()):
-        shared.check_range(np.full((1, 1), cell * CHUNK), CHUNK, CHUNK, lanes)
-    touched = cells.reshape(4, -1)[cohort.thread // WARP % 4] if is_a else cells.reshape(1, 1, -1)
-    access = shared.access(CHUNK, lanes.mask & (cohort.thread % WARP == 0), touched)
+    key = (descriptor, rows, transposed, is_a, lanes)
+    if (access := cohort.wgmma_reads.get(key)) is None:
+        for cell in (cells.min(), cells.max()):
+            shared.check_range(np.full((1, 1), cell * CHUNK), CHUNK, CHUNK, lanes)
+        touched = cells.reshape(4, -1)[cohort.thread // WARP % 4] if is_a else cells.reshape(1, 1, -1)
+        access = shared.access(CHUNK, lanes.mask & (cohort.thread % WARP == 0), touched)
+        if access.same_in_all_blocks:
+            cohort.wgmma_reads[key] = access
     shared.note_read(access, cohort.tick(), Kind.WGMMA)
     values = factors(shared.cells(CHUNK).take(cells, axis=1), type_name)
     if transposed:

@@ -1,5 +1,6 @@
 """What the tests share: short ways to write a spec, and to run it in the emulator against the oracle."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from convgen.check import check, seeded_inputs
@@ -27,6 +28,24 @@ def layer(op, *sources, **keys):
     return {"op": op, **({"from": list(sources)} if sources else {}), **keys}
 
 
+def in_a_concat(input, tested, **header):
+    """A spec whose `tested` layer has its input, its output and a residual each inside a concat."""
+    graph = build_spec(spec_of(input, tested)).graph
+    (last,) = graph.outputs.values()
+    layers = [
+        layer("tanh", "x", name="source"),
+        layer("concat", "x", "source", name="sources"),
+        layer("tanh", "skip", name="residual"),
+        {**tested, "from": ["source"], "name": "tested"},
+        layer("add", "tested", "residual", name="sum", activation="leaky_relu"),
+        layer("concat", "skip", "sum", "residual", name="results"),
+    ]
+    inputs = {"x": list(input), "skip": list(graph[last].shape)}
+    spec = spec_of(input, *layers, inputs=inputs, outputs=["sources", "results"], **header)
+    del spec["input"]
+    return spec
+
+
 def lowered(spec, arch="sm_80", schedule=None, passes=None):
     """`schedule` replaces the choice of whichever family offers schedules of its type."""
 
@@ -44,6 +63,7 @@ class Verified:
     lowered: Lowered
     binary: Binary
     counters: list
+    outputs: Callable  # runs it again
 
     @property
     def families(self):
@@ -60,6 +80,7 @@ def verify(
     weights = weights or seeded_checkpoint(graph.stored_weights, graph.dtype)
     device = EmulatedDevice(sm_count)
     executor = Executor(result.program, binary, pack_weights(result.program, weights), device)
-    report = check(graph, executor, weights, inputs or seeded_inputs(graph, batch))
+    inputs = inputs or seeded_inputs(graph, batch)
+    report = check(graph, executor, weights, inputs)
     assert report.ok, str(report)
-    return Verified(result, binary, device.counters)
+    return Verified(result, binary, device.counters, lambda: executor.run_host(inputs))

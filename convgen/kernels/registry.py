@@ -14,7 +14,9 @@ from convgen.kernels.grouped import Grouped
 from convgen.kernels.im2col import Im2col
 from convgen.kernels.implicit_gemm import ImplicitGemm
 from convgen.kernels.matmul import TiledMatmul
+from convgen.kernels.narrow.family import Narrow
 from convgen.kernels.reduce import Reduce
+from convgen.kernels.separable import SeparableFamily
 from convgen.kernels.stem import Stem
 from convgen.kernels.transpose import TiledTranspose
 from convgen.kernels.wgmma.family import Wgmma
@@ -26,10 +28,12 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Banded(),
     Grouped(),
     Stem(),
+    Narrow(),
     Wgmma(),
     ImplicitGemm(),
     Direct(),
     Im2col(),
+    SeparableFamily(),
     # Everything else.
     TiledTranspose(),
     Map(),

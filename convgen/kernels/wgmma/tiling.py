@@ -18,7 +18,10 @@ MOST_SUMS = 160  # for one thread, which has 232 registers
 STAGES = range(3, 9)
 BARRIER_BYTES = KB
 LEAST_STAGING = 16 * KB  # for one consumer
-EPILOGUE_SUMS_PER_US = 20_000  # for one consumer
+# What one SM finishes: with a bias and a ReLU, and for each activation that needs an exponential.
+SUMS_PER_US = 40_000
+EXPONENTIALS_PER_US = 12_000
+EXPONENTIAL = {"sigmoid", "tanh", "silu", "gelu", "gelu_tanh"}
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,8 @@ def estimate_us(product: Product, tiling: Tiling) -> float:
     # The tensor cores idle in an epilogue, unless the other consumer has its own tile to multiply.
     # A slab with no free slot waits for a store, and then for its residual.
     stalls = (space.slabs - space.slots) * cost.ROUND_TRIP_US * (1.5 if product.residual else 0.5)
-    epilogue = idle = space.consumer_rows * tiling.tile_channels / EPILOGUE_SUMS_PER_US + stalls
+    each = 1 / SUMS_PER_US + sum(step.name in EXPONENTIAL for step in task.epilogue) / EXPONENTIALS_PER_US
+    epilogue = idle = tiling.tile_rows * tiling.tile_channels * each + stalls
     if tiling.ping_pong:
         operations = 2 * tiling.tile_rows * tiling.tile_channels * tiling.tile_depth * steps
         idle = max(epilogue - operations * task.target.sm_count / (cost.peak_tflops(task) * 1e6), 0) / 2

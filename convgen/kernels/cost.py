@@ -5,6 +5,7 @@ from math import hypot, prod
 from typing import Any
 
 from convgen.dtypes import DType
+from convgen.ir.conv import Conv
 from convgen.kernels.task import Task
 from convgen.shapes import ceil_div
 from convgen.target import KB, Target
@@ -15,6 +16,7 @@ SHARED_BYTES_PER_US = 200_000
 REGISTERS = 65_536
 SCHEDULERS = 4  # each feeds a quarter of the multipliers, from its own warps
 ROUND_TRIP_US = 0.6  # to global memory and back
+BARRIER_US = 0.02
 LAUNCH_US = 1.5
 
 MOST_SPLITS = 32
@@ -49,8 +51,13 @@ def peak_tflops(task: Task[Any]) -> float:
 
 
 def least_bytes(task: Task[Any]) -> int:
-    """Each input, weight and output once, at the spec's batch."""
-    tensors = (*task.inputs, task.output)
+    """Each input, weight and output once, at the spec's batch. Cells that a stride skips do not count."""
+    tensors = [*task.inputs, task.output]
+    if isinstance(task.op, Conv):
+        axes = zip(task.output.sizes, task.op.window.stride, task.op.window.reach, strict=True)
+        for axis, (outputs, stride, reach) in enumerate(axes, start=2):
+            if stride > reach:
+                tensors[0] = tensors[0].sliced(axis, 0, min(outputs * reach, task.input.shape[axis]))
     weights = sum(weight.size for weight in task.op.weights()) * task.dtype.bytes
     return weights + sum(prod(tensor.shape) * tensor.dtype.bytes for tensor in tensors)
 
@@ -94,11 +101,15 @@ def estimate_us(task: Task[Any], work: Work, share_of_peak: float = 1.0) -> floa
         (work.tile_rows + work.tile_columns) * row_bytes / L2_BYTES_PER_US,
         work.shared_reads * row_bytes / SHARED_BYTES_PER_US,
     )
-    # Every split writes its float32 sums, and one block reads them all back.
-    partial = 4 * tile / L2_BYTES_PER_US if work.splits > 1 else 0
-    join = 3 * ROUND_TRIP_US + work.splits * partial if work.splits > 1 else 0
-    busy = blocks * (steps * step + tile * task.output.dtype.bytes / L2_BYTES_PER_US + partial)
+    main_loop = hypot(
+        blocks * steps * (step + BARRIER_US),
+        blocks / together * steps * ROUND_TRIP_US / max(work.stages - 1, 1),  # what the stages do not hide
+        memory_us(task),
+    )
 
-    # Each wave waits for its first load, its last store, and whatever its stages in flight do not hide.
-    waiting = blocks / together * ROUND_TRIP_US * (2 + steps / max(work.stages - 1, 1))
-    return LAUNCH_US + join + hypot(busy, waiting, memory_us(task))
+    # A block waits for its first loads and its last stores. Only other blocks on its SM can fill that time.
+    sum_bytes = 4 if work.splits > 1 else task.output.dtype.bytes
+    ends = blocks / together**2 * 2 * ROUND_TRIP_US + blocks / together * tile * sum_bytes / L2_BYTES_PER_US
+    # One block reads every split's float32 sums back.
+    join = 3 * ROUND_TRIP_US + work.splits * tile * 4 / L2_BYTES_PER_US if work.splits > 1 else 0
+    return LAUNCH_US + main_loop + max(ends, 2 * ROUND_TRIP_US) + join

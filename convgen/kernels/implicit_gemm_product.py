@@ -125,8 +125,7 @@ class Product:
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        # Only a linear layer has more than three, and it is pointwise.
-        names = "zyx"[-len(self.sizes) :] if len(self.sizes) <= 3 else ""
+        names = "zyx"[-len(self.sizes) :]
         return tuple(self._axis(index, name) for index, name in enumerate(names))
 
     @cached_property

@@ -9,7 +9,7 @@ from math import gcd
 from convgen.kernels.cost import Work, estimate_us, occupancy, useful_splits
 from convgen.kernels.family import Schedule
 from convgen.kernels.implicit_gemm_product import Product
-from convgen.shapes import Shape, ceil_div
+from convgen.shapes import Shape, ceil_div, round_up
 
 # A block's rows and columns, and each of its warps'.
 TENSOR_CORE_TILES = {
@@ -36,6 +36,8 @@ FMA_TILES = {
 }
 CHUNK_BYTES = 16
 MOST_REGISTERS = 255
+OTHER_REGISTERS = 19  # for addresses and counters
+OTHER_INSTRUCTIONS = 50  # in a step, to find its tap and start its copies
 # About the most that mma.sync reaches on any card; the rest of a newer peak takes other instructions.
 MMA_TFLOPS = 600
 
@@ -114,20 +116,21 @@ class Tiled:
 
     @property
     def registers(self) -> int:
-        """An estimate on the safe side, since it sets the launch bounds."""
+        """An estimate of the fewest that ptxas can do with. It sets the launch bounds."""
         product, (rows, columns) = self.product, self.warp_tile
         sums = rows * columns // 32
-        fragments = (rows + columns) // 2 if product.on_tensor_cores else rows + columns * 3 // 4
-        row_state = 1 + (1 if product.masked else len(product.padded_axes))
+        fragments = (rows + columns) // 2 if product.on_tensor_cores else rows + columns // 4
+        row_state = 2 + (1 if product.masked else len(product.padded_axes))
         pieces = product.source.dtype.lanes // product.piece
         copies = self.passes * (row_state + pieces - 1)
         if not product.copies_async:
             copies += 4 * self.shared_bytes // (self.tiling.stages * CHUNK_BYTES * self.threads)
-        return sums + fragments + copies + 36
+        return sums + fragments + copies + OTHER_REGISTERS
 
     @property
     def blocks_per_sm(self) -> int:
-        registers = 8 * ceil_div(self.registers, 8)
+        # Below these, more warps gain nothing, and ptxas starts to spill.
+        registers = max(round_up(self.registers, 8), 96 if self.product.on_tensor_cores else 136)
         return occupancy(self.product.task.target, self.threads, self.shared_bytes, registers)
 
     @property
@@ -149,8 +152,16 @@ class Tiled:
             shared_reads=self.warps * sum(self.warp_tile),
             blocks_per_sm=self.blocks_per_sm,
         )
-        share = min(MMA_TFLOPS / task.target.tensor_tflops, 1) if self.product.on_tensor_cores else 1
-        return estimate_us(task, work, share)
+        return estimate_us(task, work, self._share_of_peak)
+
+    @property
+    def _share_of_peak(self) -> float:
+        if self.product.on_tensor_cores:
+            return min(MMA_TFLOPS / self.product.task.target.tensor_tflops, 1)
+        # Every other instruction takes the turn of a multiply-add.
+        (rows, columns), depth = self.warp_tile, self.tiling.tile_depth
+        multiplies, loads = rows * columns * depth / 32, (rows / 8 + columns / 4) * depth / 4
+        return multiplies / (multiplies + loads + OTHER_INSTRUCTIONS)
 
 
 def rank_tilings(products: Sequence[Product]) -> list[Tiling]:

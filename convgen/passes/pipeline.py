@@ -10,6 +10,8 @@ from convgen.passes.drop_dead_layers import drop_dead_layers
 from convgen.passes.expand_batch_norm import expand_batch_norm
 from convgen.passes.fold_batch_norm import fold_batch_norm
 from convgen.passes.fuse_epilogues import fuse_epilogues
+from convgen.passes.fuse_separable import fuse_separable
+from convgen.passes.merge_upsample import merge_upsample
 from convgen.passes.place_concats import place_concats
 from convgen.target import Target
 
@@ -25,6 +27,8 @@ def all_passes(target: Target) -> tuple[Pass, ...]:
         fold_batch_norm,
         expand_batch_norm,
         fuse_epilogues,
+        merge_upsample,
+        partial(fuse_separable, target=target),
         choose_layouts,
         place_concats,
     )

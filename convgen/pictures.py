@@ -57,7 +57,7 @@ def draw_picture(planes: Array, how: Preparation, input_channels: int) -> Image.
 
 
 def draw_labels(labels: Array, size: tuple[int, int] | None) -> Image.Image:
-    """A colour for each class. With up to 256 classes the picture has a palette, so its pixels are the labels."""
+    """A colour for each class. Up to 256 classes go through a palette, so that the pixels are the labels."""
     palette = np.array([_colour(label) for label in range(max(int(labels.max()) + 1, 256))], np.uint8)
     if len(palette) > 256:
         image = Image.fromarray(palette[labels])

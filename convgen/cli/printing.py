@@ -24,7 +24,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()
     # Into a pipe or a file, a row stays on one line.
-    (console if console.is_terminal else Console(width=10_000)).print(table)
+    console = console if console.is_terminal else Console(width=10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def printable(text: str) -> str:

@@ -29,7 +29,7 @@ TRACED_OUTPUTS = 256
 
 @dataclass(frozen=True)
 class Field:
-    """For each spatial axis of the input, in its cells. A jump of 0 means that the layer sees the whole axis."""
+    """For each spatial axis of the input, in its cells. With a jump of 0, a layer sees the whole axis."""
 
     size: Shape  # of the widest output's field
     jump: tuple[float, ...]  # from one output's field to the next one's

@@ -1,0 +1,68 @@
+"""A differential soak: random specs in the emulator against the oracle, on a random target and schedule.
+
+python -m benchmarks.soak FIRST_SEED COUNT
+"""
+
+import argparse
+import json
+import traceback
+from collections import Counter
+from random import Random
+from typing import Any
+
+from benchmarks.random_specs import random_spec
+from convgen.check import Report, check, seeded_inputs
+from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.frontends.spec.build import build_spec
+from convgen.kernels.task import Task
+from convgen.lowering.choice import Choice, candidates, choose
+from convgen.lowering.lower import lower
+from convgen.nvrtc import compile_cuda
+from convgen.runtime.emulated import EmulatedDevice
+from convgen.runtime.executor import Executor
+from convgen.target import TARGETS
+
+ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
+
+
+def trial(seed: int) -> Report:
+    random = Random(f"trial {seed}")
+    graph = build_spec(random_spec(seed)).graph
+    target = TARGETS[random.choice(ARCHES)]
+
+    def any_choice(task: Task[Any]) -> Choice:
+        """Mostly the family that `auto` picks, but any that the tuner could, with any of its schedules."""
+        offered = [choice for choice in candidates(task) if choice.family.name != "im2col"] or [choose(task)]
+        family = choose(task).family if random.random() < 0.5 else offered[0].family
+        return random.choice([choice for choice in offered if choice.family is family])
+
+    lowered = lower(graph, target, random.choice([choose, any_choice]))
+    program, weights = lowered.program, seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
+    binary = compile_cuda(lowered.device_code, target.name)
+    executor = Executor(program, binary, pack_weights(program, weights), EmulatedDevice(random.randint(1, 4)))
+    return check(graph, executor, weights, seeded_inputs(graph, random.randint(1, 3), seed))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first_seed", type=int)
+    parser.add_argument("count", type=int)
+    arguments = parser.parse_args()
+    families: Counter[str] = Counter()
+    failed = []
+    for seed in range(arguments.first_seed, arguments.first_seed + arguments.count):
+        try:
+            report = trial(seed)
+            families.update(group.family for group in report.groups)
+            problem = None if report.ok else report.verdict
+        except Exception:  # a crash is a finding too, and must not end the soak
+            problem = traceback.format_exc(limit=-2)
+        if problem:
+            failed.append(seed)
+            print(f"seed {seed}: {json.dumps(random_spec(seed))}\n  {problem}", flush=True)
+    print(json.dumps({"specs": arguments.count, "failed": failed, "groups": dict(families.most_common())}))
+    raise SystemExit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+import json
+import random
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import convgen
+from convgen import SpecError
+
+SPEC = """input = [2, 8, 9, 9]
+dtype = "float16"
+layout = "channels_last"
+layers = [{ name = "conv", op = "conv", out_channels = 8, kernel_size = 3, algorithm = "direct" }]
+"""
+RANDOM = np.random.default_rng(0)
+WEIGHTS = {"conv.weight": RANDOM.standard_normal((8, 8, 3, 3)), "conv.bias": RANDOM.standard_normal(8)}
+X = RANDOM.standard_normal((3, 8, 9, 9))
+FIRST_STATEMENT = "    const int index ="
+
+
+@pytest.fixture
+def folder(cli):
+    Path("tiny.toml").write_text(SPEC)
+    np.savez("w.npz", **WEIGHTS)
+    assert cli("build", "tiny.toml").status == 0
+    return Path("generated/tiny")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
+def test_a_folder_is_imported_and_runs_like_the_spec(folder):
+    assert set(contents(folder)) == {"tiny.cu", "tiny.h", "__init__.py", "manifest.json"}
+    np.save("x.npy", X)
+    script = (
+        "import numpy as np; from generated import tiny\n"
+        "for _ in range(2): np.save('y.npy', tiny.load(weights='w.npz')(np.load('x.npy')))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    net = convgen.compile("tiny.toml", WEIGHTS)
+    np.testing.assert_array_equal(np.load("y.npy"), net(X))
+    assert done.stderr.count("emulator") == (net.device == "emulator")
+
+
+def test_packed_weights_travel_with_the_folder(cli, folder):
+    assert cli("build", "tiny.toml", "--weights", "w.npz").status == 0
+    assert cli("build", "tiny.toml").status == 0
+    load = runpy.run_path(str(folder / "__init__.py"))["load"]
+    np.testing.assert_array_equal(load(device="emulator")(X), load(WEIGHTS, device="emulator")(X))
+    assert "pass --weights" in cli("build", "tiny.toml", "--dtype", "float32").err
+    (folder / "tiny.weights").write_bytes(b"short")
+    with pytest.raises(SpecError, match="not the weights"):
+        load()
+
+
+def test_the_same_spec_gives_the_same_bytes_anywhere(cli, folder):
+    elsewhere = Path("dossier à part")
+    elsewhere.mkdir()
+    shutil.copy("tiny.toml", elsewhere)
+    command = [sys.executable, "-m", "convgen", "build", "tiny.toml", "-o", "out"]
+    subprocess.run(command, cwd=elsewhere, check=True, capture_output=True)
+    assert cli("build", folder, "-o", "again").status == 0
+    assert contents(elsewhere / "out/tiny") == contents(folder) == contents(Path("again/tiny"))
+
+
+def test_check_passes_until_the_kernel_is_edited_to_skip_a_block(cli, folder):
+    assert cli("check", folder).status == 0
+    edit(folder / "tiny.cu", FIRST_STATEMENT, "    if (blockIdx.x == 1) return;\n" + FIRST_STATEMENT)
+    outcome = cli("check", folder, "--json", "--device", "emulator")
+    assert outcome.status == 1
+    assert "in the emulator; the first group to go wrong is 'conv'" in json.loads(outcome.out)["verdict"]
+
+
+def test_an_edited_body_is_what_runs(folder):
+    edit(folder / "tiny.cu", "Floats<1> sum = {0.0f};", "Floats<1> sum = {1000.0f};  // mine")
+    (folder / "tiny.cu").write_bytes(
+        b"\xef\xbb\xbf" + (folder / "tiny.cu").read_bytes().replace(b"\n", b"\r\n")
+    )
+    assert convgen.load(folder, WEIGHTS, device="emulator")(X).min() > 900
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("THREADS = 256", "THREADS = 128"),
+        ("    int batch)", "    int extra, int batch)"),
+        ("\ntiny_direct_0(", "\nrenamed("),
+        ("#ifndef __CUDACC_RTC__", "#ifndef __CUDACC_RTC__\n#define cudaSuccess 1"),
+    ],
+)
+def test_changed_launch_geometry_is_refused(cli, folder, old, new):
+    edit(folder / "tiny.cu", old, new)
+    outcome = cli("check", folder)
+    assert outcome.status == 2 and "no longer matches the manifest" in outcome.err
+
+
+def test_build_overwrites_no_edit_and_keeps_the_users_files(cli, folder):
+    (folder / "notes.txt").write_text("mine")
+    edit(folder / "tiny.cu", FIRST_STATEMENT, "    // mine\n" + FIRST_STATEMENT)
+    before = contents(folder)
+    outcome = cli("build", "tiny.toml")
+    assert outcome.status == 2 and "tiny.cu was edited" in outcome.err
+    assert contents(folder) == before
+    assert cli("build", "tiny.toml", "--force").status == 0
+    assert "// mine" not in (folder / "tiny.cu").read_text() and (folder / "notes.txt").read_text() == "mine"
+
+
+def test_build_overwrites_no_file_that_it_did_not_write(cli, folder):
+    Path("src/tiny").mkdir(parents=True)
+    Path("src/tiny/__init__.py").write_text("mine = 1")
+    assert cli("build", "tiny.toml", "-o", "src").status == 2
+    assert contents(Path("src/tiny")) == {"__init__.py": b"mine = 1"}
+
+
+@pytest.mark.parametrize(("method", "call"), [("write_bytes", 2), ("rename", 1), ("rename", 2)])
+def test_an_interrupted_build_leaves_the_previous_folder_whole(cli, folder, monkeypatch, method, call):
+    assert cli("build", "tiny.toml", "--dtype", "float32", "-o", "warm").status == 0
+    before, real, calls = contents(folder), getattr(Path, method), []
+
+    def interrupted(*arguments):
+        calls.append(arguments)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(Path, method, interrupted)
+    assert cli("build", "tiny.toml", "--dtype", "float32").status != 0
+    assert contents(folder) == before
+    assert [path.name for path in folder.parent.iterdir()] == ["tiny"]
+
+
+def test_a_manifest_from_a_newer_release_says_so(folder):
+    edit(folder / "manifest.json", '"version": 1', '"version": 2')
+    with pytest.raises(SpecError, match="newer convgen"):
+        convgen.load(folder)
+
+
+def test_a_mangled_manifest_fails_only_with_a_spec_error(folder):
+    text, dice = (folder / "manifest.json").read_text(), random.Random(0)
+    tokens = list(re.finditer(r'\d+|"[^"]*"|[{}\[\],]', text))
+    for _ in range(300):
+        token = dice.choice(tokens)
+        other = dice.choice(["77", "null", '"x"', "[]", "{}", "", "[" * 2000, "\0"])
+        (folder / "manifest.json").write_text(text[: token.start()] + other + text[token.end() :])
+        with pytest.raises(SpecError, match=r"manifest\.json"):
+            convgen.load(folder)

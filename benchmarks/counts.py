@@ -8,8 +8,7 @@ A ROW is a name from layers.csv, or a whole kind such as `depthwise`. No GPU is 
 import argparse
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,7 @@ from benchmarks import layers
 from convgen.emulator import Counters
 from convgen.emulator.counters import SECTOR
 from convgen.frontends.spec.build import build_spec
-from convgen.ir.conv import Conv
-from convgen.kernels.task import Task
+from convgen.kernels import cost
 from convgen.lowering.lower import lower
 from convgen.nvrtc import Binary, compile_cuda
 from convgen.program import Program, Role
@@ -80,7 +78,6 @@ def count(spec: dict[str, Any], target: Target) -> Counts:
         touched += scale * SECTOR * sum(b.sectors_read + b.sectors_written for b in counted.traffic)
         used += scale * sum(b.bytes_read + b.bytes_written for b in counted.traffic)
 
-    least = _least_bytes(task)
     return Counts(
         name=program.name,
         arch=target.name,
@@ -93,9 +90,9 @@ def count(spec: dict[str, Any], target: Target) -> Counts:
             for launch, usage in zip(group.launches, usages, strict=True)
         ),
         tensor_cores=any(counted.count("mma") or counted.count("wgmma") for counted in counters),
-        floor_us=max(2 * multiply_adds / H100.tensor_tflops / 1e6, least / H100.memory_gb_per_s / 1e3),
+        floor_us=cost.floor_us(replace(task, target=H100)),
         sector_use=used / touched,
-        traffic=touched / least,
+        traffic=touched / cost.least_bytes(task),
         conflicts=sum(counted.main_loop_bank_conflicts for counted in counters),
     )
 
@@ -117,16 +114,6 @@ def _run_sample(program: Program, binary: Binary, sm_count: int) -> list[Counter
     (whole_batch,) = executor.chunks(addresses, {}, program.batch)
     executor.run_chunk(whole_batch)
     return device.counters
-
-
-def _least_bytes(task: Task[Any]) -> int:
-    """The input cells that some window covers, the weights and the output, once each."""
-    op, cells = task.op, task.input.sizes
-    if isinstance(op, Conv):
-        axes = zip(cells, task.output.sizes, op.window.stride, op.window.reach, strict=True)
-        cells = tuple(min(size, (outs - 1) * min(step, reach) + reach) for size, outs, step, reach in axes)
-    elements = task.batch * task.input.channels * prod(cells) + op.weight.size + prod(task.output.shape)
-    return int(elements * task.dtype.bytes)
 
 
 def main() -> None:

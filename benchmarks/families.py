@@ -54,4 +54,29 @@ SAMPLES = [
     Sample("grouped_24", [2, 96, 9, 14], [conv("grouped", 96, 3, stride=2, padding=1, groups=4)], "bfloat16"),
     Sample("grouped_tfloat32", [2, 32, 6, 9], [conv("grouped", 32, 3, padding=1, groups=4)], "tfloat32"),
     Sample("grouped_unaligned", [2, 15, 6, 9], [conv("grouped", 15, 3, padding=1, groups=3)]),
+    Sample(
+        "depthwise_3x3", [2, 72, 20, 19], [conv("depthwise", 72, 3, padding=1, groups=72, activation="relu")]
+    ),
+    Sample("depthwise_strided", [2, 32, 17, 18], [conv("depthwise", 32, 5, stride=2, groups=32)], "bfloat16"),
+    Sample("depthwise_7x7", [2, 24, 14, 14], [conv("depthwise", 24, 7, padding=3, groups=24)], "float32"),
+    Sample("depthwise_unaligned", [2, 21, 13, 12], [conv("depthwise", 21, 3, dilation=2, groups=21)]),
+    Sample("causal_last", [2, 64, 50], [conv("depthwise_1d", 64, 4, padding="causal", groups=64)]),
+    Sample(
+        "causal_first",
+        [2, 12, 96],
+        [conv("depthwise_1d", 12, 4, padding="causal", groups=12, activation="silu")],
+        layout="channels_first",
+    ),
+    Sample(
+        "banded_31x31", [2, 16, 20, 28], [conv("banded", 16, 31, padding=15, groups=16, activation="relu")]
+    ),
+    Sample("banded_tiled", [1, 6, 24, 90], [conv("banded", 6, 9, padding=4, groups=6)], "bfloat16"),
+    Sample(
+        "separable",
+        [2, 48, 14, 14],
+        [conv("auto", 48, 3, groups=48, activation="relu6"), conv("auto", 24, 1)],
+    ),
+    Sample(
+        "separable_unaligned", [2, 21, 9, 12], [conv("auto", 21, 3, stride=2, groups=21), conv("auto", 12, 1)]
+    ),
 ]

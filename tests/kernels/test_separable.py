@@ -1,0 +1,89 @@
+import random
+
+import pytest
+
+from convgen.kernels.row_walk import WalkSchedule
+from convgen.lowering.choice import candidates
+from convgen.target import TARGETS
+from tests.support import conv, layer, lowered, spec_of, verify
+
+
+def pair(channels, outputs, kernel=3, between="relu6", after=None, **keys):
+    keys = {"padding": kernel // 2, **({"activation": between} if between else {}), **keys}
+    return conv(channels, kernel, groups=channels, **keys), conv(outputs, 1, **(after or {}))
+
+
+def families(spec, arch="sm_80"):
+    return [group.family for group in lowered(spec, arch).program.groups]
+
+
+def check_random_pair(seed):
+    draw = random.Random(seed)
+    channels, outputs = draw.choice([7, 10, 16, 24, 40, 96, 144]), draw.choice([8, 12, 16, 24, 36, 64])
+    keys = {
+        "stride": draw.choice([1, 2]),
+        "dilation": draw.choice([1, 1, 2]),
+        "padding_mode": draw.choice(["zeros", "zeros", "replicate"]),
+        "bias": draw.random() < 0.7,
+    }
+    layers = pair(channels, outputs, draw.choice([3, 3, 5]), draw.choice([None, "relu6", "sigmoid"]), **keys)
+    arch = draw.choice(list(TARGETS))
+    dtype = "float16" if arch == "sm_75" else draw.choice(["float16", "bfloat16"])
+    spec = spec_of([1, channels, draw.randint(5, 16), draw.randint(5, 24)], *layers, dtype=dtype)
+    schedule = draw.choice(list(candidates(lowered(spec, arch).tasks[0]))).schedule
+    run = verify(spec, arch, schedule=schedule, batch=2)
+    assert run.families == ["separable"]
+    assert not run.binary.usage(next(run.lowered.program.launches).kernel).spill_bytes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_pairs(seed):
+    check_random_pair(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5, 65))
+def test_many_random_pairs(seed):
+    check_random_pair(seed)
+
+
+@pytest.mark.parametrize("past_the_tile", [-1, 0, 1])
+def test_tile_edges(past_the_tile):
+    schedule = WalkSchedule(channels=4, columns=4, lanes=8, groups=5, rows=6, stages=3)
+    shape = [1, 32, 6 + past_the_tile, 20 + past_the_tile]
+    run = verify(spec_of(shape, *pair(32, 16 + 4 * past_the_tile)), schedule=schedule)
+    assert run.families == ["separable"]
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_block_with_batch_norms_and_a_residual(arch):
+    depthwise, pointwise = pair(24, 24, between=None, bias=False)
+    layers = depthwise, layer("batch_norm", activation="relu6"), pointwise, layer("batch_norm")
+    run = verify(spec_of([8, 24, 14, 14], *layers, layer("add", "3", "input")), arch, batch=3)
+    (group,) = run.lowered.program.groups
+    assert (group.family, group.layers, group.rewrites_weights) == ("separable", tuple("01234"), True)
+
+
+def test_takes_any_strides():
+    """Few channels stay channels-first, and a slice starts off the alignment."""
+    assert verify(spec_of([2, 3, 9, 9], *pair(3, 4), layout="channels_first")).families == ["separable"]
+    sliced = spec_of([2, 19, 9, 9], layer("slice", axis=1, start=1, stop=17), *pair(16, 8))
+    assert verify(sliced).families == ["separable"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        spec_of([1, 16, 8, 8], *pair(16, 8, algorithm="depthwise")),
+        spec_of([1, 16, 8, 8], *pair(16, 8, after={"algorithm": "implicit_gemm"})),
+        spec_of([1, 16, 8, 8], *pair(16, 8, after={"stride": 2})),
+        spec_of([1, 16, 8, 8], *pair(16, 8), outputs=["0", "1"]),
+        spec_of([1, 16, 8, 8], *pair(16, 8), dtype="float32"),
+        spec_of([1, 16, 8, 8], pair(16, 8)[0], layer("add", "0", "input"), conv(8, 1)),
+        spec_of([1, 960, 7, 7], *pair(960, 320)),
+        spec_of([256, 32, 56, 56], *pair(32, 1024)),
+    ],
+    ids=["asked", "1x1 asked", "strided", "read twice", "float32", "residual between", "too big", "too slow"],
+)
+def test_left_apart(spec):
+    assert "separable" not in families(spec)

@@ -27,9 +27,10 @@ class Kind(IntEnum):
     COPY = 1  # cp.async
     WGMMA = 2
     BULK_STORE = 3
-    # These two make no accesses. They count how much of a warp's own work a fence has covered.
+    # These make no accesses. They count how much of a warp's own work a fence has covered.
     PROXY_FENCE = 4
     DEVICE_FENCE = 5
+    GRID_WAIT = 6  # griddepcontrol.wait, which is a fence against the launch before
 
 
 WORKERS = 4  # the kinds that make accesses

@@ -5,6 +5,7 @@ fences and then signals through an atomic word; the reader sees that word and th
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,12 +33,26 @@ class Sighting(NamedTuple):
     seen: int
 
 
+def _meetings(
+    shadows: dict[int, Array], cells: Array, size: int, ids: Array
+) -> Iterator[tuple[Array, Array]]:
+    """The stamps that earlier accesses left on these cells, and the lane that meets each."""
+    for width, shadow in shadows.items():
+        if width >= size:
+            stamps = shadow.take(cells // (width // size))[:, None]
+        else:
+            stamps = shadow.reshape(-1, size // width).take(cells, axis=0)
+        if np.count_nonzero(stamps):
+            yield stamps[stamps != 0], ids[stamps.nonzero()[0]]
+
+
 class GlobalMemory:
     """Accesses are flat lists: an address and a lane id for each. Stamps here also hold the block."""
 
-    def __init__(self, heap: Heap, traffic: TrafficLog | None) -> None:
+    def __init__(self, heap: Heap, traffic: TrafficLog | None, overlaps: bool) -> None:
         self.heap = heap
         self.traffic = traffic
+        self._overlaps = overlaps  # earlier launches may still be running
         self._writes: Shadows = defaultdict(dict)
         self._reads: Shadows = defaultdict(dict)
         self._signals: defaultdict[int, list[Signal]] = defaultdict(list)
@@ -54,6 +69,8 @@ class GlobalMemory:
             if (position := allocation.first_undefined(cells, size)) is not None:
                 where = f"offset {cells[position] * size} of an allocation of {allocation.size} bytes"
                 raise Fault(f"read of global memory that nothing wrote, at {where}", int(ids[part][position]))
+            if self._overlaps and allocation.written_by_a_kernel:
+                self._require_grid_wait(ids[part], "a read of a kernel's output")
             self._check(self._writes[allocation], cells, size, ids[part], "this read meets a write")
             if not atomic:
                 self._stamp(self._reads, allocation, cells, size, ids[part], time)
@@ -64,6 +81,8 @@ class GlobalMemory:
 
     def store(self, addresses: Array, data: Array, ids: Array, time: int, atomic: bool = False) -> None:
         size = data.shape[1]
+        if self._overlaps:
+            self._require_grid_wait(ids, "a write")
         for allocation, part, cells in self.heap.locate(addresses, size, ids):
             values, writers = data[part], ids[part]
             self._check(self._reads[allocation], cells, size, writers, "this write meets a read")
@@ -93,6 +112,23 @@ class GlobalMemory:
             if writes and (covered := fenced[block % len(fenced), warp]).any():
                 self._signals[address].append(Signal(self._first_block + block, covered))
 
+    def require_unchanged(self, addresses: Array, size: int, ids: Array) -> None:
+        """For `ld.global.nc`, whose cache never hears of the launch's own writes."""
+        if any(self._writes.values()):
+            for allocation, part, cells in self.heap.locate(addresses, size, ids):
+                for _, readers in _meetings(self._writes[allocation], cells, size, ids[part]):
+                    raise Fault("a non-coherent load reads what this launch wrote", int(readers[0]))
+
+    def _require_grid_wait(self, ids: Array, access: str) -> None:
+        waited = any_of(self._clocks.known[:, :, self._clocks.columns(Kind.GRID_WAIT)])
+        if (
+            not waited.all()
+            and (early := ~waited[(ids >> BLOCK_SHIFT) % len(waited), (ids & IN_BLOCK) >> 5]).any()
+        ):
+            raise Fault(
+                f"race with the launch before: {access} precedes griddepcontrol.wait", int(ids[early][0])
+            )
+
     def _stamp(
         self, shadows: Shadows, allocation: Allocation, cells: Array, size: int, ids: Array, time: int
     ) -> None:
@@ -101,13 +137,8 @@ class GlobalMemory:
         shadows[allocation][size][cells] = ids + ((self._first_block << BLOCK_SHIFT) + time)
 
     def _check(self, shadows: dict[int, Array], cells: Array, size: int, ids: Array, meeting: str) -> None:
-        for width, shadow in shadows.items():
-            if width >= size:
-                stamps = shadow.take(cells // (width // size))[:, None]
-            else:
-                stamps = shadow.reshape(-1, size // width).take(cells, axis=0)
-            if np.count_nonzero(stamps):
-                self._check_order(stamps[stamps != 0], ids[stamps.nonzero()[0]], meeting)
+        for stamps, lanes in _meetings(shadows, cells, size, ids):
+            self._check_order(stamps, lanes, meeting)
 
     def _check_order(self, stamps: Array, ids: Array, meeting: str) -> None:
         blocks, threads = ids >> BLOCK_SHIFT, ids & IN_BLOCK

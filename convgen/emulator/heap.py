@@ -35,6 +35,7 @@ class Allocation:
 
     def _reset(self, background: int, defined: bool) -> None:
         self.background = np.uint8(background)
+        self.written_by_a_kernel = False
         self._data = untouched(self.padded_size)
         self._defined = None if defined else untouched(self.padded_size)  # None: every byte is
 
@@ -44,7 +45,7 @@ class Allocation:
     def write(self, offset: int, data: Array) -> None:
         np.bitwise_xor(data, self.background, out=self._data[offset : offset + data.size])
         if data.size == self.size:
-            self._defined = None
+            self._defined, self.written_by_a_kernel = None, False
         elif self._defined is not None:
             self._defined[offset : offset + data.size] = 1
 
@@ -64,6 +65,7 @@ class Allocation:
         return data.reshape(-1, size)
 
     def scatter(self, cells: Array, size: int, data: Array) -> None:
+        self.written_by_a_kernel = True
         self._data.view(CELLS[size])[cells] = (data ^ self.background).view(CELLS[size])[:, 0]
         if self._defined is not None:
             self._defined.view(CELLS[size])[cells] = np.ones(size, np.uint8).view(CELLS[size])

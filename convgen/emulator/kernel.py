@@ -29,6 +29,7 @@ class Kernel:
 
 
 @lru_cache(maxsize=64)
+@np.errstate(over="ignore")  # a constant too large for its type is infinite
 def load(ptx: str, kernel_name: str) -> Kernel:
     entry = parse(ptx, kernel_name)
     offsets: dict[str, int] = {}

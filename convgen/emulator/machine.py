@@ -126,8 +126,13 @@ class Machine:
         *,
         blocks: Sequence[int] | None = None,
         traffic: bool = False,
+        overlaps: bool = False,
     ) -> Counters:
-        """Runs a kernel with every check on. `blocks` chooses some of the grid, by linear index."""
+        """Runs a kernel with every check on.
+
+        `blocks` chooses some of the grid, by linear index. `traffic` counts each block's sectors. `overlaps`
+        says that on a GPU the launch may start before the one ahead of it ends, so that it has to wait.
+        """
         with _reporting(f"kernel {kernel_name}"), np.errstate(all="ignore"):
             kernel = load(ptx, kernel_name)
             declared = kernel.entry.parameters
@@ -147,7 +152,7 @@ class Machine:
                 kernel.dynamic_shared_start + shared_bytes if shared_bytes else kernel.static_shared_end,
                 kernel.local_size,
                 kernel.copies_in_bulk,
-                GlobalMemory(self._heap, TrafficLog() if traffic else None),
+                GlobalMemory(self._heap, TrafficLog() if traffic else None, overlaps),
             )
             try:
                 return launching.run(kernel, launch, blocks)

@@ -1,11 +1,13 @@
 """Each check refuses a kernel that breaks its rule, and passes the same kernel when it is mended."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 from convgen.emulator import Machine, launch
 from convgen.errors import KernelFault
-from tests.emulator.support import cuda, ptx
+from tests.emulator.support import cuda, ptx, upload
 
 COPY = """
 __device__ void copy(int* to, const int* from) {
@@ -40,6 +42,7 @@ def run(body, grid=2, block=64, n=0):
         ("y[i * n] = i;", 1, 0, "two threads write different values"),
         ("if (n && i == 70) __trap();", 0, 1, r"block \(1, 0, 0\), thread \(6, 0, 0\).*trapped"),
         ("named(1 + t / 32 * n, 64);", 0, 1, "deadlock.*waits at `bar.sync`"),
+        ("x[t + 64] = 1; __syncthreads(); y[i] = __ldg(x + n);", 0, 64, "non-coherent load"),
         ("named(1, n);", 64, 32, "more threads arrive"),
         ("named(1, n);", 64, 48, "whole warps"),
         ("y[i] = __shfl_sync(n, t, 0);", -1, 1, "not in its own member mask"),
@@ -150,6 +153,21 @@ def test_reading_what_nothing_wrote_is_a_fault():
     machine.poison(y + 8, 8)
     with pytest.raises(KernelFault, match="nothing wrote, at offset 8"):
         machine.launch(code, "k", 1, 7, params[::-1])
+
+
+@pytest.mark.parametrize(
+    ("early", "message"), [(0, None), (1, "a read of a kernel's output"), (2, "a write")]
+)
+def test_an_overlapping_launch_may_only_read_constants_before_it_waits(early, message):
+    body = """int sum = weights[i]; if (early == 1) sum += x[i]; if (early == 2) y[i] = 0;
+    if (t == 0) asm volatile("griddepcontrol.wait;" ::: "memory");
+    __syncthreads(); y[i] = sum + x[i];"""
+    code = cuda("const int* weights, volatile int* x, volatile int* y, int early", body, "sm_90")
+    machine = Machine()
+    weights, x, y = (np.uint64(upload(machine, np.ones(64, np.int32))).tobytes() for _ in range(3))
+    machine.launch(code, "k", 1, 64, [weights, y, x, np.int32(early).tobytes()])
+    with pytest.raises(KernelFault, match=f"{message} precedes griddep") if message else nullcontext():
+        machine.launch(code, "k", 1, 64, [weights, x, y, np.int32(early).tobytes()], overlaps=True)
 
 
 def test_a_fault_names_the_line_in_the_kernel_that_called_the_helper():

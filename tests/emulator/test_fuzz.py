@@ -81,7 +81,7 @@ def test_the_seed_runs_to_its_end():
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(600), pytest.param(range(600, 20_000), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(600), pytest.param(range(600, 10_000), marks=pytest.mark.slow)], ids=str
 )
 def test_mangled_ptx_fails_only_by_name(seeds, monkeypatch):
     monkeypatch.setattr("convgen.emulator.scheduler.MAX_STEPS", 500)

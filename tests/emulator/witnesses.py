@@ -10,6 +10,7 @@ import warnings
 
 import ml_dtypes
 import numpy as np
+import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -40,7 +41,8 @@ def compile_kernel(kernel, signature, constants, capability, opcodes, warps=4):
     """`opcodes` are patterns that the PTX must have, or the witness says nothing about them."""
     compiled = _compile(kernel, tuple(signature), tuple(constants), capability, warps)
     for opcode in opcodes:
-        assert re.search(opcode, compiled.asm["ptx"]), f"Triton emitted no {opcode}"
+        if not re.search(opcode, compiled.asm["ptx"]):
+            pytest.fail(f"Triton emitted no {opcode}")
     return compiled.asm["ptx"], compiled.metadata
 
 

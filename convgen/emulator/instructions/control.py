@@ -51,9 +51,8 @@ def stop(d: Decoder) -> Run:
     return run
 
 
-@handles("griddepcontrol.wait", "griddepcontrol.launch_dependents", "nanosleep.u32")
+@handles("griddepcontrol.launch_dependents", "nanosleep.u32")
 def timing(d: Decoder) -> Run:
-    """Launches run one after another, so there is never an earlier grid to wait for."""
     return nothing
 
 

@@ -31,6 +31,7 @@ def _ordering(d: Decoder, fencing: str) -> tuple[bool, bool]:
 
 @handles("ld", "ldu")
 def load(d: Decoder) -> Run:
+    non_coherent = d.take("nc")
     space, (name, count, size), (atomic, acquires) = spaces.take_space(d), _shape(d), _ordering(d, "acquire")
     target, source, *_ = d.operands(2, 3)
     writers, dtype = [d.target(item, name) for item in d.items(target, count)], TYPES[name]
@@ -39,6 +40,8 @@ def load(d: Decoder) -> Run:
     def run(cohort: Cohort, registers: Registers, lanes: Lanes) -> None:
         data = None
         for where, addresses, part in spaces.resolve(space, address(registers), lanes):
+            if non_coherent:
+                cohort.memory.require_unchanged(part.pick(addresses), size, part.ids)
             loaded = spaces.load(cohort, where, addresses, size, part, atomic)
             data = loaded if data is None else np.where(part.mask[:, :, None], loaded, data)
         assert data is not None

@@ -11,7 +11,7 @@ from convgen.emulator.scalars import CELLS, Array
 SPACES = ("global", "shared", "shared::cta", "shared::cluster", "local", "const", "param", "param::entry")
 SCOPES = ("cta", "cluster", "gpu", "sys")
 CACHE_HINTS = (
-    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L1::no_allocate", "L2::64B", "L2::128B", "L2::256B"),
+    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::no_allocate", "L2::64B", "L2::128B", "L2::256B"),
     *(
         f"{level}::evict_{order}"
         for level in ("L1", "L2")

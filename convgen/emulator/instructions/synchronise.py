@@ -104,6 +104,11 @@ def fence(d: Decoder) -> Run:
     return lambda cohort, registers, lanes: cohort.clocks.fence(Kind.DEVICE_FENCE, lanes)
 
 
+@handles("griddepcontrol.wait")
+def wait_for_earlier_launches(d: Decoder) -> Run:
+    return lambda cohort, registers, lanes: cohort.clocks.fence(Kind.GRID_WAIT, lanes)
+
+
 @handles("fence.proxy.async")
 def proxy_fence(d: Decoder) -> Run:
     if d.take("global", "shared::cta", "shared::cluster") == "global":

@@ -117,6 +117,8 @@ def multiply(d: Decoder) -> Run:
     read_a = [d.source(item, "b32") for item in d.items(left, 4)] if in_registers else [d.source(left, "u64")]
     read_b, read_keep = d.source(right, "u64"), d.source(keep, "pred")
     accumulators = [d.register(item) for item in d.items(target, width // 2)]
+    if any(d.names.bits[number] != 32 for number in accumulators):
+        raise Fault("the accumulators must be 32-bit registers")
     d.defines += accumulators
 
     def operand_a(cohort: Cohort, registers: Registers, lanes: Lanes, warps: slice) -> Array:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,7 +29,7 @@ _WRAPPERS = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
     """Copies of the wanted tensors, so that the caller may go on changing theirs."""
     with _opened(source) as (origin, keys, read):
-        wrapper = max(_WRAPPERS, key=lambda prefix: sum(prefix + key in keys for key in wanted))
+        wrapper = _wrapper(keys, wanted)
         if missing := [key for key in wanted if wrapper + key not in keys]:
             spare = sorted(map(str, keys - {wrapper + key for key in wanted}))
             raise SpecError(
@@ -38,6 +38,14 @@ def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[
                 + ("; a layer with no bias needs bias = false" if missing[0].endswith(".bias") else "")
             )
         return {key: _checked(origin, key, read(wrapper + key), weight) for key, weight in wanted.items()}
+
+
+def read_tensors(source: WeightSource, wanted: Collection[str]) -> dict[str, Array]:
+    """Those of the named tensors that the source holds."""
+    with _opened(source) as (origin, keys, read):
+        wrapper = _wrapper(keys, wanted)
+        found = (name for name in wanted if wrapper + name in keys)
+        return {name: to_numpy(f"{origin}: {name!r}", read(wrapper + name)) for name in found}
 
 
 def seeded_checkpoint(wanted: Mapping[str, Weight], dtype: DType, seed: int = 0) -> dict[str, Array]:
@@ -97,6 +105,10 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
         zlib.error,
     ) as error:
         raise SpecError(f"{path}: cannot read the weights: {error}") from None
+
+
+def _wrapper(keys: set[str], wanted: Collection[str]) -> str:
+    return max(_WRAPPERS, key=lambda prefix: sum(prefix + key in keys for key in wanted))
 
 
 def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:

@@ -17,3 +17,4 @@ class Model:
     origin: str  # what errors call it
     folder: Path | None  # where its labels and its tuning file lie
     imported: bool = False  # its tables were worked out for one input shape
+    source_weights: WeightSource | None = None  # what to read the source with, for another shape

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,7 @@ def read_source(
     if _is_instance(source, "torch.nn", "Module"):
         from convgen.frontends.torch import read_module
 
-        model = read_module(source, input)
-        return model if weights is None else replace(model, weights=weights)
+        return read_module(source, input, weights)
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         return Model(with_input(read_tables(path), input), weights, str(path), path.parent)

@@ -11,7 +11,7 @@ Operator = Literal["add", "sub", "mul", "div", "prelu"]
 @dataclass(frozen=True)
 class Activation:
     """relu, clip (low, high), leaky_relu (slope), sigmoid, tanh, silu, gelu, gelu_tanh, hardswish,
-    or hardsigmoid (alpha, beta)."""
+    hardsigmoid (alpha, beta), elu (alpha), softplus, erf, exp or sqrt."""
 
     name: str
     parameters: tuple[float, ...] = ()

@@ -8,6 +8,7 @@ import numpy as np
 
 from convgen.dtypes import Array, DType
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear
+from convgen.ir.matmul import Matmul
 from convgen.oracle.comparison import Expected
 from convgen.oracle.resampling import padded
 from convgen.oracle.rounding import (
@@ -77,6 +78,16 @@ def _linear(op: Linear, context: Context, x: Expected) -> Result:
 
     weight = context.weight(op.weight)[None, None]
     return _weighted_sum(context, multiply, x, weight, op.bias, channel_axis=len(context.shape) - 1)
+
+
+@rule.register
+def _matmul(op: Matmul, context: Context, left: Expected, right: Expected) -> Result:
+    def bound() -> Array:
+        relative = summation(left.value.shape[-1]) + EPS
+        total = (left.bound + relative * left.size) @ right.size + np.abs(left.value) @ right.bound
+        return np.asarray(total + TINY * (total > 0))
+
+    return left.value @ right.value, bound
 
 
 @rule.register

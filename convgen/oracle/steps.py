@@ -52,6 +52,15 @@ CURVES = {
     "hardsigmoid": Curve(
         lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), lambda x, y, alpha, beta: 3 + 4 * abs(beta)
     ),
+    "elu": Curve(
+        lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+        lambda x, y, _: 4 * y + TINY / EPS,
+        lowest_at=0.0,
+    ),
+    "softplus": Curve(lambda x: np.logaddexp(x, 0), lambda x, y: 8 * y + TINY / EPS),
+    "erf": Curve(np.vectorize(math.erf, [float]), lambda x, y: 4 * y + TINY / EPS),
+    "exp": Curve(np.exp, lambda x, y: 4 * y + TINY / EPS),
+    "sqrt": Curve(np.sqrt, lambda x, y: y),
 }
 
 

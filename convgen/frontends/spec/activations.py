@@ -44,6 +44,13 @@ class LeakyRelu(Plain):
         return Activation("leaky_relu", (self.negative_slope,))
 
 
+class Elu(Plain):
+    alpha: Finite = 1.0
+
+    def step(self) -> Activation:
+        return Activation("elu", (self.alpha,))
+
+
 class Gelu(Plain):
     approximate: Keyword[Literal["none", "tanh"]] = "none"
 
@@ -61,6 +68,8 @@ class HardSigmoid(Plain):
 
 ACTIVATIONS: dict[str, type[Plain]] = {
     **dict.fromkeys(("relu", "sigmoid", "tanh", "silu", "hardswish"), Plain),
+    **dict.fromkeys(("softplus", "erf", "exp", "sqrt"), Plain),
+    "elu": Elu,
     "relu6": Relu6,
     "clip": Clip,
     "leaky_relu": LeakyRelu,

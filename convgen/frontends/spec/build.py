@@ -57,7 +57,7 @@ def _graph(header: Header) -> Graph:
     previous = last if len(shapes) == 1 else None
     for name, table in zip(names, tables, strict=True):
         with located(f"layer {name!r}"):
-            previous = last = _add_layer(draft, name, table, previous)
+            previous = last = add_layer(draft, name, table, previous)
             if len(draft.nodes) > 3 * limits.LAYERS:
                 raise SpecError(f"the net passes the limit of {limits.LAYERS:,} layers")
 
@@ -79,7 +79,7 @@ def _input_shapes(header: Header) -> dict[str, Shape]:
     return shapes
 
 
-def _add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | None) -> Node:
+def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | None) -> Node:
     layer, activations = _parse_layer(table)
     scope = Scope(draft, name, layer.weights or name, _sources(draft, layer, previous))
     node = layer.build(scope)

@@ -12,6 +12,7 @@ from convgen.frontends.spec.tables import BadKey, Finite, Flag, Keyword, Natural
 from convgen.frontends.spec.windows import WrittenPadding, window_of
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode
 from convgen.ir.graph import Node
+from convgen.ir.matmul import Matmul
 from convgen.shapes import Shape, show
 from convgen.weight import Weight
 from convgen.window import Padding, Window
@@ -100,6 +101,13 @@ class LinearLayer(_Weighted):
             raise BadKey("in_features", f"the input's last axis is {features}; write that, or flatten first")
         weight, bias = self._weights(scope, (self.out_features, features), self.out_features, features)
         return scope.add(Linear(weight, bias, self.algorithm), scope.input)
+
+
+class MatmulLayer(Layer):
+    arity = range(2, 3)
+
+    def build(self, scope: Scope) -> Node:
+        return scope.add(Matmul(), *scope.inputs)
 
 
 class BatchNormLayer(Layer):

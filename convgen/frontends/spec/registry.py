@@ -15,6 +15,7 @@ LAYERS: dict[str, type[Layer]] = {
     "conv": convolutions.ConvLayer,
     "conv_transpose": convolutions.ConvTransposeLayer,
     "linear": convolutions.LinearLayer,
+    "matmul": convolutions.MatmulLayer,
     "batch_norm": convolutions.BatchNormLayer,
     **dict.fromkeys(("add", "sub", "mul", "div"), arithmetic.BinaryLayer),
     "prelu": arithmetic.PReluLayer,

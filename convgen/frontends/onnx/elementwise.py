@@ -1,0 +1,137 @@
+"""ONNX's arithmetic and activations."""
+
+from functools import reduce
+
+import onnx
+
+from convgen.errors import SpecError
+from convgen.frontends.onnx.node import Node, converts
+from convgen.frontends.writing import elementwise
+from convgen.frontends.writing.elementwise import activation, binary, clip, scaled
+from convgen.frontends.writing.writer import Tensor, Value
+
+_FLOATS = (
+    onnx.TensorProto.FLOAT,
+    onnx.TensorProto.FLOAT16,
+    onnx.TensorProto.BFLOAT16,
+    onnx.TensorProto.DOUBLE,
+)
+
+
+@converts("Add Sub Mul Div")
+def _binary(node: Node) -> Value:
+    return binary(node.writer, node.op.lower(), node.x, node.value(1))
+
+
+@converts("Sum Mean")
+def _sum(node: Node) -> Value:
+    total = reduce(lambda left, right: binary(node.writer, "add", left, right), node.values)
+    return total if node.op == "Sum" else scaled(node.writer, total, 1 / len(node.values))
+
+
+@converts("Max Min")
+def _bound(node: Node) -> Value:
+    x, *limits = sorted(node.values, key=lambda value: not isinstance(value, Tensor))
+    for limit in limits:
+        if isinstance(limit, Tensor) or limit.size != 1 or limit.ndim > x.ndim:
+            raise SpecError("only a tensor and a number are supported")
+        bound = float(limit.item())
+        x = clip(node.writer, x, *((bound, None) if node.op == "Max" else (None, bound)))
+    return x
+
+
+@converts("Neg")
+def _neg(node: Node) -> Value:
+    return scaled(node.writer, node.x, -1.0)
+
+
+@converts("Reciprocal")
+def _reciprocal(node: Node) -> Value:
+    return binary(node.writer, "div", 1.0, node.x)
+
+
+@converts("Pow")
+def _pow(node: Node) -> Value:
+    exponent = node.weight("Y")
+    if exponent.size != 1 or exponent.ndim > node.x.ndim:
+        raise SpecError("only one exponent for all elements is supported")
+    return elementwise.power(node.writer, node.x, float(exponent.item()))
+
+
+@converts("Relu Sigmoid Tanh HardSwish Erf Sqrt Exp Softplus")
+def _plain(node: Node) -> Value:
+    return activation(node.writer, node.op.lower(), node.x)
+
+
+@converts("Abs")
+def _abs(node: Node) -> Value:
+    return activation(node.writer, "leaky_relu", node.x, negative_slope=-1.0)
+
+
+@converts("LeakyRelu", "alpha")
+def _leaky_relu(node: Node) -> Value:
+    return activation(node.writer, "leaky_relu", node.x, negative_slope=node.get("alpha"))
+
+
+@converts("Elu", "alpha")
+def _elu(node: Node) -> Value:
+    return activation(node.writer, "elu", node.x, alpha=node.get("alpha"))
+
+
+@converts("HardSigmoid", "alpha beta")
+def _hardsigmoid(node: Node) -> Value:
+    return activation(node.writer, "hardsigmoid", node.x, alpha=node.get("alpha"), beta=node.get("beta"))
+
+
+@converts("Gelu", approximate=("none", "tanh"))
+def _gelu(node: Node) -> Value:
+    return activation(node.writer, "gelu", node.x, approximate=node.get("approximate"))
+
+
+@converts("Swish", "alpha")
+def _swish(node: Node) -> Value:
+    gate = activation(node.writer, "sigmoid", scaled(node.writer, node.x, node.get("alpha")))
+    return binary(node.writer, "mul", node.x, gate)
+
+
+@converts("Mish")
+def _mish(node: Node) -> Value:
+    return elementwise.mish(node.writer, node.x)
+
+
+@converts("Clip", "min max")
+def _clip(node: Node) -> Value:
+    return clip(node.writer, node.x, node.number("min"), node.number("max"))
+
+
+@converts("PRelu")
+def _prelu(node: Node) -> Value:
+    return elementwise.prelu(node.writer, node.x, node.value(1))
+
+
+@converts("Identity")
+def _identity(node: Node) -> Value:
+    return node.x
+
+
+@converts("Dropout", "ratio seed")
+def _dropout(node: Node) -> Value:
+    if node.get("training_mode") and node.get("ratio", 0.5):
+        raise SpecError("training mode is not supported; export the model in eval mode")
+    return node.x
+
+
+# The two attributes concern 8-bit floats alone.
+@converts("Cast CastLike", "to saturate round_mode")
+def _cast(node: Node) -> Value:
+    """A net computes in one type, so a cast between floats does nothing. Indices stay int32."""
+    if node.op == "Cast":
+        target = node.get("to")
+    elif isinstance(like := node.value(1), Tensor):
+        target = onnx.TensorProto.INT32 if node.writer.holds_indices(like) else onnx.TensorProto.FLOAT
+    else:
+        target = onnx.helper.np_dtype_to_tensor_dtype(like.dtype)
+    indices = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+    if target not in (indices if node.writer.holds_indices(node.x) else _FLOATS):
+        raise SpecError(f"a cast to {onnx.TensorProto.DataType.Name(target)} is not supported")
+    return node.x

@@ -1,0 +1,93 @@
+"""A node as its converter sees it, and the table of converters."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from convgen.dtypes import Array
+from convgen.errors import SpecError
+from convgen.frontends.writing.writer import SpecWriter, Tensor, Value
+
+
+@dataclass(frozen=True)
+class Node:
+    writer: SpecWriter
+    schema: onnx.defs.OpSchema
+    inputs: Sequence[Value | None]  # None where an optional one is left out
+    attributes: dict[str, Any]  # with the defaults of the model's opset
+    output_count: int
+    # Takes the position of an input that holds sizes, and gives them for the batch being compiled.
+    sizes: Callable[[int], list[int]]
+
+    @property
+    def op(self) -> str:
+        return str(self.schema.name)
+
+    @property
+    def version(self) -> int:
+        return int(self.schema.since_version)
+
+    @property
+    def x(self) -> Value:
+        return self.value(0)
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    def value(self, position: int) -> Value:
+        value = self.inputs[position]
+        if value is None:
+            raise SpecError(f"its input {position} is missing")
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute or a constant input, as plain Python. Many an attribute became an input later."""
+        array = self.optional_weight(name)
+        return self.attributes.get(name, default) if array is None or not array.size else array.tolist()
+
+    def number(self, name: str) -> float | None:
+        value = self.get(name)
+        return None if value is None else float(np.reshape(value, ()))
+
+    def weight(self, name: str) -> Array:
+        array = self.optional_weight(name)
+        if array is None:
+            raise SpecError(f"its input {name} is missing")
+        return array
+
+    def optional_weight(self, name: str) -> Array | None:
+        formal = (parameter.name for parameter in self.schema.inputs)
+        value = dict(zip(formal, self.inputs, strict=False)).get(name)
+        if isinstance(value, Tensor):
+            raise SpecError(
+                f"its input {name} must be a constant; if it is a graph input, give it in weights="
+            )
+        return value
+
+
+Convert = Callable[[Node], Value | Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class Converter:
+    convert: Convert
+    # Every attribute that it heeds, with the values that it takes, or None for all.
+    attributes: dict[str, Container[object] | None]
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(ops: str, attributes: str = "", **choices: Container[object]) -> Callable[[Convert], Convert]:
+    """`ops` and `attributes` are names with spaces between. Any attribute that is not named is refused."""
+
+    def register(convert: Convert) -> Convert:
+        converter = Converter(convert, {**dict.fromkeys(attributes.split()), **choices})
+        CONVERTERS.update(dict.fromkeys(ops.split(), converter))
+        return convert
+
+    return register

@@ -1,0 +1,169 @@
+"""The walk over an ONNX graph. It goes on past a node that it refuses, so that one error names them all."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import checker, helper
+from onnx.shape_inference import InferenceError
+
+from convgen import limits
+from convgen.dtypes import Array
+from convgen.errors import SpecError
+from convgen.frontends.onnx.file import STANDARD_DOMAINS
+from convgen.frontends.onnx.folding import FOLDABLE, Folder, TooLarge
+from convgen.frontends.onnx.node import CONVERTERS, Node
+from convgen.frontends.writing.refusals import MALFORMED, refuse
+from convgen.frontends.writing.writer import SpecWriter, Tensor, Value
+
+_INVALID = (checker.ValidationError, InferenceError, onnx.defs.SchemaError, *MALFORMED)
+
+
+class Lost(Enum):
+    """A value that follows from a refused node, and whose shape is not known."""
+
+    TENSOR = auto()
+    CONSTANT = auto()
+
+
+class Walk:
+    def __init__(self, writer: SpecWriter, folder: Folder, batch: int, exported_batch: int | None) -> None:
+        """Where a model was exported for one batch, its constant shapes start with a multiple of that."""
+        self.writer, self.folder = writer, folder
+        self.batch, self.exported_batch = batch, exported_batch
+        self.values: dict[str, Value | Lost] = {}
+        self._measured: set[str] = set()  # the constants that follow from the shape of a tensor
+        self._refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._context = checker.C.CheckerContext()
+        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": folder.opset}
+
+    def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+        needed, kept = set(outputs), []
+        for node in reversed(nodes):
+            if needed.intersection(node.output):
+                needed.update(filter(None, node.input))
+                kept.append(node)
+        for node in reversed(kept):
+            self._visit(node, needed)
+            if len(self.writer.layers) > limits.LAYERS:
+                raise SpecError(f"it passes the limit of {limits.LAYERS:,} layers")
+        refuse(self._refusals)
+        results = [self.values.get(name) for name in outputs]
+        if any(result is None for result in results):
+            raise SpecError(f"nothing computes one of its outputs, {list(outputs)}")
+        return [result for result in results if isinstance(result, Tensor | np.ndarray)]
+
+    def _visit(self, node: onnx.NodeProto, needed: set[str]) -> None:
+        if late := [name for name in node.input if name and name not in self.values]:
+            raise SpecError(f"{node.op_type} {node.name!r} reads {late[0]!r}, which nothing before it gives")
+        inputs = {name: self.values[name] for name in node.input if name}
+        known = {name: value for name, value in inputs.items() if not isinstance(value, Lost)}
+        self.writer.place = _layer_name(node)
+        folds = _folds(node, inputs)
+        faults = [] if folds else list(self._faults(node))
+        results: Sequence[Value | Lost] = []
+        if not faults and len(known) == len(inputs):
+            try:
+                results = self._fold(node, known) if folds else self._convert(node, known)
+                unmade = [
+                    str(n) for n, name in enumerate(node.output) if name in needed and n >= len(results)
+                ]
+                faults = [f"its output {number} is not supported" for number in unmade]
+            except TooLarge:
+                raise
+            except SpecError as error:
+                faults = [str(error)]
+            except _INVALID as error:
+                faults = [f"it is not valid: {str(error).splitlines()[0]}"]
+        for fault in faults:
+            op = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+            self._refusals[op, fault].append(node.name or node.output[0])
+        if faults or not results:
+            results = [Lost.CONSTANT] * len(node.output) if folds else self._stand_ins(node, inputs)
+        self.values.update(zip(node.output, results, strict=False))
+
+    def _faults(self, node: onnx.NodeProto) -> Iterator[str]:
+        """Those that can be seen without its inputs."""
+        if node.domain not in STANDARD_DOMAINS or node.op_type not in CONVERTERS:
+            yield "this op is not supported"
+            return
+        heeded = CONVERTERS[node.op_type].attributes
+        for attribute in node.attribute:
+            if attribute.name not in heeded:
+                yield f"the attribute {attribute.name} is not supported"
+            elif (choices := heeded[attribute.name]) and (value := _plain(attribute)) not in choices:
+                yield f"{attribute.name} = {value!r:.80} is not supported"
+
+    def _fold(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> list[Array]:
+        if node.op_type == "Constant":
+            array = self.folder.constant(node)
+            self.writer.know(node.output[0], array)
+            return [array]
+        if any(isinstance(value, Tensor) or name in self._measured for name, value in inputs.items()):
+            self._measured.update(node.output)
+        # Of a tensor, these ops read the shape or the type. A broadcast zero has both, and takes no memory.
+        zero = np.zeros((), self.writer.dtype.numpy)
+        arrays = {
+            n: np.broadcast_to(zero, v.shape) if isinstance(v, Tensor) else v for n, v in inputs.items()
+        }
+        if node.op_type == "Identity":
+            return list(arrays.values())  # the very array, since exporters share weights this way
+        return self.folder.fold(node, arrays)
+
+    def _convert(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> Sequence[Value]:
+        schema = onnx.defs.get_schema(node.op_type, self.folder.opset)
+        if not schema.deprecated:  # the checker would refuse it for that alone
+            checker.check_node(node, self._context)
+        defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+        attributes = {attribute.name: _plain(attribute) for attribute in (*defaults, *node.attribute)}
+
+        def sizes(position: int) -> list[int]:
+            listed: list[int] = seen.weight(schema.inputs[position].name).tolist()
+            exported = None if node.input[position] in self._measured else self.exported_batch
+            if exported and listed and listed[0] > 0 and listed[0] % exported == 0:
+                listed[0] = listed[0] // exported * self.batch
+            return listed
+
+        seen = Node(
+            self.writer, schema, [inputs.get(n) for n in node.input], attributes, len(node.output), sizes
+        )
+        results = CONVERTERS[node.op_type].convert(seen)
+        return [results] if isinstance(results, Tensor | np.ndarray) else results
+
+    def _stand_ins(self, node: onnx.NodeProto, inputs: dict[str, Value | Lost]) -> list[Value | Lost]:
+        known = {name: value for name, value in inputs.items() if not isinstance(value, Lost)}
+        if len(known) == len(inputs) and node.domain in STANDARD_DOMAINS:
+            with suppress(SpecError, *_INVALID):
+                shapes = self.folder.shapes(node, known)
+                return [Lost.TENSOR if shape is None else self.writer.stand_in(shape) for shape in shapes]
+        return [Lost.TENSOR] * len(node.output)
+
+
+def _folds(node: onnx.NodeProto, inputs: dict[str, Value | Lost]) -> bool:
+    if node.domain not in STANDARD_DOMAINS:
+        return False
+    if node.op_type in ("Constant", "Shape", "Size"):
+        return True
+    read = node.input[:1] if node.op_type == "CastLike" else inputs
+    values = [inputs.get(name) for name in read]
+    return node.op_type in FOLDABLE and all(isinstance(v, np.ndarray) or v is Lost.CONSTANT for v in values)
+
+
+def _layer_name(node: onnx.NodeProto) -> str:
+    """PyTorch calls a node /block/relu/Relu or node_relu."""
+    name: str = node.name or node.output[0]
+    return (
+        name.strip("/").replace("/", ".") if name.startswith("/") else name.removeprefix("node_")
+    ) or "layer"
+
+
+def _plain(attribute: onnx.AttributeProto) -> Any:
+    if attribute.type == onnx.AttributeProto.STRING:
+        return attribute.s.decode(errors="replace")
+    if attribute.type == onnx.AttributeProto.FLOAT:
+        return float(str(np.float32(attribute.f)))  # 1e-05 as it was written, not 9.99999974e-06
+    return None if attribute.ref_attr_name else helper.get_attribute_value(attribute)

@@ -1,0 +1,142 @@
+"""ONNX's pooling, padding and resizing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from convgen.errors import SpecError
+from convgen.frontends.onnx.node import Node, converts
+from convgen.frontends.writing import windows
+from convgen.frontends.writing.writer import Value, axis_of
+from convgen.ir.pooling import AvgPool
+from convgen.shapes import Shape, ceil_div
+from convgen.window import Window
+
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_POOL_ATTRIBUTES = "kernel_shape strides dilations pads ceil_mode"
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+_COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
+
+
+def window_of(node: Node, kernel: Sequence[int]) -> Window:
+    rank, auto_pad = len(kernel), node.get("auto_pad", "NOTSET")
+    stride, dilation = (tuple(node.get(name) or [1] * rank) for name in ("strides", "dilations"))
+    pads = node.get("pads") or [0] * 2 * rank
+    if {node.x.ndim - 2, len(stride), len(dilation), len(pads) / 2} != {rank}:
+        raise SpecError(f"its input, strides, dilations and pads must all suit {rank} spatial axes")
+    if auto_pad != "NOTSET" and any(pads):
+        raise SpecError("it has both pads and auto_pad")
+    window = Window(tuple(kernel), stride, dilation, tuple(zip(pads[:rank], pads[rank:], strict=True)))
+    if not auto_pad.startswith("SAME"):
+        return window
+    axes = zip(node.x.shape[2:], stride, window.reach, strict=True)
+    totals = (max((ceil_div(size, step) - 1) * step + reach - size, 0) for size, step, reach in axes)
+    return replace(window, padding=tuple(halves(total, auto_pad == "SAME_UPPER") for total in totals))
+
+
+def halves(total: int, more_at_end: bool) -> tuple[int, int]:
+    before = total // 2 if more_at_end else total - total // 2
+    return before, total - before
+
+
+# The storage order concerns the indices, and those go to MaxUnpool alone, which reads them row by row.
+@converts("MaxPool", f"{_POOL_ATTRIBUTES} storage_order", auto_pad=AUTO_PADS)
+def _max_pool(node: Node) -> Sequence[Value]:
+    results = windows.max_pool(
+        node.writer, node.x, window_of(node, node.get("kernel_shape")), _ceil_mode(node)
+    )
+    return results[:1] if node.get("storage_order") else results
+
+
+@converts("AveragePool", f"{_POOL_ATTRIBUTES} count_include_pad", auto_pad=AUTO_PADS)
+def _average_pool(node: Node) -> Value:
+    window, ceil_mode = window_of(node, node.get("kernel_shape")), _ceil_mode(node)
+    count_pad = bool(node.get("count_include_pad"))
+    # Does the part of a last window that ceil_mode lets hang over the padding count? PyTorch and ONNX Runtime
+    # say no. ONNX's own test, whose window is dilated, says yes. No exporter dilates, so each has its way.
+    if ceil_mode and count_pad and max(window.dilation) > 1:
+        counts = AvgPool(window, ceil_mode, count_pad).output_shape(node.x.shape)[2:]
+        axes = zip(node.x.shape[2:], counts, window.stride, window.reach, window.padding, strict=True)
+        grown = tuple((a, max(b, (n - 1) * step + reach - size - a)) for size, n, step, reach, (a, b) in axes)
+        window = replace(window, padding=grown)
+    return windows.avg_pool(node.writer, node.x, window, ceil_mode, count_pad)
+
+
+def _ceil_mode(node: Node) -> bool:
+    """With auto_pad, ONNX's formulas give the same size either way."""
+    return bool(node.get("ceil_mode")) and node.get("auto_pad") == "NOTSET"
+
+
+@converts("GlobalMaxPool")
+def _global_max_pool(node: Node) -> Value:
+    return windows.max_pool(node.writer, node.x, window_of(node, node.x.shape[2:]), ceil_mode=False)[0]
+
+
+@converts("MaxUnpool", "kernel_shape strides pads")
+def _max_unpool(node: Node) -> Value:
+    window = window_of(node, node.get("kernel_shape"))
+    axes = zip(node.x.shape[2:], window.stride, window.kernel, window.padding, strict=True)
+    sizes = tuple((size - 1) * stride + kernel - sum(pair) for size, stride, kernel, pair in axes)
+    wanted = node.get("output_shape")
+    return windows.max_unpool(node.writer, node.x, node.value(1), tuple(wanted[2:]) if wanted else sizes)
+
+
+@converts("Pad", "pads value", mode=_PAD_MODES)
+def _pad(node: Node) -> Value:
+    pads, axes = node.get("pads"), _axes(node)
+    pairs = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    every_axis = [pairs.get(axis, (0, 0)) for axis in range(node.x.ndim)]
+    value = node.number("constant_value") or node.number("value") or 0.0
+    return windows.pad(node.writer, node.x, every_axis, _PAD_MODES[node.get("mode")], value)
+
+
+# The first two attributes concern modes that are refused. For the others, a cell outside the input would
+# have the value of the edge, so excluding it changes nothing.
+@converts(
+    "Resize Upsample",
+    "cubic_coeff_a extrapolation_value exclude_outside axes scales",
+    mode=("nearest", "linear"),
+    antialias=(0,),
+    coordinate_transformation_mode=_COORDINATES,
+    nearest_mode=("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
+)
+def _resize(node: Node) -> Value:
+    x, mode = node.x, node.get("mode")
+    sizes, scales = _resized(node)
+    if sizes[:2] != x.shape[:2] or (scales and scales[:2] != [1, 1]):
+        raise SpecError("resizing the batch or the channels is not supported")
+    coordinates = node.get("coordinate_transformation_mode", "asymmetric")
+    if coordinates == "align_corners" and scales and not np.allclose(np.multiply(x.shape, scales), sizes):
+        raise SpecError("align_corners with a fractional size is not supported, as runtimes disagree on it")
+    rounding = node.get("nearest_mode", "floor") if mode == "nearest" else None
+    if rounding and node.version < 11 and scales and any(scale < 1 and 1 / scale % 1 for scale in scales):
+        raise SpecError("before opset 11, ONNX does not say how this scale rounds")
+    keys = {"coordinates": coordinates, "rounding": rounding}
+    if (coordinates, rounding) in (("asymmetric", "floor"), ("half_pixel", None)):
+        keys = {}
+    return windows.upsample(node.writer, x, mode, sizes[2:], scales and scales[2:], **keys)
+
+
+def _resized(node: Node) -> tuple[Shape, list[float] | None]:
+    """The size on every axis, and the scale unless the sizes alone place the cells."""
+    shape, axes = node.x.shape, _axes(node)
+    if given := node.get("scales"):
+        by_axis = {axis: float(str(np.float32(scale))) for axis, scale in zip(axes, given, strict=True)}
+        scales = [by_axis.get(axis, 1.0) for axis in range(len(shape))]
+        return tuple(map(int, np.multiply(shape, scales, dtype=np.float32))), scales
+    wanted = dict(zip(axes, node.sizes(3) if axes[0] == 0 else node.weight("sizes").tolist(), strict=True))
+    if (policy := node.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
+        return tuple(wanted.get(axis, size) for axis, size in enumerate(shape)), None
+    ratios = [wanted[axis] / shape[axis] for axis in axes]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    scales = [scale if axis in axes else 1.0 for axis in range(len(shape))]
+    if any(not math.isclose(size * s, round(size * s)) for size, s in zip(shape, scales, strict=True)):
+        raise SpecError(f"keep_aspect_ratio_policy = {policy!r} with a fractional size is not supported")
+    return tuple(round(size * s) for size, s in zip(shape, scales, strict=True)), None
+
+
+def _axes(node: Node) -> list[int]:
+    return [axis_of(axis, node.x.ndim) for axis in node.get("axes") or range(node.x.ndim)]

@@ -1,0 +1,50 @@
+"""A call of an ATen op as its converter sees it, and the table of converters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from convgen.dtypes import Array
+from convgen.errors import SpecError
+from convgen.frontends.writing.writer import SpecWriter, Tensor, Value
+from convgen.shapes import Shape
+
+TRAINING = "training mode is not supported; call eval() on the module"
+
+
+@dataclass(frozen=True)
+class Call:
+    writer: SpecWriter
+    op: str  # without its overload
+    shapes: Sequence[Shape]  # of its results, as PyTorch worked them out
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
+
+# Takes the call, and then every argument in the op's schema, in order.
+Convert = Callable[..., Value | Sequence[Value]]
+ConvertT = TypeVar("ConvertT", bound=Convert)
+
+CONVERTERS: dict[str, Convert] = {}
+
+
+def converts(ops: str) -> Callable[[ConvertT], ConvertT]:
+    """`ops` are names with spaces between, each with its overload unless that is `default`."""
+
+    def register(convert: ConvertT) -> ConvertT:
+        CONVERTERS.update(dict.fromkeys(ops.split(), convert))
+        return convert
+
+    return register
+
+
+def weight(value: Value) -> Array:
+    if isinstance(value, Tensor):
+        raise SpecError("its weights must be parameters or buffers, or follow from those alone")
+    return value
+
+
+def optional_weight(value: Value | None) -> Array | None:
+    return None if value is None else weight(value)

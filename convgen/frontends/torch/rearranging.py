@@ -1,0 +1,88 @@
+"""ATen's ops that move elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convgen.frontends.torch.call import Call, converts
+from convgen.frontends.writing import rearranging, windows
+from convgen.frontends.writing.writer import Value
+
+
+@converts("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
+def _reshape(call: Call, x: Value, *how: Any) -> Value:
+    return x.reshape(call.shape)
+
+
+@converts("permute")
+def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    return rearranging.transpose(call.writer, x, dims)
+
+
+@converts("transpose.int t")
+def _transpose(call: Call, x: Value, first: int = 0, second: int = -1) -> Value:
+    return rearranging.swap_axes(call.writer, x, first, second)
+
+
+@converts("cat concat concatenate")
+def _cat(call: Call, parts: Sequence[Value], dim: int) -> Value:
+    return rearranging.concat(call.writer, parts, dim)
+
+
+@converts("stack")
+def _stack(call: Call, parts: Sequence[Value], dim: int) -> Value:
+    shape = rearranging.resized(call.shape, dim % len(call.shape), 1)
+    return rearranging.concat(call.writer, [part.reshape(shape) for part in parts], dim)
+
+
+@converts("slice.Tensor")
+def _slice(call: Call, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    return rearranging.sliced(call.writer, x, dim, slice(start, end, step))
+
+
+@converts("select.int")
+def _select(call: Call, x: Value, dim: int, index: int) -> Value:
+    return rearranging.take(call.writer, x, dim, [index]).reshape(call.shape)
+
+
+@converts("flip")
+def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    for dim in dims:
+        x = rearranging.sliced(call.writer, x, dim, slice(None, None, -1))
+    return x
+
+
+@converts("split.Tensor split_with_sizes")
+def _split(call: Call, x: Value, sizes: Any, dim: int) -> Sequence[Value]:
+    return rearranging.split(call.writer, x, dim, [shape[dim] for shape in call.shapes])
+
+
+@converts("unbind.int")
+def _unbind(call: Call, x: Value, dim: int) -> Sequence[Value]:
+    return [part.reshape(call.shape) for part in rearranging.split(call.writer, x, dim, [1] * x.shape[dim])]
+
+
+@converts("expand")
+def _expand(call: Call, x: Value, *how: Any) -> Value:
+    return rearranging.expand(call.writer, x, call.shape)
+
+
+@converts("repeat")
+def _repeat(call: Call, x: Value, repeats: Sequence[int]) -> Value:
+    return rearranging.tile(call.writer, x, repeats)
+
+
+@converts("pixel_shuffle pixel_unshuffle")
+def _shuffle(call: Call, x: Value, factor: int) -> Value:
+    move = rearranging.depth_to_space if call.op == "pixel_shuffle" else rearranging.space_to_depth
+    return move(call.writer, x, factor, channels_outermost=True)
+
+
+@converts("pad")
+def _pad(call: Call, x: Value, pad: Sequence[int], mode: str, value: float | None) -> Value:
+    pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    return windows.pad(call.writer, x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, mode, value or 0.0)
+
+
+@converts("constant_pad_nd")
+def _constant_pad(call: Call, x: Value, pad: Sequence[int], value: float) -> Value:
+    return _pad(call, x, pad, "constant", value)

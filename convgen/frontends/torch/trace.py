@@ -1,0 +1,58 @@
+"""A module as a graph of ATen ops with static shapes and no writes in place."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from convgen.errors import SpecError
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The graph takes `stored` and then the caller's arguments. It gives `changed` and then the results."""
+
+    module: Any  # a torch.fx.GraphModule
+    stored: dict[str, Any]  # by their keys in the state dict
+    changed: list[int]  # the positions of the placeholders that the module writes to
+    structure: Any  # of the results, as a TreeSpec
+
+    @property
+    def placeholders(self) -> list[Any]:
+        return [node for node in self.module.graph.nodes if node.op == "placeholder"]
+
+    @property
+    def results(self) -> list[Any]:
+        return list(self.module.graph.output_node().args[0][len(self.changed) :])
+
+
+def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Trace:
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            exported = torch.export.export(module, tuple(arguments), dict(keywords), strict=False)
+            # An empty table decomposes nothing, but takes out the writes in place.
+            program = exported.run_decompositions({})
+    except Exception as error:  # the module's own code runs here
+        raise SpecError(
+            f"torch.export cannot trace it: {(str(error).strip() or repr(error)).splitlines()[0]}"
+        ) from error
+    for node in program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
+    ):
+        program.graph.erase_node(node)
+
+    signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    stored = [spec.target for spec in signature.input_specs if spec.kind is not InputKind.USER_INPUT]
+    names = [spec.target or spec.arg.name for spec in signature.input_specs]
+    changed = [spec.target for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]
+    if not set(stored) <= set(tensors) or not set(changed) <= set(names):
+        raise SpecError("it has side effects")
+    return Trace(
+        program.graph_module,
+        {key: tensors[key] for key in stored},
+        [names.index(name) for name in changed],
+        program.call_spec.out_spec,
+    )

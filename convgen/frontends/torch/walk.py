@@ -1,0 +1,116 @@
+"""Writing the nodes of a traced graph as layers."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.fx.node import map_arg
+
+from convgen.dtypes import DType
+from convgen.errors import SpecError
+from convgen.frontends.torch.call import CONVERTERS, TRAINING, Call
+from convgen.frontends.writing.refusals import MALFORMED, refuse
+from convgen.frontends.writing.writer import SpecWriter, Tensor
+from convgen.host_arrays import to_numpy
+
+DTYPES = {torch.float32: DType.FLOAT32, torch.float16: DType.FLOAT16, torch.bfloat16: DType.BFLOAT16}
+_TRAINING_OPS = ("native_dropout", "bernoulli", "_native_batch_norm_legit_functional")
+
+
+def op_name(node: Any) -> str:
+    return str(node.target).removeprefix("aten.").removesuffix(".default")
+
+
+def results_of(node: Any) -> list[Any]:
+    """The stand-ins with which PyTorch traced a node: they have shapes, types and strides, and no data."""
+    value = node.meta.get("val")
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def is_static(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and all(type(size) is int for size in value.shape)
+
+
+def constant_nodes(nodes: Iterable[Any], weights: Iterable[Any]) -> set[Any]:
+    """The weights, and what follows from them alone."""
+    constants = set(weights)
+    for node in nodes:
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        repeats = is_op and torch.Tag.nondeterministic_seeded not in node.target.tags
+        if (repeats or node.target is operator.getitem) and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+    return constants
+
+
+class Walk:
+    def __init__(self, writer: SpecWriter) -> None:
+        self.writer = writer
+        self.values: dict[Any, Any] = {}  # as converters see them
+        self._constants: dict[Any, Any] = {}  # as PyTorch holds them
+
+    def bind(self, node: Any, constant: Any, key: str = "") -> None:
+        self._constants[node] = constant
+        self.values[node] = to_numpy(key or node.name, constant) if torch.is_tensor(constant) else constant
+        if key:
+            self.writer.know(key, self.values[node])
+
+    def run(self, nodes: Iterable[Any]) -> None:
+        """Placeholders must have their values. One error names all the nodes that are refused."""
+        calls = [node for node in nodes if node.op == "call_function"]
+        constants = constant_nodes(calls, self._constants)
+        refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for node in calls:
+            if node in constants:
+                arguments, keywords = map_arg((node.args, node.kwargs), self._constants.__getitem__)
+                with torch.no_grad():
+                    self.bind(node, node.target(*arguments, **keywords))
+                continue
+            try:
+                self.convert(node)
+            except SpecError as error:
+                refusals[op_name(node), str(error)].append(node.name)
+                parts = [
+                    self.writer.stand_in(tuple(r.shape)) if is_static(r) else None for r in results_of(node)
+                ]
+                self.values[node] = parts if isinstance(node.meta.get("val"), list | tuple) else parts[0]
+        refuse(refusals)
+
+    def convert(self, node: Any) -> None:
+        self.writer.place = node.name
+        arguments, keywords = map_arg((node.args, node.kwargs), self.values.get)
+        if node.target is operator.getitem:
+            parts, index = arguments
+            if parts is None or index >= len(parts):
+                raise SpecError(f"result {index} of {op_name(node.args[0])} is not supported")
+            self.values[node] = parts[index]
+            return
+        name = op_name(node)
+        if name not in CONVERTERS:
+            raise SpecError(TRAINING if name.startswith(_TRAINING_OPS) else "this op is not supported")
+        if any(self.values.get(source) is None for source in node.all_input_nodes):
+            raise SpecError("it depends on a value that is known only when the module runs")
+        expected = results_of(node)
+        call = Call(self.writer, name.partition(".")[0], [tuple(result.shape) for result in expected])
+        try:
+            result = CONVERTERS[name](call, *_in_order(node.target, arguments, keywords))
+        except MALFORMED as error:
+            raise SpecError(f"these arguments are not supported: {error}") from None
+        self._check(result if isinstance(result, list | tuple) else [result], expected)
+        self.values[node] = result
+
+    def _check(self, results: Iterable[Any], expected: list[Any]) -> None:
+        for result, wanted in zip(results, expected, strict=False):
+            if result.shape != tuple(wanted.shape):
+                raise SpecError(f"its result would be {result.shape}, not {tuple(wanted.shape)}")
+            are_indices = type(result) is not Tensor or self.writer.holds_indices(result)
+            if DTYPES.get(wanted.dtype) is not self.writer.dtype and not (
+                are_indices and wanted.dtype is torch.int64
+            ):
+                raise SpecError(f"it gives {wanted.dtype}, but the net is {self.writer.dtype}")
+
+
+def _in_order(op: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> list[Any]:
+    rest = op._schema.arguments[len(arguments) :]
+    return [*arguments, *(keywords.get(formal.name, formal.default_value) for formal in rest)]

@@ -1,0 +1,1 @@
+"""Writing a spec for another framework's graph: what the ONNX and PyTorch frontends share."""

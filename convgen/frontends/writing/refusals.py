@@ -1,0 +1,20 @@
+"""One error for all that a graph holds and convgen does not take."""
+
+from collections.abc import Mapping, Sequence
+
+from convgen.errors import SpecError
+
+# What a converter raises when a node's sizes, axes or ranks contradict each other.
+MALFORMED = (ValueError, IndexError, TypeError, ArithmeticError)
+
+
+def refuse(refusals: Mapping[tuple[str, str], Sequence[str]]) -> None:
+    """`refusals` has the names of the nodes, for each op and reason."""
+    lines = [f"  {op!r:.80}: {reason} (at {_some(names)})" for (op, reason), names in refusals.items()]
+    if lines:
+        raise SpecError("\n".join(["convgen cannot take these nodes:", *lines]))
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(f"{name!r:.120}" for name in names[:8]) + more

@@ -1,0 +1,87 @@
+"""Each call of a graph that Dynamo captured: to PyTorch, or to a plan for the call's shapes."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from convgen.errors import SpecError
+from convgen.frontends.spec.build import located
+from convgen.frontends.spec.tables import parse
+from convgen.frontends.torch.trace import trace
+from convgen.torch_backend.partition import partition
+from convgen.torch_backend.placements import record
+from convgen.torch_backend.segment import Options
+
+Run = Callable[..., Any]
+WHOLE_GRAPH = ("the whole graph",)
+
+
+def backend(module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Run:
+    with located("torch.compile's options"):
+        return _Dispatcher(module, example_inputs, parse(Options, options or {}))
+
+
+class _Dispatcher:
+    def __init__(self, module: Any, example_inputs: Sequence[Any], options: Options) -> None:
+        self._module, self._options = module, options
+        # Dynamo passes parameters and buffers as arguments, and marks them.
+        self._is_weight = [
+            isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+            for value in example_inputs
+        ]
+        switches = (node.args for node in module.graph.nodes if node.target is torch._C._set_grad_enabled)
+        self._enables_grad = (True,) in switches
+        self._plans: dict[object, Run] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        reason = self._reason_to_stay(arguments)
+        key = reason or tuple(map(_signature, arguments))
+        with self._lock:
+            if key not in self._plans:
+                self._plans[key] = self._in_pytorch(reason) if reason else self._plan(arguments)
+        return self._plans[key](*arguments)
+
+    def _reason_to_stay(self, arguments: Sequence[Any]) -> str:
+        tracks = torch.is_grad_enabled() or self._enables_grad
+        if tracks and any(getattr(value, "requires_grad", False) for value in arguments):
+            return "the call needs gradients; for inference, call it under torch.no_grad()"
+        if torch._C._is_any_autocast_enabled():
+            return "autocast is on; convert the model with half() or bfloat16()"
+        return ""
+
+    def _in_pytorch(self, reason: str) -> Run:
+        record(WHOLE_GRAPH, reason)
+        forward: Run = self._module.forward
+        return forward
+
+    def _plan(self, arguments: Sequence[Any]) -> Run:
+        try:
+            traced = trace(self._module, arguments, {})
+        except SpecError as error:
+            return self._in_pytorch(str(error))
+        is_weight = [True] * len(traced.stored) + self._is_weight
+        if not all(is_weight[position] for position in traced.changed):
+            # Other arguments may share that memory, and the trace would not know.
+            return self._in_pytorch("it writes to one of its inputs")
+        weights = [node for node, marked in zip(traced.placeholders, is_weight, strict=True) if marked]
+        partition(traced.module, weights, self._options)
+
+        def run(*arguments: Any) -> Any:
+            everything = (*traced.stored.values(), *arguments)
+            results = traced.module.forward(*everything)
+            for position, value in zip(traced.changed, results, strict=False):
+                everything[position].detach().copy_(value)
+            return pytree.tree_unflatten(results[len(traced.changed) :], traced.structure)
+
+        return run
+
+
+def _signature(value: Any) -> object:
+    """All that a trace depends on."""
+    return (
+        (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, torch.Tensor) else value
+    )

@@ -1,0 +1,121 @@
+"""Putting a segment in the place of each run of ops that convgen takes."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from convgen.errors import SpecError
+from convgen.frontends.torch.walk import DTYPES, Walk, constant_nodes, is_static, op_name, results_of
+from convgen.frontends.writing.writer import Positions, SpecWriter
+from convgen.torch_backend.placements import record
+from convgen.torch_backend.segment import Options, Segment
+
+
+def partition(module: Any, weights: Sequence[Any], options: Options) -> None:
+    """Rewrites a traced module in place. `weights` are some of its placeholders."""
+    nodes = list(module.graph.nodes)
+    constants = constant_nodes(nodes, weights)
+    calls = [node for node in nodes if node.op == "call_function" and node not in constants]
+    reasons = {
+        node: _reason_to_stay(node, constants) for node in calls if node.target is not operator.getitem
+    }
+    staying = defaultdict(list)
+    for node, reason in reasons.items():
+        if reason and not _is_view(node):
+            staying[reason].append(op_name(node))
+    for reason, ops in staying.items():
+        record(ops, reason)
+
+    def storage(node: Any) -> object:
+        """Equal for ops that can share a net, and None for an op that stays."""
+        if reasons.get(_maker(node), True):
+            return None
+        example = _computed_inputs(_maker(node), constants)[0].meta["val"]
+        return example.dtype, example.device
+
+    runs = [list(run) for key, run in groupby(calls, storage) if key]
+    # From the last, so that the nodes that a run reads are still the ones that were traced.
+    for number, run in reversed(list(enumerate(runs))):
+        _replace(module, f"segment{number}", run, constants, options)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _reason_to_stay(node: Any, constants: set[Any]) -> str:
+    """Found by writing the op alone as a spec."""
+    inputs = [source.meta.get("val") for source in _computed_inputs(node, constants)]
+    outputs = [result for result in results_of(node) if torch.is_tensor(result) and result.numel()]
+    if not inputs or not all(is_static(value) for value in (*inputs, *outputs)):
+        return "this op is not supported"
+    if len({value.device for value in (*inputs, *outputs)}) > 1 or inputs[0].device.type not in (
+        "cpu",
+        "cuda",
+    ):
+        return "its tensors must all be on the CPU or on one CUDA device"
+    if len({value.dtype for value in inputs}) > 1 or inputs[0].dtype not in DTYPES:
+        return "its inputs must all be float32, all float16 or all bfloat16"
+    walk = Walk(SpecWriter(DTYPES[inputs[0].dtype], None))
+    try:
+        for source in node.all_input_nodes:
+            if is_static(value := source.meta.get("val")):
+                known = np.broadcast_to(np.float32(1), value.shape)
+                walk.values[source] = (
+                    known if source in constants else walk.writer.input(source.name, known.shape)
+                )
+        for part in (node, *(user for user in node.users if user.target is operator.getitem)):
+            walk.convert(part)
+            if isinstance(walk.values[part], Positions):
+                return "its indices are not supported"
+    except SpecError as error:
+        return str(error)
+    return ""
+
+
+def _replace(module: Any, name: str, run: list[Any], constants: set[Any], options: Options) -> None:
+    # A view that is read outside the run is made there, so it shares memory as PyTorch promises.
+    members, escaping = set(run), set()
+    for node in reversed(run):
+        if any(user not in members or (user in escaping and _is_view(user)) for user in node.users):
+            escaping.add(node)
+    outputs = [node for node in run if node in escaping and not _is_view(node)]
+    if not outputs:
+        return
+
+    needed = set(outputs)
+    inputs: list[Any] = []
+    for node in reversed(module.graph.nodes):
+        if node in needed and (node in members or (node in constants and node.op != "placeholder")):
+            needed.update(node.all_input_nodes)
+        elif node in needed:
+            inputs.insert(0, node)
+    graph = torch.fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in module.graph.nodes:
+        if node in needed and node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    is_weight = [node in constants for node in inputs]
+    module.add_module(name, Segment(torch.fx.GraphModule({}, graph), is_weight, options))
+
+    with module.graph.inserting_before(run[0]):
+        results = module.graph.call_module(name, tuple(inputs))
+        for position, node in enumerate(outputs):
+            node.replace_all_uses_with(module.graph.call_function(operator.getitem, (results, position)))
+
+
+def _computed_inputs(node: Any, constants: set[Any]) -> list[Any]:
+    return [source for source in node.all_input_nodes if source not in constants]
+
+
+def _maker(node: Any) -> Any:
+    """The op itself, for a node that picks one of its results."""
+    return _maker(node.args[0]) if node.target is operator.getitem else node
+
+
+def _is_view(node: Any) -> bool:
+    return getattr(_maker(node).target, "is_view", False)

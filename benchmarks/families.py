@@ -37,6 +37,7 @@ SAMPLES = [
     ),
     Sample("im2col", [2, 8, 9, 7], [conv("im2col", 24, 3, padding=1, activation="relu")]),
     Sample("gemm_float16", [2, 64, 12, 12], [conv("implicit_gemm", 64, 3, padding=1, activation="relu")]),
+    Sample("gemm_wide_tile", [3, 32, 48, 48], [conv("implicit_gemm", 256, 3, padding=1)]),
     Sample("gemm_bfloat16", [2, 40, 12, 12], [conv("implicit_gemm", 72, 3, stride=2)], "bfloat16"),
     Sample("gemm_tfloat32", [2, 32, 5, 6, 7], [conv("implicit_gemm", 32, 3, padding=1)], "tfloat32"),
     Sample("gemm_float32", [2, 32, 12, 12], [conv("implicit_gemm", 64, 3, padding=1)], "float32"),
@@ -78,5 +79,25 @@ SAMPLES = [
     ),
     Sample(
         "separable_unaligned", [2, 21, 9, 12], [conv("auto", 21, 3, stride=2, groups=21), conv("auto", 12, 1)]
+    ),
+    Sample("elementwise", [2, 16, 9, 7], [{"op": "batch_norm", "activation": "silu"}]),
+    Sample("elementwise_flat", [3, 5, 7, 7], [{"op": "batch_norm"}], layout="channels_first"),
+    Sample("pixel_shuffle", [2, 32, 5, 6], [{"op": "pixel_shuffle", "upscale_factor": 2}]),
+    Sample("transpose", [2, 72, 88], [{"op": "transpose", "dim0": 1, "dim1": 2}]),
+    Sample("max_pool", [2, 16, 9, 8], [{"op": "max_pool", "kernel_size": 3, "stride": 2, "padding": 1}]),
+    Sample("avg_pool", [2, 3, 9, 8], [{"op": "avg_pool", "kernel_size": 2, "ceil_mode": True}], "float32"),
+    Sample(
+        "unpool", [2, 8, 7, 9], [{"op": "max_pool", "kernel_size": 2}, {"op": "max_unpool", "indices": "0"}]
+    ),
+    Sample("upsample", [2, 8, 5, 6], [{"op": "upsample", "mode": "bilinear", "scale_factor": 1.5}]),
+    Sample("pad", [2, 3, 5, 6], [{"op": "pad", "padding": 1, "mode": "reflect"}], layout="channels_first"),
+    Sample("reduce_warp", [2, 96, 5, 5], [{"op": "layer_norm", "axis": 1}], "bfloat16"),
+    Sample("reduce_block", [2, 3000], [{"op": "softmax"}, {"op": "argmax"}], "float32"),
+    Sample("reduce_side_by_side", [2, 64, 7, 7], [{"op": "global_avg_pool"}]),
+    Sample("reduce_parts", [1, 64, 36, 36], [{"op": "group_norm", "num_groups": 8}]),
+    Sample(
+        "detection",
+        [2, 18, 7, 7],
+        [{"op": "yolo_decode", "boxes_per_cell": 3, "classes": 3}, {"op": "nms", "max_boxes": 12}],
     ),
 ]

@@ -17,7 +17,7 @@ from convgen.kernels.family import Family, Parameter, Plan, Schedule
 from convgen.kernels.task import Task
 from convgen.kernels.tensor import Scratch, Tensor
 from convgen.program import Count
-from convgen.shapes import ceil_div
+from convgen.shapes import ceil_div, round_up
 
 WARP = 32
 THREADS = 256
@@ -117,17 +117,20 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         summary, words = SUMMARIES[type(task.op)]
         teams = sets.teams_per_block(schedule.team)
         result = "apply" if _applies(task.op) else "collapse"
+        loads = ceil_div(sets.loads, schedule.team * schedule.parts)
+        burst = ceil_div(loads, ceil_div(loads, FEW_LOADS))
         values = {
             "sets": sets,
             "summary": summary,
             "team": schedule.team,
             "parts": schedule.parts,
-            "loads": ceil_div(sets.loads, schedule.team * schedule.parts),
+            "loads": round_up(loads, burst) if result == "apply" else loads,
+            "burst": burst,
         }
         cells: dict[str, Parameter] = {"input": task.input}
         output: dict[str, Parameter] = {"output": task.output}
         whole = Plan(
-            "reduce/sets",
+            "reduce/reduce",
             task,
             reads={**cells, **task.operands},
             writes=output,
@@ -155,7 +158,7 @@ def _merge(whole: Plan, sets: Count, partials: int) -> Plan:
     teams = THREADS // team if team <= WARP else 1
     values = {**whole.values, "team": team, "partials": partials}
     return replace(
-        whole, template="reduce/merge", grid=sets.tiles(teams), threads=teams * team, values=values
+        whole, template="reduce/merge_parts", grid=sets.tiles(teams), threads=teams * team, values=values
     )
 
 

@@ -1,0 +1,29 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def example(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_spec_guide(cli):
+    Path("block.toml").write_text(example("docs/specs.md", "toml"))
+    commands = example("docs/specs.md", "sh").splitlines()
+    assert [cli(*command.split()[1:]).status for command in commands] == [0, 0, 0]
+
+
+def test_the_python_guide():
+    names = {}
+    exec(example("docs/python.md", "python"), names)
+    assert names["y"].any()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

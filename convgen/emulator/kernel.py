@@ -72,7 +72,7 @@ def _segments(entry: Entry, names: Names) -> list[Segment]:
             last.next = segment
         segments.append(segment)
 
-    ending = Instruction("ret", (), None, entry.instructions[-1].ptx_line if entry.instructions else 0, 0)
+    ending = Instruction("ret", (), None, entry.instructions[-1].ptx_line if entry.instructions else 0, ())
     for index, instruction in enumerate([*entry.instructions, ending]):
         if index in labelled or segments[-1].targets is not None:
             begin(labelled.get(index) or Segment())

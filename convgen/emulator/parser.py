@@ -41,6 +41,7 @@ REGISTER = re.compile(rf"({NAME})(?:<(\d{{1,9}})>)?")
 OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}(?:\s*\|[^,]*)?|[^,\s][^,]*")
 DISPLACED = re.compile(rf"({NAME}(?:\.[xyz])?|{INTEGER})\s*(?:\+\s*(-?{INTEGER})|(-\s*{INTEGER}))?")
 TYPE = re.compile(r"(?:[bsuf]|bf)(8|16|32|64|128)(x2)?")
+MAX_INLINING = 32
 
 
 class Malformed(Exception):
@@ -90,10 +91,10 @@ def parse(ptx: str, kernel_name: str) -> Entry:
 def _read_body(entry: Entry, text: str, position: int) -> None:
     scope: Scope | None = Scope(None, "")
     line, counted = 1, 0
-    source_line = 0
-    callers: dict[tuple[str, ...], int] = {}
+    source_lines: tuple[int, ...] = ()
+    callers: dict[tuple[str, ...], tuple[int, ...]] = {}
     # Operands wait until the end, because a branch may name a label further down.
-    statements: list[tuple[re.Match[str], Scope, int, int]] = []
+    statements: list[tuple[re.Match[str], Scope, int, tuple[int, ...]]] = []
     tables: list[tuple[str, str, Scope]] = []
     label = ""
     try:
@@ -106,9 +107,9 @@ def _read_body(entry: Entry, text: str, position: int) -> None:
             position = statement.end()
             line, counted = line + text.count("\n", counted, position), position
             if statement["opcode"]:
-                statements.append((statement, scope, line, source_line))
+                statements.append((statement, scope, line, source_lines))
             elif statement["location"]:
-                source_line = _outermost_line(statement["location"], callers)
+                source_lines = _source_lines(statement["location"], callers)
             elif statement["brace"]:
                 scope = Scope(scope, f"@{position}") if statement["brace"] == "{" else scope.parent
             elif statement["label"]:
@@ -122,22 +123,23 @@ def _read_body(entry: Entry, text: str, position: int) -> None:
                     _declare(directive, entry, scope)
         for label, targets, owner in tables:
             entry.branch_tables[label] = [_label(target, owner) for target in targets.split(",")]
-        for statement, owner, line, source_line in statements:
+        for statement, owner, line, source_lines in statements:
             opcode = statement["opcode"]
             operands = () if opcode.startswith("call") else _operands(statement["operands"], owner)
             guard = _predicate(statement["guard"], owner) if statement["guard"] else None
-            entry.instructions.append(Instruction(opcode, operands, guard, line, source_line))
+            entry.instructions.append(Instruction(opcode, operands, guard, line, source_lines))
     except Malformed as error:
         raise KernelFault(f"kernel {entry.name}, PTX line {line}: {error}") from None
 
 
-def _outermost_line(directive: str, callers: dict[tuple[str, ...], int]) -> int:
-    """The line in the kernel itself, which says more than a line in a helper that it calls everywhere."""
+def _source_lines(directive: str, callers: dict[tuple[str, ...], tuple[int, ...]]) -> tuple[int, ...]:
+    """A location names only its own caller, whose location came earlier."""
     location = LOCATION.match(directive)
     if not location:
         raise Malformed(f"cannot read {directive!r}")
     here, caller = location.groups()[:3], location.groups()[3:]
-    callers[here] = callers.get(caller, int(caller[1])) if caller[1] else int(here[1])
+    outer = callers.get(caller, (int(caller[1]),)) if caller[1] else ()
+    callers[here] = (*outer[:MAX_INLINING], int(here[1]))
     return callers[here]
 
 

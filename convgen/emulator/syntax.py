@@ -42,7 +42,11 @@ class Instruction(NamedTuple):
     operands: tuple[Operand, ...]
     guard: Register | None
     ptx_line: int
-    source_line: int  # in the CUDA source, or 0 if it was compiled without line information
+    source_lines: tuple[int, ...]  # in the CUDA: in the kernel, and then in each function inlined there
+
+    @property
+    def source_line(self) -> int:
+        return self.source_lines[0] if self.source_lines else 0
 
     def __str__(self) -> str:
         source = f"source line {self.source_line}, " if self.source_line else ""

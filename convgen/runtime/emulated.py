@@ -75,5 +75,7 @@ class EmulatedDevice:
         chosen = self._sample(blocks) if self._sample else None
         geometry = (launch.kernel, blocks, launch.threads, parameters, launch.shared_bytes)
         self.counters.append(
-            self._machine.launch(module, *geometry, blocks=chosen, traffic=chosen is not None)
+            self._machine.launch(
+                module, *geometry, blocks=chosen, traffic=chosen is not None, overlaps=launch.overlaps
+            )
         )

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, str]
+SUITE = Path(__file__).with_name("layers.csv")
 
 
-def rows() -> list[Row]:
-    with Path(__file__).with_name("layers.csv").open(newline="") as file:
+def rows(path: Path = SUITE) -> list[Row]:
+    with path.open(newline="") as file:
         return list(csv.DictReader(file))
 
 

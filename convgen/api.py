@@ -1,10 +1,12 @@
 """`compile`, and `load` for a generated folder."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from convgen.checkpoint import WeightSource, load_checkpoint
+from convgen.checkpoint import Checkpoint, WeightSource, load_checkpoint
 from convgen.compiler import Translation, translate
 from convgen.export.folder import read_folder, read_packed_weights
 from convgen.export.manifest import read_manifest
@@ -12,9 +14,10 @@ from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.source import read_source, with_input
 from convgen.frontends.spec.build import build_spec
 from convgen.net import Net
-from convgen.runtime.selection import default_target, resolve_device
+from convgen.runtime.selection import EMULATOR, default_target, gpu_named, resolve_device
 from convgen.shapes import Shape
-from convgen.target import target_named
+from convgen.target import Target, target_named
+from convgen.trials.vetting import vetted
 
 
 def compile(
@@ -34,12 +37,19 @@ def compile(
     model = read_model(source, input, weights)
     device = resolve_device(str(device))
     target = default_target(device) if arch is None else target_named(arch)
-    translation = translate(model, dtype_name(dtype), target)
-    graph = translation.spec.graph
-    checkpoint = None if model.weights is None else load_checkpoint(model.weights, graph.stored_weights)
+    translator = partial(translate, model, dtype_name(dtype), target)
+    translation, distrusted = (
+        (translator(), ()) if device == EMULATOR else vetted(translator, gpu_named(device))
+    )
+    checkpoint = _checkpoint(model, translation)
     # An imported model's shapes are folded into its tables, so only its own source can be resized.
-    again = (source, weights) if model.imported else (translation.spec.tables, checkpoint)
-    return Net(translation, device, checkpoint, specialiser=_Again(*again, graph.dtype, target.name, device))
+    again = (source, model.source_weights) if model.imported else (translation.spec.tables, checkpoint)
+    return Net(
+        translation,
+        device,
+        checkpoint,
+        specialiser=_Again(*again, translation.spec.graph.dtype, target, device, distrusted),
+    )
 
 
 def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *, device: str = "auto") -> Net:
@@ -66,6 +76,11 @@ def dtype_name(dtype: object) -> str | None:
     return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
+def _checkpoint(model: Model, translation: Translation) -> Checkpoint | None:
+    wanted = translation.spec.graph.stored_weights
+    return None if model.weights is None else load_checkpoint(model.weights, wanted)
+
+
 @dataclass(frozen=True)
 class _Again:
     """A class, not a closure, so that a net pickles."""
@@ -73,10 +88,12 @@ class _Again:
     source: object
     weights: WeightSource | None
     dtype: str
-    arch: str
+    target: Target
     device: str
+    distrusted: Collection[str]
 
     def __call__(self, shapes: dict[str, Shape]) -> Net:
-        return compile(
-            self.source, self.weights, input=shapes, dtype=self.dtype, arch=self.arch, device=self.device
-        )
+        """This happens inside a call, where no kernel is tried on the GPU, so earlier verdicts stand."""
+        model = read_model(self.source, shapes, self.weights)
+        translation = translate(model, dtype_name(self.dtype), self.target, self.distrusted)
+        return Net(translation, self.device, _checkpoint(model, translation))

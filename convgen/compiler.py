@@ -1,14 +1,16 @@
 """A model to its program and its CUDA text. Nothing here needs NVRTC, weights or a device."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from convgen.export.text import cuda_text
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec, build_spec, located
-from convgen.lowering.choice import Chooser, choose
 from convgen.lowering.lower import Lowered, lower
 from convgen.program import Program
 from convgen.target import Target
+from convgen.tuning import read_tuning
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,17 @@ def spec_of(model: Model, dtype: str | None = None) -> Spec:
 
 
 def lower_model(
-    model: Model, dtype: str | None, target: Target, chooser: Chooser = choose
+    model: Model, dtype: str | None, target: Target, distrusted: Collection[str] = ()
 ) -> tuple[Spec, Lowered]:
+    """With the schedules of the model's tuning file, and without the families in `distrusted`."""
     spec = spec_of(model, dtype)
+    chooser = partial(read_tuning(model.folder, spec.graph.name).choose, distrusted=distrusted)
     with located(model.origin):
         return spec, lower(spec.graph, target, chooser)
 
 
-def translate(model: Model, dtype: str | None, target: Target, chooser: Chooser = choose) -> Translation:
-    spec, lowered = lower_model(model, dtype, target, chooser)
+def translate(
+    model: Model, dtype: str | None, target: Target, distrusted: Collection[str] = ()
+) -> Translation:
+    spec, lowered = lower_model(model, dtype, target, distrusted)
     return Translation(spec, lowered.program, cuda_text(lowered.program, lowered.device_code))

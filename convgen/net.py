@@ -191,10 +191,10 @@ class Net:
         return executor
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-        names = list(self.program.inputs)
-        if len(arrays) > len(names) or any(name in named for name in names[: len(arrays)]):
-            raise SpecError(f"{self.name} takes the inputs {names}, each once")
-        return dict(zip(names, arrays, strict=False)) | named
+        bound = dict(zip(self.program.inputs, arrays), **named)  # noqa: B905 (the keyword slows every call)
+        if len(bound) != len(arrays) + len(named):
+            raise SpecError(f"{self.name} takes the inputs {list(self.program.inputs)}, each once")
+        return bound
 
     def _check_names(self, inputs: Mapping[str, object]) -> None:
         if inputs.keys() != self.program.inputs.keys():
@@ -242,9 +242,9 @@ class Net:
         return region.shape if self.program.fixed_batch else (batch, *region.shape[1:]), region.dtype.numpy
 
     def _outs(self, out: Any) -> dict[str, Any]:
-        names = list(self.program.outputs)
         if out is None:
             return {}
+        names = list(self.program.outputs)
         if isinstance(out, Mapping) and out.keys() <= set(names):
             return dict(out)
         if isinstance(out, Mapping) or len(names) > 1:

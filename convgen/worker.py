@@ -23,7 +23,7 @@ _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from convgen.worker import serv
 
 
 class Worker:
-    """Starts when it is first called, and again after a call that hung, faulted or killed it."""
+    """Starts when it is first called, and again after any call that failed, since a fault may lie behind it."""
 
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         self._variables = variables or {}
@@ -49,9 +49,8 @@ class Worker:
             except BaseException:
                 self.stop()
                 raise
-        if isinstance(error, KernelFault):
-            self.stop()
         if error:
+            self.stop()
             raise error
         return result  # type: ignore[no-any-return]
 

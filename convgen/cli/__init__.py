@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from convgen.cli import build, check, explain, run
+from convgen.cli import bench, build, check, doctor, explain, import_, run, tune
 from convgen.errors import Error, SpecError
 
 app = typer.Typer(
@@ -17,6 +17,10 @@ app.command("build")(build.command)
 app.command("check")(check.command)
 app.command("run")(run.command)
 app.command("explain")(explain.command)
+app.command("import")(import_.command)
+app.command("bench")(bench.command)
+app.command("tune")(tune.command)
+app.command("doctor")(doctor.command)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The buffers that a program's launches point into."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from convgen import limits
@@ -33,12 +34,13 @@ class _Entry:
 class Buffers:
     """Names memory as launches ask for it, and lays it out at the end."""
 
-    def __init__(self, graph: Graph, tensors: dict[str, Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, tensors: dict[str, Tensor], inputs: Iterable[str], outputs: Iterable[str]
+    ) -> None:
         self._graph, self._tensors = graph, tensors
         self._entries: dict[object, _Entry] = {}
         self.group = 0  # the one that is being lowered
-        edges = ((Role.INPUT, [node.name for node in graph.inputs]), (Role.OUTPUT, graph.outputs.values()))
-        for role, names in edges:
+        for role, names in ((Role.INPUT, inputs), (Role.OUTPUT, outputs)):
             for name in names:
                 self._touch(name, role, tensors[name].dtype, self._elements_of(name))
 

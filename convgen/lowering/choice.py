@@ -1,7 +1,7 @@
 """Which family, and which of its schedules, a task gets."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from convgen.errors import SpecError
@@ -20,11 +20,13 @@ class Choice:
 Chooser = Callable[[Task[Any]], Choice]
 
 
-def choose(task: Task[Any]) -> Choice:
+def choose(task: Task[Any], distrusted: Collection[str] = ()) -> Choice:
     """The first family that wants the task, with the schedule that its cost model likes best."""
+    if _algorithm(task) in distrusted:
+        task = for_any_family(task)
     passed_over: list[str] = []
     for family in _eligible(task):
-        objection = family.declines(task)
+        objection = "it failed on this GPU" if family.name in distrusted else family.declines(task)
         if _algorithm(task) != "auto":
             if objection:
                 raise SpecError(
@@ -43,6 +45,18 @@ def candidates(task: Task[Any]) -> Iterator[Choice]:
     for family in _eligible(task):
         if not family.declines(task):
             yield from (Choice(family, schedule, family.purpose) for schedule in family.schedules(task))
+
+
+def offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -> Choice | None:
+    """The candidate that a family's name and a schedule's fields stand for, if there is one."""
+    return next(
+        (c for c in candidates(task) if (c.family.name, asdict(c.schedule)) == (family, schedule)), None
+    )
+
+
+def for_any_family(task: Task[Any]) -> Task[Any]:
+    """A convolution's task, whatever algorithm its spec asks for."""
+    return replace(task, op=replace(task.op, algorithm="auto"))
 
 
 def _eligible(task: Task[Any]) -> list[Family[Any, Any]]:

@@ -1,5 +1,6 @@
 """The walk over a graph that gives its program and its device code."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from convgen.ir.views import Concat, View
 from convgen.kernels.family import Parameter, Plan
 from convgen.kernels.task import Task
 from convgen.lowering.buffers import Buffers
-from convgen.lowering.choice import Chooser, choose
+from convgen.lowering.choice import Choice, Chooser, choose
 from convgen.lowering.placement import place
 from convgen.lowering.source import Kernels
 from convgen.lowering.tasks import task_of
@@ -27,24 +28,57 @@ class Lowered:
     kernel_texts: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Piece:
+    """One group of a net, which can be lowered alone, so that schedules can be tried on it."""
+
+    graph: Graph  # after the passes
+    name: str
+    task: Task[Any]
+
+
 def lower(
     graph: Graph, target: Target, chooser: Chooser = choose, passes: tuple[Pass, ...] | None = None
 ) -> Lowered:
     rewritten = run_passes(graph, all_passes(target) if passes is None else passes)
-    return _Lowering(rewritten, target, chooser).result()
+    inputs = [node.name for node in rewritten.inputs]
+    return _Lowering(rewritten, target, chooser, inputs, rewritten.outputs).result(_computed(rewritten))
+
+
+def pieces_of(graph: Graph, target: Target) -> list[Piece]:
+    rewritten = run_passes(graph, all_passes(target))
+    tensors = place(rewritten)
+    return [Piece(rewritten, n.name, task_of(rewritten, n, tensors, target)) for n in _computed(rewritten)]
+
+
+def lower_piece(piece: Piece, choice: Choice) -> Lowered:
+    """A program of one group. Its inputs and its output are the whole buffers that the group touches."""
+    task = piece.task
+    read = [tensor.storage for tensor in (*task.inputs, *task.operands.values())]
+    inputs = [storage for storage in read if isinstance(storage, str)]
+    outputs = {piece.name: str(task.output.storage)}
+    return _Lowering(piece.graph, task.target, lambda _: choice, inputs, outputs).result(
+        [piece.graph[piece.name]]
+    )
+
+
+def _computed(graph: Graph) -> list[Node]:
+    return [node for node in graph if not isinstance(node.op, Input | Constant | View | Concat)]
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, target: Target, chooser: Chooser) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, chooser: Chooser, inputs: list[str], outputs: Mapping[str, str]
+    ) -> None:
         self.graph, self.target, self.chooser = graph, target, chooser
+        self.inputs, self.outputs = inputs, outputs
         self.tensors = place(graph)
-        self.buffers = Buffers(graph, self.tensors)
+        self.buffers = Buffers(graph, self.tensors, inputs, outputs.values())
         self.kernels = Kernels(graph.name)
         self.launch_count = 0
 
-    def result(self) -> Lowered:
+    def result(self, computed: list[Node]) -> Lowered:
         graph = self.graph
-        computed = [node for node in graph if not isinstance(node.op, Input | Constant | View | Concat)]
         tasks = tuple(task_of(graph, node, self.tensors, self.target) for node in computed)
         groups = tuple(map(self._group, range(len(tasks)), computed, tasks))
         program = Program(
@@ -54,8 +88,8 @@ class _Lowering:
             batch=graph.batch,
             fixed_batch=graph.fixed_batch,
             max_batch=self.buffers.max_batch(),
-            inputs={node.name: self._region(node.name) for node in graph.inputs},
-            outputs={name: self._region(node) for name, node in graph.outputs.items()},
+            inputs={name: self._region(name) for name in self.inputs},
+            outputs={name: self._region(node) for name, node in self.outputs.items()},
             buffers=self.buffers.lay_out(),
             weights=self.buffers.weights(),
             groups=groups,

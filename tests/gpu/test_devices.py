@@ -41,7 +41,7 @@ def test_importing_convgen_loads_no_array_library():
 @standin(capabilities=())
 def test_with_no_gpu_auto_is_the_emulator_and_cuda_is_an_error():
     assert net_of(ONE).device == "emulator"
-    with pytest.raises(convgen.DeviceError, match="sees no GPU.*emulator"):
+    with pytest.raises(convgen.DeviceError, match=r"sees no GPU.*emulator"):
         net_of(ONE, device="cuda")
 
 
@@ -112,7 +112,7 @@ def test_a_minor_version_gap_matters_only_for_ptx():
         patch.setattr(nvrtc, "version", lambda: (13, 9))
         assert net_of(ONE).check()
         with pytest.raises(
-            convgen.DeviceError, match="does not know this GPU; install a driver for CUDA 13.9"
+            convgen.DeviceError, match=r"does not know this GPU; install a driver for CUDA 13.9"
         ):
             net_of(ONE, device="cuda:1")
 
@@ -132,7 +132,7 @@ def test_a_folder_is_compiled_again_for_another_gpu_or_the_error_says_how(tmp_pa
     net = api.load(folder("sm_80"), weights_of(THREE))
     assert (net.program.arch, net.binary.arch) == ("sm_80", "sm_90")
     assert_right(net, values(), net(values()))
-    with pytest.raises(convgen.DeviceError, match="instructions.*`convgen build SOURCE --arch sm_80`"):
+    with pytest.raises(convgen.DeviceError, match=r"instructions.*`convgen build SOURCE --arch sm_80`"):
         api.load(folder("sm_90"), device="cuda:1")
 
 
@@ -141,7 +141,7 @@ def test_plans_that_need_more_shared_memory_are_refused():
     made = translate(api.read_model(ONE), None, target_named("sm_80"))
     (group,) = made.program.groups
     greedy = replace(group, launches=(replace(group.launches[0], shared_bytes=96 * 1024),))
-    with pytest.raises(convgen.DeviceError, match="98,304 bytes of shared memory.*--arch sm_75"):
+    with pytest.raises(convgen.DeviceError, match=r"98,304 bytes of shared memory.*--arch sm_75"):
         convgen.Net(replace(made, program=replace(made.program, groups=(greedy,))), "cuda:0", None)
 
 

@@ -1,4 +1,4 @@
-"""Streams, threads, graphs and captures. The stand-in runs work as late as it may, so a missing wait shows."""
+"""Streams, threads, graphs and captures. The stand-in runs work late, so a missing wait shows."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace

@@ -56,7 +56,7 @@ class Calls:
         if call is None:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
-            call = self._known[key] = _Call(list(inputs), list(outs), forms, find)
+            call = self._known[key] = _Call(list(inputs), list(outs), [Form(*form) for form in forms], find)
 
         executor = call.executor
         current = library.current_stream(executor.gpu.ordinal)

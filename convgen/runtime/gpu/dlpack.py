@@ -38,13 +38,16 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def read(capsule: object) -> tuple[int, Form]:
-    """An array's address and form. The capsule stays unconsumed, so its own destructor releases the array."""
+def read(capsule: object) -> tuple[int, tuple[int, int, Shape, Shape]]:
+    """An array's address, and the fields of its form: every call comes here, and a plain tuple is quicker.
+
+    The capsule stays unconsumed, so its own destructor releases the array.
+    """
     tensor = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
     rank, steps = tensor.ndim, tensor.strides
     shape = tuple(tensor.shape[:rank])
     strides = tuple(steps[:rank]) if steps else strides_of(shape, tuple(range(rank)))
-    return tensor.data + tensor.byte_offset, Form(tensor.device_id, tensor.dtype, shape, strides)
+    return tensor.data + tensor.byte_offset, (tensor.device_id, tensor.dtype, shape, strides)
 
 
 def type_name(dtype: int) -> str:

@@ -23,9 +23,7 @@ class GpuExecutor(Executor):
         self.gpu, self.keeper = gpu, Keeper(gpu)
         self._lock = threading.Lock()
         self._lanes = Lanes(gpu)
-        self._edges = [
-            region.start.buffer for region in (*program.inputs.values(), *program.outputs.values())
-        ]
+        self.edges = [region.start.buffer for region in (*program.inputs.values(), *program.outputs.values())]
         self._owned.callback(self._lanes.close)
         self._owned.callback(self.keeper.close)
         for launch in program.launches:
@@ -59,10 +57,13 @@ class GpuExecutor(Executor):
         finally:
             cuda.cuCtxPopCurrent()
 
-    def script(self, batch: int, edges: Sequence[int], workspace: int) -> Script:
+    def script(
+        self, batch: int, edges: Sequence[int], workspace: int, weights: Mapping[str, int] | None = None
+    ) -> Script:
+        """The context must be current. `weights` gives the addresses of another copy of them."""
         program, script = self.program, Script(edges)
-        inside = workspace_addresses(program, batch, workspace)
-        for chunk in self.chunks(dict(zip(self._edges, edges, strict=True)), inside, batch):
+        inside = {**workspace_addresses(program, batch, workspace), **(weights or {})}
+        for chunk in self.chunks(dict(zip(self.edges, edges, strict=True)), inside, batch):
             if zeroed := program.zeroed_bytes(batch):
                 script.steps.append(ClearStep(workspace, zeroed))
             for launch in program.launches:
@@ -78,7 +79,7 @@ class GpuExecutor(Executor):
             for region in self.program.outputs.values():
                 buffer = self.program.buffers[region.start.buffer]
                 self.gpu.retire(edges[buffer.name], buffer.size(batch, 0))
-        self.launch(self.gpu.stream, batch, [edges[name] for name in self._edges])
+        self.launch(self.gpu.stream, batch, [edges[name] for name in self.edges])
         self.gpu.wait()
 
     def _prepare(self, stream_id: int, batch: int, edges: Sequence[int]) -> Lane:
@@ -108,7 +109,7 @@ class GpuExecutor(Executor):
             if isinstance(argument, Count):
                 continue
             pointer = argument if isinstance(argument, Pointer) else argument.base
-            if pointer.buffer not in self._edges:
+            if pointer.buffer not in self.edges:
                 continue
             if isinstance(argument, Pointer):
                 setter = step.pointer_setter(index)
@@ -116,6 +117,6 @@ class GpuExecutor(Executor):
                 setter = step.map_setter(
                     index, argument, [n(chunk.batch, gpu.sm_count) for n in argument.sizes]
                 )
-            edge = self._edges.index(pointer.buffer)
+            edge = self.edges.index(pointer.buffer)
             offset = chunk.addresses[pointer.buffer] - script.edges[edge] + pointer.offset
             script.uses.setdefault(step, []).append(EdgeUse(edge, offset, setter))

@@ -76,7 +76,7 @@ class Torch(Library):
 
     def empty(self, like: Any, shape: Shape, strides: Shape, dtype: DType) -> tuple[Any, int]:
         try:
-            array = like.new_empty_strided(shape, strides, dtype=self._dtypes[dtype])
+            array = self._torch.empty_strided(shape, strides, dtype=self._dtypes[dtype], device=like.device)
         except self._torch.OutOfMemoryError as error:
             raise DeviceError(f"the GPU is out of memory: {error}") from None
         return array, array.data_ptr()

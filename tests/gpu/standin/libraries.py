@@ -218,12 +218,16 @@ def torch():
         def copy_(self, source):
             library.copy(self, source)
 
-        def new_empty_strided(self, shape, strides, dtype):
-            try:
-                memory = library.allocate(prod(shape) * np.dtype(dtype).itemsize, self.memory.ordinal)
-            except Refusal:
-                raise OutOfMemoryError("CUDA out of memory") from None
-            return Tensor(library, memory, shape, strides, dtype)
+        @property
+        def device(self):
+            return self.memory.ordinal
+
+    def empty_strided(shape, strides, *, dtype, device):
+        try:
+            memory = library.allocate(prod(shape) * np.dtype(dtype).itemsize, device)
+        except Refusal:
+            raise OutOfMemoryError("CUDA out of memory") from None
+        return Tensor(library, memory, shape, strides, dtype)
 
     def external_stream(handle, ordinal):
         assert handle > 1, "for a handle of 0, PyTorch makes a new stream"
@@ -239,6 +243,7 @@ def torch():
     return library, SimpleNamespace(
         **{"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32, "int32": np.int32},
         Tensor=Tensor,
+        empty_strided=empty_strided,
         OutOfMemoryError=OutOfMemoryError,
         cuda=cuda,
         utils=SimpleNamespace(dlpack=SimpleNamespace(to_dlpack=Array.capsule)),

@@ -1,0 +1,137 @@
+"""What is tried first on a GPU, from small to large. Each function raises if it finds something wrong.
+
+`python -m benchmarks.first_contact NAME...` runs those samples in one process, for compute-sanitizer.
+"""
+
+import sys
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+import convgen
+from benchmarks.families import SAMPLES, Sample, conv
+from benchmarks.layers import Row, spec_of
+from convgen.api import read_model
+from convgen.bench import WrongResult
+from convgen.checkpoint import seeded_checkpoint
+from convgen.compiler import Translation, translate
+from convgen.net import Net
+from convgen.runtime.selection import default_target
+
+DEVICE = "cuda:0"
+# One tile each. In the first, no two axes or sides are alike, so that a swap in a tensor map shows.
+TILES = [
+    Sample("im2col_tile", [1, 64, 7, 9], [conv("wgmma", 64, [2, 3], padding=[[0, 1], [2, 0]])], arch="sm_90"),
+    Sample("wgmma_tile", [1, 64, 8, 8], [conv("wgmma", 64, 1)], arch="sm_90"),
+    Sample("mma_tile", [1, 64, 8, 8], [conv("implicit_gemm", 64, 1)]),
+]
+CHAIN = Sample("chain", [2, 64, 12, 12], [conv("auto", 64, 3, padding=1, activation="relu")] * 3)
+
+
+def unvetted(spec: object, distrusted: Collection[str] = ()) -> Net:
+    """As `compile` gives, but a kernel that is wrong on this GPU stays in, to be found and reported."""
+    return Net(translate(read_model(spec), None, default_target(DEVICE), distrusted), DEVICE, None)
+
+
+def on_integers(net: Net) -> None:
+    """Small integers sum exactly in any order, so the GPU, the emulator and the oracle must be equal."""
+    random, graph = np.random.default_rng(0), net.spec.graph
+    weights = {key: random.integers(-2, 3, weight.shape) for key, weight in graph.stored_weights.items()}
+    x = random.integers(-2, 3, graph.inputs[0].shape)
+    emulated = convgen.compile(net.spec.tables, weights, arch=net.program.arch, device="emulator")
+    on_gpu = Net(Translation(net.spec, net.program, net.source), DEVICE, weights)(x)
+    for witness, expected in (("the emulator", emulated(x)), ("the oracle", emulated.reference(x))):
+        if wrong := np.argwhere(on_gpu != expected).tolist():
+            found = f"{on_gpu[tuple(wrong[0])]} for {expected[tuple(wrong[0])]}"
+            raise WrongResult(f"{len(wrong)} elements differ from {witness}'s, first {found} at {wrong[0]}")
+
+
+def against_the_oracle(net: Net) -> None:
+    if not (report := net.check()):
+        raise WrongResult(report.verdict)
+
+
+def shrunk(row: Row, dtype: str) -> dict[str, Any]:
+    """A row's geometry on `direct`, small enough for the oracle."""
+    spec = spec_of(row, dtype, "direct")
+    (layer,), (_, channels, *sizes) = spec["layers"], spec["input"]
+    groups = min(layer["groups"], 3)
+    inputs, outputs = (
+        groups * min(total // layer["groups"], 5) for total in (channels, layer["out_channels"])
+    )
+    axes = zip(sizes, layer["kernel_size"], layer["dilation"], layer["stride"], strict=True)
+    small = [min(size, (kernel - 1) * dilation + 2 * stride + 1) for size, kernel, dilation, stride in axes]
+    return {
+        **spec,
+        "input": [2, inputs, *small],
+        "layers": [{**layer, "out_channels": outputs, "groups": groups}],
+    }
+
+
+def with_pytorch() -> None:
+    """Real tensors, streams, threads and captures, against the same net called with NumPy arrays."""
+    import torch
+
+    net, x, expected = _chain()
+    first, second = (torch.from_numpy(each).cuda() for each in x)
+    aligned = first.contiguous(memory_format=torch.channels_last)
+    results = {
+        "in place": net(aligned),
+        "converted": net(first),
+        "out": net(aligned, out=torch.empty_like(first)),
+    }
+    with ThreadPoolExecutor(1) as pool:
+        results["another thread"] = pool.submit(net, aligned).result()
+    torch.cuda._sleep(10**8)  # the copy below is late, and the call has to wait for it
+    results["a chosen stream"] = net(aligned.clone(), stream=torch.cuda.Stream())
+
+    graph, static = torch.cuda.CUDAGraph(), second.clone()
+    with torch.cuda.graph(graph):
+        results["a capture"] = net(static)
+    static.copy_(first)
+    graph.replay()
+    torch.cuda.synchronize()
+    _require_equal({way: y.cpu().numpy() for way, y in results.items()}, expected)
+
+
+def with_cupy() -> None:
+    import cupy
+
+    net, x, expected = _chain()
+    aligned = cupy.asarray(np.ascontiguousarray(x[0].transpose(0, 2, 3, 1))).transpose(0, 3, 1, 2)
+    backwards = cupy.asarray(np.ascontiguousarray(x[0][::-1]))[::-1]
+    results = {"in place": net(aligned), "negative strides": net(backwards)}
+    side = cupy.cuda.Stream(non_blocking=True)
+    results["a chosen stream"] = net(aligned.copy(), stream=side)
+
+    static, results["a capture"] = cupy.zeros_like(aligned), cupy.zeros_like(aligned)
+    with side:
+        side.begin_capture()
+        net(static, out=results["a capture"])
+        graph = side.end_capture()
+    static[...] = aligned
+    graph.launch()
+    cupy.cuda.runtime.deviceSynchronize()
+    _require_equal({way: y.get() for way, y in results.items()}, expected)
+
+
+def _chain() -> tuple[Net, Any, Any]:
+    graph = unvetted(CHAIN.spec).spec.graph
+    net = convgen.compile(CHAIN.spec, seeded_checkpoint(graph.stored_weights, graph.dtype), device=DEVICE)
+    x = np.random.default_rng(0).standard_normal((2, *CHAIN.input)).astype(np.float16)
+    against_the_oracle(net)
+    return net, x, net(x[0])
+
+
+def _require_equal(results: dict[str, Any], expected: Any) -> None:
+    if wrong := [way for way, result in results.items() if not np.array_equal(result, expected)]:
+        raise WrongResult(f"wrong with: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    for sample in SAMPLES:
+        if sample.name in sys.argv[1:]:
+            print(sample.name, flush=True)
+            against_the_oracle(unvetted(sample.spec))

@@ -1,0 +1,81 @@
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from convgen import bench
+from convgen.cli import options
+from convgen.cli.nets import open_net
+from convgen.cli.printing import print_json, print_table, printable, progress_bar
+from convgen.errors import Error
+from convgen.runtime.selection import require_gpu
+from convgen.worker import Worker
+
+SECONDS = 600  # for one source
+
+
+def command(
+    sources: Annotated[list[str], typer.Argument(help="Specs, .onnx models or generated folders.")],
+    arch: options.Arch = None,
+    dtype: options.DType = None,
+    input_shape: options.InputShape = None,
+    device: options.Device = "auto",
+    cudnn: Annotated[bool, typer.Option(help="Time PyTorch too, where it is installed for CUDA.")] = True,
+    compiled: Annotated[bool, typer.Option("--torch-compile", help="Time torch.compile too.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Check, then time on a GPU with seeded weights, beside cuDNN where PyTorch is installed."""
+    gpu = require_gpu(device, "timing")
+    rows = []
+    with Worker() as worker, progress_bar("timing", len(sources)) as advance:
+        entrants = [
+            bench.enter(open_net(source, None, gpu.name, arch, dtype, input_shape)) for source in sources
+        ]
+        pytorch = cudnn and worker.call(SECONDS, bench.has_pytorch)
+        ceilings = worker.call(SECONDS, bench.measure_ceilings, gpu.ordinal, pytorch)
+        for entrant in entrants:
+            try:
+                rows.append(worker.call(SECONDS, bench.measure, entrant, ceilings, pytorch, compiled))
+            except Error as error:
+                rows.append(bench.Measurement(entrant.net.name, error=str(error)))
+            advance(entrant)
+    if json:
+        print_json({"card": gpu.card, "ceilings": asdict(ceilings), "layers": [asdict(row) for row in rows]})
+    else:
+        print(
+            f"timed on {gpu.card}, in microseconds"
+            + "; PyTorch for CUDA is not installed" * (cudnn != pytorch)
+        )
+        print_measurements(rows)
+    if any(row.error for row in rows):
+        raise typer.Exit(1)
+
+
+def print_measurements(rows: Sequence[bench.Measurement]) -> None:
+    columns = {
+        "convgen": "convgen_us",
+        "cuDNN": "cudnn_us",
+        "speedup": "speedup",
+        "bare": "bare_us",
+        "torch.compile": "compiled_us",
+        "direct": "direct_us",
+        "floor": "floor_us",
+        "TFLOP/s": "tflops",
+    }
+    shown = {heading: key for heading, key in columns.items() if any(getattr(row, key) for row in rows)}
+
+    def cells(row: bench.Measurement) -> list[str]:
+        figures = {key: getattr(row, key) for key in shown.values()}
+        texts = [
+            "-" if x is None else f"{x:.2f}x" if key == "speedup" else f"{x:.1f}"
+            for key, x in figures.items()
+        ]
+        return [row.name, *texts, "FAILED" if row.error else ", ".join(row.families)]
+
+    print_table(["", *shown, "kernels"], map(cells, rows), right=list(shown))
+    for row in rows:
+        if row.pytorch_refused and row.cudnn_us is None:
+            print(f"{row.name} has no cuDNN time: {printable(next(iter(row.pytorch_refused.values())))}")
+    for line in bench.summary(rows):
+        print(printable(line))

@@ -1,0 +1,68 @@
+import os
+from typing import Annotated
+
+import typer
+
+from convgen.api import read_model
+from convgen.cli import options
+from convgen.cli.printing import print_json, print_table, printable, progress_bar
+from convgen.compiler import lower_model
+from convgen.errors import SpecError
+from convgen.runtime.gpu.fitting import target_for
+from convgen.runtime.selection import require_gpu
+from convgen.target import target_named
+from convgen.trials.trial import convolutions
+from convgen.tune import Outcome, tune
+from convgen.tuning import read_tuning, tuning_path, write_tuning
+from convgen.worker import Worker
+
+
+def command(
+    source: Annotated[str, typer.Argument(help="A .toml spec or an .onnx model.")],
+    seconds: Annotated[float, typer.Option(min=0, help="The time budget for the whole net.")] = 120,
+    arch: options.Arch = None,
+    dtype: options.DType = None,
+    input_shape: options.InputShape = None,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Time each convolution's schedules on a GPU, and save the best beside the spec as NAME.tuning.json."""
+    model = read_model(source, options.input_shapes(input_shape))
+    if model.folder is None or os.path.isdir(source):
+        raise SpecError(
+            f"{source} has its schedules built in; tune the spec that it came from, and build again"
+        )
+    gpu = require_gpu(device, "tuning")
+    target = target_named(arch) if arch else target_for(gpu)
+    graph = lower_model(model, dtype, target)[0].graph
+    path, tuning = tuning_path(model.folder, graph.name), read_tuning(model.folder, graph.name)
+    pieces, outcomes = convolutions(graph, target), []
+    with Worker() as worker, progress_bar("tuning", len(pieces)) as advance:
+        for outcome in tune(pieces, gpu, seconds, worker):
+            outcomes.append(outcome)
+            if outcome.entry:
+                tuning.entries[outcome.entry.key] = outcome.entry
+                write_tuning(path, tuning)  # each time, so that an interrupted run keeps what it found
+            advance(outcome)
+
+    saved = any(outcome.entry for outcome in outcomes)
+    if json:
+        layers = [{**vars(o), "entry": o.entry and o.entry.model_dump()} for o in outcomes]
+        print_json({"card": gpu.card, "file": str(path) if saved else None, "layers": layers})
+    else:
+        headings = ("layer", "timed", "untuned us", "best us", "kernel")
+        print_table(headings, map(_cells, outcomes), right=headings[1:4])
+        for outcome in outcomes:
+            for rejection in outcome.rejected:
+                print(printable(f"rejected for {outcome.layer!r}: {rejection}"))
+        print(f"timed on {gpu.card}; " + (f"wrote {path} for {target.name}" if saved else "nothing to save"))
+    if not all(outcome.entry for outcome in outcomes):
+        raise typer.Exit(1)
+
+
+def _cells(outcome: Outcome) -> tuple[object, ...]:
+    counts, entry = f"{outcome.timed} of {outcome.offered}", outcome.entry
+    if entry is None:
+        return outcome.layer, counts, "-", "-", "FAILED"
+    schedule = ", ".join(f"{name} {value}" for name, value in entry.schedule.items())
+    return outcome.layer, counts, entry.untuned_us or "-", entry.us, f"{entry.family} {schedule}"

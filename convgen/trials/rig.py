@@ -1,0 +1,95 @@
+"""A trial on the GPU, with its buffers."""
+
+import functools
+import zlib
+from contextlib import ExitStack
+
+import numpy as np
+
+from convgen.dtypes import Array, DType
+from convgen.program import Role
+from convgen.runtime.executor import Chunk
+from convgen.runtime.gpu.device import Gpu
+from convgen.runtime.gpu.executor import GpuExecutor
+from convgen.runtime.gpu.replay import Replay, Script
+from convgen.runtime.gpu.timing import Contender
+from convgen.shapes import ceil_div
+from convgen.trials.trial import Trial
+
+PERIOD = 1_000_003  # of the random values; a prime, so that no stride lands on the same value again
+MOST_COPIES = 256
+
+
+class Rig(ExitStack):
+    """Holds its memory until its `with` block ends."""
+
+    def __init__(self, gpu: Gpu, trial: Trial, batch: int | None = None) -> None:
+        super().__init__()
+        self._gpu, self._trial, self._batch = gpu, trial, batch or trial.batch
+        self._executor = GpuExecutor(trial.program, trial.binary, trial.weights, gpu)
+
+    def result(self) -> Array:
+        """What the last group gives, from random inputs and a poisoned workspace."""
+        program, edges = self._trial.program, self._edges()
+        workspace = self._workspace()
+        with self._gpu.current():
+            self._executor.script(self._batch, self._in_order(edges), workspace).enqueue(self._gpu.stream)
+        self._gpu.wait()
+        return self._executor.read(program.groups[-1].result, Chunk(self._batch, edges))
+
+    def copies(self) -> int:
+        """Enough sets of inputs, outputs and weights to push each out of L2 before its next run."""
+        buffers = self._trial.program.buffers.values()
+        size = sum(
+            b.size(self._batch, 0) for b in buffers if b.role in (Role.INPUT, Role.OUTPUT, Role.WEIGHTS)
+        )
+        return min(1 + ceil_div(2 * self._gpu.l2_bytes, size), MOST_COPIES)
+
+    def contender(self, copies: int) -> Contender:
+        """One CUDA graph that runs the program on each set in turn."""
+        workspace, script = self._workspace(), Script([])
+        with self._gpu.current():
+            for _ in range(copies):
+                edges = self._in_order(self._edges())
+                script.steps += self._executor.script(self._batch, edges, workspace, self._weights()).steps
+            replay = Replay(self._gpu, script)
+        self.callback(replay.close)
+        return Contender(lambda: replay.launch(self._gpu.stream, []), copies)
+
+    def _allocate(self, size: int) -> int:
+        address = self._gpu.allocate(size)
+        self.callback(self._gpu.free, address)
+        return address
+
+    def _workspace(self) -> int:
+        return self._allocate(self._trial.program.workspace_bytes(self._batch))
+
+    def _weights(self) -> dict[str, int]:
+        program = self._trial.program
+        self._gpu.write(start := self._allocate(program.weights_bytes), self._trial.weights)
+        return {name: start + program.buffers[name].offset.constant for name in program.weights}
+
+    def _edges(self) -> dict[str, int]:
+        program = self._trial.program
+        sizes = {name: program.buffers[name].size(self._batch, 0) for name in self._executor.edges}
+        edges = {name: self._allocate(size) for name, size in sizes.items()}
+        for name, region in program.inputs.items():
+            buffer = region.start.buffer
+            self._fill(edges[buffer], sizes[buffer], _random_bytes(name, region.dtype))
+        return edges
+
+    def _in_order(self, edges: dict[str, int]) -> list[int]:
+        return [edges[name] for name in self._executor.edges]
+
+    def _fill(self, address: int, size: int, pattern: Array) -> None:
+        self._gpu.write(address, pattern[:size])
+        filled = pattern.size
+        while filled < size:
+            self._gpu.copy(address + filled, address, min(filled, size - filled))
+            filled *= 2
+
+
+@functools.lru_cache(8)
+def _random_bytes(name: str, dtype: DType) -> Array:
+    random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
+    return dtype.operand(random.standard_normal(PERIOD, np.float32)).view(np.uint8)

@@ -1,0 +1,60 @@
+"""A program made ready to be tried. Making one needs no context on the GPU, and it pickles."""
+
+from dataclasses import dataclass, replace
+
+from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.dtypes import Array, DType
+from convgen.ir.graph import Graph
+from convgen.kernels.direct import Direct
+from convgen.kernels.family import Schedule
+from convgen.lowering.choice import Choice, for_any_family, offered
+from convgen.lowering.lower import Piece, lower_piece, pieces_of
+from convgen.nvrtc import Binary
+from convgen.program import Group, Program
+from convgen.runtime.gpu.device import Gpu
+from convgen.runtime.gpu.fitting import binary_for
+from convgen.target import Target
+from convgen.tuning import TaskKey, key_of
+
+DIRECT = Choice(Direct(), Schedule(), "it is the reference")
+
+
+@dataclass(frozen=True)
+class Trial:
+    program: Program
+    binary: Binary
+    weights: Array  # seeded, so that two programs for one layer hold the same values
+
+    @classmethod
+    def of(cls, program: Program, binary: Binary, dtype: DType) -> "Trial":
+        wanted = {
+            source.key: source for array in program.weights.values() for source in array.recipe.sources()
+        }
+        return cls(program, binary, pack_weights(program, seeded_checkpoint(wanted, dtype)))
+
+    @property
+    def batch(self) -> int:
+        return 1 if self.program.fixed_batch else self.program.batch
+
+
+def convolutions(graph: Graph, target: Target) -> list[Piece]:
+    """One of each distinct piece of a net that `direct` can compute too."""
+    found: dict[TaskKey, Piece] = {}
+    # Under one name for every net, so that nets share their compiled trials and their verdicts.
+    for piece in pieces_of(replace(graph, name="trial"), target):
+        if isinstance(piece.task.op, Direct.ops):
+            found.setdefault(key_of(piece.task), piece)
+    return list(found.values())
+
+
+def choice_in(group: Group, piece: Piece) -> Choice:
+    """The choice that a program made."""
+    choice = offered(for_any_family(piece.task), group.family, group.schedule)
+    assert choice, "a program's schedules come from its families"
+    return choice
+
+
+def trial_of(piece: Piece, choice: Choice, gpu: Gpu) -> Trial:
+    lowered = lower_piece(piece, choice)
+    binary = binary_for(gpu, lowered.program, lowered.device_code)
+    return Trial.of(lowered.program, binary, piece.graph.dtype)

@@ -76,7 +76,7 @@ def _windows(array: Array, window: Window, positions: Shape, fill: float) -> Arr
         widths.append((-cells[0, 0], max(cells[-1, -1] + 1 - size, 0)))
         spans.append(cells[0, -1] - cells[0, 0] + 1)
     padded = np.pad(array, widths, constant_values=fill)
-    every = sliding_window_view(padded, tuple(spans), tuple(range(2, array.ndim)))  # type: ignore[call-overload]
+    every = sliding_window_view(padded, tuple(spans), tuple(range(2, array.ndim)))
     strided = [
         slice(0, count * stride, stride) for count, stride in zip(positions, window.stride, strict=True)
     ]

@@ -1,6 +1,7 @@
 """How far each number format can stray from an exact value."""
 
 from math import sqrt
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +16,7 @@ TFLOAT32_BITS = 10
 
 
 def largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)
+    return float(_format(dtype).max)
 
 
 def summation(terms: int) -> float:
@@ -28,7 +29,7 @@ def summation(terms: int) -> float:
 
 def half_step(size: Array, dtype: DType) -> Array:
     """Half the gap between the stored values next to `size`."""
-    info = ml_dtypes.finfo(dtype.numpy)
+    info = _format(dtype)
     _, exponent = np.frexp(np.maximum(size, float(info.smallest_normal)))
     return np.asarray(np.ldexp(1.0, exponent - info.nmant - 2))
 
@@ -52,3 +53,7 @@ def truncation_error(value: Array) -> Array:
 
 def finite(values: Array) -> Array:
     return np.where(np.isfinite(values), values, 0.0)
+
+
+def _format(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]

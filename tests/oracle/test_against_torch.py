@@ -116,6 +116,9 @@ def test_arithmetic_keeps_the_order_of_its_operands(op):
 
 ACTIVATIONS = [
     *((layer(name), getattr(F, name)) for name in ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "silu")),
+    *((layer(name), getattr(torch, name)) for name in ("erf", "exp", "sqrt")),
+    (layer("elu", alpha=0.5), nn.ELU(0.5)),
+    (layer("softplus"), F.softplus),
     (layer("gelu"), F.gelu),
     (layer("gelu", approximate="tanh"), nn.GELU("tanh")),
     (layer("hardswish"), F.hardswish),

@@ -28,6 +28,8 @@ def conv(algorithm: str, out_channels: int, kernel_size: int | list[int], **keys
     }
 
 
+RESIDUAL = {"op": "add", "from": ["0", "input"], "activation": "relu"}
+
 SAMPLES = [
     Sample("direct", [2, 5, 9, 7], [conv("direct", 6, 3, padding=1, activation="relu")]),
     Sample(
@@ -100,4 +102,24 @@ SAMPLES = [
         [2, 18, 7, 7],
         [{"op": "yolo_decode", "boxes_per_cell": 3, "classes": 3}, {"op": "nms", "max_boxes": 12}],
     ),
+    Sample("wgmma_one_tile", [1, 64, 8, 8], [conv("wgmma", 32, 1)], arch="sm_90"),
+    Sample(
+        "wgmma_im2col", [1, 64, 7, 9], [conv("wgmma", 32, [2, 3], padding=[[1, 0], [0, 2]])], arch="sm_90"
+    ),
+    Sample("wgmma_ping_pong", [6, 64, 20, 20], [conv("wgmma", 64, 3, padding=1), RESIDUAL], arch="sm_90"),
+    Sample("wgmma_halves", [4, 32, 48, 48], [conv("wgmma", 32, 3, padding=1), RESIDUAL], arch="sm_90"),
+    Sample("wgmma_1d", [3, 96, 700], [conv("wgmma", 96, 3, stride=2, dilation=9)], "bfloat16", arch="sm_90"),
+    Sample(
+        "wgmma_3d", [16, 24, 6, 9, 10], [conv("wgmma", 24, 3, padding=1), RESIDUAL], "tfloat32", arch="sm_90"
+    ),
+    Sample(
+        "wgmma_phases",
+        [3, 64, 9, 9],
+        [conv("wgmma", 64, 3, op="conv_transpose", stride=2, padding=1, output_padding=1)],
+        arch="sm_90",
+    ),
+    Sample("wgmma_split", [1, 512, 4, 4], [conv("wgmma", 64, 3, padding=1)], arch="sm_90"),
+    Sample("narrow_2d", [4, 64, 20, 20], [conv("narrow", 64, 3, padding=1), RESIDUAL]),
+    Sample("narrow_1d", [2, 32, 1500], [conv("narrow", 32, 11, padding=25, dilation=5)], "bfloat16"),
+    Sample("narrow_3d", [1, 24, 5, 12, 17], [conv("narrow", 21, 3, padding=1)]),
 ]

@@ -14,7 +14,8 @@ from convgen.errors import CompileError
 
 _OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")
 # ptxas only remarks that it ignored setmaxnreg, or made each wgmma wait for the last. Either ruins a kernel.
-_RUINOUS_REMARK = re.compile(r".*\(C75(08|10)\).*")
+# The second has a code for each cause, of which C7510 is one.
+_RUINOUS_REMARK = re.compile(r".*(\(C7508\)|\(C7510\)|instructions are serialized).*")
 
 
 @dataclass(frozen=True)

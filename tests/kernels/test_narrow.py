@@ -67,7 +67,7 @@ def test_mma_sync_follows_the_kernel_before_on_later_gpus():
 
 @both_kernels
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 30))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 30))]
 )
 def test_random_layers_on_random_schedules(seed, arch):
     draw = random.Random(seed)

@@ -22,10 +22,12 @@ def photograph():
     return Image.fromarray(pytest.importorskip("skimage.data").chelsea())
 
 
-def prepared(photo):
-    scaled = photo.resize((photo.width * 235 // photo.height, 235), Image.Resampling.BICUBIC)
-    left = round((scaled.width - 224) / 2)
-    pixels = np.asarray(scaled.crop((left, 6, left + 224, 230))) / 255
+def prepared(photo, shorter_side=235):
+    scaled = photo.resize(
+        (photo.width * shorter_side // photo.height, shorter_side), Image.Resampling.BICUBIC
+    )
+    left, top = (round((side - 224) / 2) for side in scaled.size)
+    pixels = np.asarray(scaled.crop((left, top, left + 224, top + 224))) / 255
     return (
         torch.tensor((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float().permute(2, 0, 1)[None]
     )
@@ -33,8 +35,9 @@ def prepared(photo):
 
 def conv_norm(weights, x, conv, norm, stride=1):
     kernel = weights[f"{conv}.weight"]
+    groups = x.shape[1] // kernel.shape[1]
     statistics = (weights[f"{norm}.{key}"] for key in ("running_mean", "running_var", "weight", "bias"))
-    return F.batch_norm(F.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2), *statistics)
+    return F.batch_norm(F.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2, groups=groups), *statistics)
 
 
 def stem(weights, x):

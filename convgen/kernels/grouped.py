@@ -21,6 +21,7 @@ MOST_COLUMNS = 16  # the rows of one mma
 MOST_SUM_REGISTERS = 64
 OTHER_REGISTERS = 48
 BYTES_IN_FLIGHT = 48 * KB  # for each SM: about three times what an H100's bandwidth and latency need
+PIXEL_COST = 48  # what breaking off after a slab of a pixel costs, as if it were bytes moved
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,13 @@ class Side:
         return self.slot // self.tensor.dtype.lanes
 
     @property
+    def bytes(self) -> int:
+        return 16 * self.bundles * self.chunks
+
+    @property
     def pitch(self) -> int:
         """An odd number of 16 bytes, so that one chunk of eight adjacent pixels covers all the banks."""
-        return 16 * (self.bundles * self.chunks | 1)
+        return self.bytes | 16
 
     @property
     def piece(self) -> int:
@@ -258,14 +263,16 @@ def _row_counts(walk: Walk) -> list[int]:
 
 
 def _cost(walk: Walk) -> float:
-    """The bytes that the busiest SM moves, made larger where too few are in flight or a pixel's are few."""
+    """The bytes that the busiest SM moves, made larger where too few are in flight or too few warps run."""
     task, schedule = walk.task, walk.schedule
     runs = ceil_div(task.batch * walk.period, schedule.rows)
     blocks = ceil_div(runs * walk.strips * walk.slabs, task.target.sm_count)
     together = min(blocks, walk.blocks_per_sm)
     steps = schedule.rows + walk.live - 1
     weights = walk.weight_registers * 4 * WARP * schedule.warps
-    moved = weights + steps * (walk.stage_bytes + walk.columns * walk.outputs.pitch)
+    read = walk.stride[0] * walk.in_columns * (walk.inputs.bytes + PIXEL_COST)
+    moved = weights + steps * (read + walk.columns * (walk.outputs.bytes + PIXEL_COST))
     in_flight = together * min(schedule.stages - 1, steps) * walk.stage_bytes
-    few_warps = 1 + 1 / (together * schedule.warps)
-    return blocks * moved * max(BYTES_IN_FLIGHT / in_flight, 1) * few_warps
+    # A block's warps move in step, so it takes other blocks to keep the tensor cores busy between products.
+    idling = 1 + (0.4 + 1 / schedule.warps) / together
+    return blocks * moved * max(BYTES_IN_FLIGHT / in_flight, 1) * idling

@@ -86,7 +86,8 @@ class Detector(nn.Module):
         before, after = F.conv2d(shares, self.bins).view(batch, 4, -1).chunk(2, 1)
         centres, strides = [], []
         for grid, stride in zip(grids, (8.0, 16.0, 32.0), strict=True):
-            y, x = torch.meshgrid(*(torch.arange(size) + 0.5 for size in grid.shape[2:]), indexing="ij")
+            lines = (torch.arange(size, dtype=grid.dtype) + 0.5 for size in grid.shape[2:])
+            y, x = torch.meshgrid(*lines, indexing="ij")
             centres.append(torch.stack((x, y)).view(2, -1))
             strides.append(torch.full_like(x, stride).view(-1))
         low, high = torch.cat(centres, 1) - before, torch.cat(centres, 1) + after

@@ -13,8 +13,9 @@ LAYERS = 10_000
 # Protobuf's own limit. External data does not count.
 ONNX_BYTES = 2**31 - 1
 ONNX_NODES = 100_000
-# What folding may add to a model's constants.
+# The results of folding a model's constants may hold this many elements, and so many copies of its weights.
 FOLDED_ELEMENTS = 2**26
+FOLDS_OF_A_WEIGHT = 4
 SPEC_BYTES = 4 * 2**20
 MANIFEST_BYTES = 64 * 2**20
 NAME_LENGTH = 64

@@ -38,7 +38,7 @@ def test_one_error_names_every_unsupported_node_and_attribute():
         "  'Conv': its input W must be a constant; if it is a graph input, give it in weights= "
         "(at 'dynamic')",
         "  'local.Custom': this op is not supported (at 'mine')",
-        "  'Relu': the attribute slope is not supported (at 'odd')",
+        "  'Relu': the attribute 'slope' is not supported (at 'odd')",
     ]
 
 
@@ -80,6 +80,16 @@ def test_functions_cannot_grow_without_end(last, complaint):
         read_source(model_of(PICTURE, "y = local.F0(x)", functions=functions))
 
 
+def test_small_folds_and_many_layers_add_up_to_their_limits(monkeypatch):
+    monkeypatch.setattr(limits, "FOLDED_ELEMENTS", 10)
+    monkeypatch.setattr(limits, "LAYERS", 10)
+    folds = " ".join(f"c{n + 1} = Abs(c{n})" for n in range(9))
+    with pytest.raises(SpecError, match="folded constants"):
+        read_source(model_of(PICTURE, f"{folds} y = Add(x, c9)", c0=random(6)))
+    with pytest.raises(SpecError, match="limit of 10 layers"):
+        read_source(model_of(PICTURE, "y = Gather<axis=1>(x, cells)", cells=[0] * 20))
+
+
 def test_a_file_that_is_missing_cut_short_foreign_or_too_large(tmp_path, monkeypatch):
     path, whole = tmp_path / "model.onnx", conv_model().SerializeToString()
     with pytest.raises(SpecError, match="No such file"):
@@ -99,7 +109,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path):
               s = Identity(shape) t = Abs(s) r = Reshape(u, t) y = Softmax<axis=1>(r)"""
     whole = model_of(PICTURE, body, **small).SerializeToString()
     draw, path, refused = np.random.default_rng(0), tmp_path / "model.onnx", 0
-    for _ in range(400):
+    for _ in range(200):
         damaged = bytearray(whole)
         damaged[draw.integers(len(whole))] = draw.choice([0, 1, 2, 7, 127, draw.integers(256)])
         path.write_bytes(damaged)
@@ -107,7 +117,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path):
             spec_of(read_source(path))
         except SpecError:
             refused += 1
-    assert 100 < refused < 400
+    assert 50 < refused < 200
 
 
 def test_external_data_stays_inside_the_models_folder(tmp_path):

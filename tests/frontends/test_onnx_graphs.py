@@ -198,6 +198,15 @@ def test_local_functions_and_constant_nodes():
     agrees(model, (2, 4, 5, 6))
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_branch_on_a_size(width):
+    body = """r = Relu(x) s = Shape(r) n = Gather(s, last) thin = Equal(n, one)
+              y = If<then_branch = a () => (float[] u) { u = Squeeze(r, last) },
+                     else_branch = b () => (float[] v) { v = Identity(r) }>(thin)"""
+    model = model_of("(float[N, 4, W] x) => (float[] y)", body, last=[-1], one=[1])
+    agrees(model, (3, 4, width), input=(1, 4, width))
+
+
 def test_several_inputs_and_outputs_keep_their_names():
     model = model_of(
         '(float[N, 4] "a/b", float[N, 4] c) => (float[] "sum: 1", float[] again, float[] c, float[] top)',

@@ -73,6 +73,14 @@ def test_other_shapes_and_layouts():
     assert not ops_in("pytorch")
 
 
+def test_half_precision():
+    model = block().bfloat16()
+    with torch.no_grad():
+        x = torch.randn(2, 3, 5, 5).bfloat16()
+        torch.testing.assert_close(compiled(model)(x), model(x), atol=0.03, rtol=0.02)
+    assert not ops_in("pytorch")
+
+
 def test_gradients_come_from_pytorch():
     model, x = block(), torch.randn(2, 3, 5, 5, requires_grad=True)
     wanted = [x, *model.parameters()]

@@ -12,6 +12,7 @@ from convgen import limits
 from convgen.dtypes import Array
 from convgen.errors import SpecError
 from convgen.frontends.onnx.file import read_tensor
+from convgen.frontends.writing.refusals import TooLarge
 from convgen.frontends.writing.writer import Tensor, Value
 from convgen.shapes import Shape
 
@@ -28,10 +29,14 @@ FOLDABLE = frozenset(
 _SHORT = 64
 
 
-class Folder:
+class Folding:
     def __init__(self, opset: int, folder: Path | None) -> None:
         self.opset, self.folder = opset, folder
         self.allowance = limits.FOLDED_ELEMENTS
+
+    def allow_for(self, stored: Array) -> None:
+        """An exporter may leave a weight to be cast, scaled and transposed."""
+        self.allowance += limits.FOLDS_OF_A_WEIGHT * stored.size
 
     def constant(self, node: onnx.NodeProto) -> Array:
         (attribute,) = node.attribute
@@ -48,8 +53,7 @@ class Folder:
         shapes = self.shapes(node, inputs)
         if None in shapes:
             raise SpecError("the size of its result is not known beforehand")
-        # A result that is no larger than the inputs is as large as a weight in the file may be.
-        self.allowance -= max(sum(prod(s or ()) for s in shapes) - max(a.size for a in inputs.values()), 0)
+        self.allowance -= sum(prod(shape or ()) for shape in shapes)
         if self.allowance < 0:
             raise TooLarge(f"its folded constants pass the limit of {limits.FOLDED_ELEMENTS:,} elements")
         try:
@@ -80,10 +84,6 @@ class Folder:
         return ReferenceEvaluator(
             helper.make_graph([node], "fold", sources, results), opsets={"": self.opset}
         )
-
-
-class TooLarge(SpecError):
-    """Ends the walk over a graph at once."""
 
 
 def _static(tensor: onnx.TypeProto.Tensor) -> Shape | None:

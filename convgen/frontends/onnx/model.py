@@ -14,7 +14,7 @@ from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.onnx.file import load_model, opset_of, read_tensor, without_functions
-from convgen.frontends.onnx.folding import Folder
+from convgen.frontends.onnx.folding import Folding
 from convgen.frontends.onnx.walk import Walk
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
@@ -70,13 +70,12 @@ class _Translation:
     def write(self, batch: int, fixed: bool) -> Written:
         outputs = list(dict.fromkeys(info.name for info in self.graph.output))
         writer = SpecWriter(self.dtype, None if fixed else batch, outputs if len(outputs) > 1 else ["output"])
-        walk = Walk(writer, Folder(self.opset, self.folder), batch, None if fixed else self.exported_batch)
+        walk = Walk(writer, Folding(self.opset, self.folder), batch, None if fixed else self.exported_batch)
         for name, array in self.constants.items():
-            walk.values[name] = array
-            writer.know(name, array)
+            walk.bind(name, array)
         for name, shape in with_batch(self.shapes, batch).items():
             walk.values[name] = writer.input(name, shape)
-        results = walk.run(self.graph.node, outputs)
+        results = walk.run(self.graph, outputs)
         return finish(writer, dict(zip(outputs, results, strict=True)) if len(outputs) > 1 else results[0])
 
 

@@ -8,6 +8,7 @@ import onnx
 from convgen.errors import SpecError
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.writing import norms
+from convgen.frontends.writing.elementwise import binary, power
 from convgen.frontends.writing.writer import Value, axis_of
 
 # Kernels keep their statistics in float32.
@@ -39,9 +40,16 @@ def _group_norm(node: Node) -> Value:
 
 
 @converts("LayerNormalization", "axis epsilon", stash_type=_STASH)
-def _layer_norm(node: Node) -> Value:
+def _layer_norm(node: Node) -> list[Value]:
+    writer, x, eps = node.writer, node.x, node.get("epsilon")
     weight, bias = (*node.inputs[1:], None)[:2]
-    return norms.layer_norm(node.writer, node.x, node.get("axis"), weight, bias, node.get("epsilon"))
+    y = norms.layer_norm(writer, x, node.get("axis"), weight, bias, eps)
+    if node.output_count == 1:
+        return [y]
+    axes = range(x.ndim)[node.get("axis") :]
+    mean = norms.mean(writer, x, axes, keepdim=True)
+    variance = norms.mean(writer, power(writer, binary(writer, "sub", x, mean), 2), axes, keepdim=True)
+    return [y, mean, power(writer, binary(writer, "add", variance, eps), -0.5)]
 
 
 @converts("Softmax", "axis")

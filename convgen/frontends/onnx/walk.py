@@ -11,13 +11,12 @@ import onnx
 from onnx import checker, helper
 from onnx.shape_inference import InferenceError
 
-from convgen import limits
 from convgen.dtypes import Array
 from convgen.errors import SpecError
-from convgen.frontends.onnx.file import STANDARD_DOMAINS
-from convgen.frontends.onnx.folding import FOLDABLE, Folder, TooLarge
+from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
+from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.frontends.onnx.node import CONVERTERS, Node
-from convgen.frontends.writing.refusals import MALFORMED, refuse
+from convgen.frontends.writing.refusals import MALFORMED, TooLarge, refuse
 from convgen.frontends.writing.writer import SpecWriter, Tensor, Value
 
 _INVALID = (checker.ValidationError, InferenceError, onnx.defs.SchemaError, *MALFORMED)
@@ -31,31 +30,52 @@ class Lost(Enum):
 
 
 class Walk:
-    def __init__(self, writer: SpecWriter, folder: Folder, batch: int, exported_batch: int | None) -> None:
+    def __init__(self, writer: SpecWriter, folding: Folding, batch: int, exported_batch: int | None) -> None:
         """Where a model was exported for one batch, its constant shapes start with a multiple of that."""
-        self.writer, self.folder = writer, folder
+        self.writer, self.folding = writer, folding
         self.batch, self.exported_batch = batch, exported_batch
         self.values: dict[str, Value | Lost] = {}
         self._measured: set[str] = set()  # the constants that follow from the shape of a tensor
         self._refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._context = checker.C.CheckerContext()
-        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": folder.opset}
+        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": folding.opset}
 
-    def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Value]:
+    def bind(self, name: str, stored: Array) -> None:
+        self.values[name] = stored
+        self.writer.know(name, stored)
+        self.folding.allow_for(stored)
+
+    def run(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
+        results = self._walk(graph, outputs)
+        refuse(self._refusals)
+        return [result for result in results if not isinstance(result, Lost)]
+
+    def _walk(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value | Lost]:
         needed, kept = set(outputs), []
-        for node in reversed(nodes):
+        for node in reversed(graph.node):
             if needed.intersection(node.output):
-                needed.update(filter(None, node.input))
+                needed.update(_reads(node))
                 kept.append(node)
         for node in reversed(kept):
-            self._visit(node, needed)
-            if len(self.writer.layers) > limits.LAYERS:
-                raise SpecError(f"it passes the limit of {limits.LAYERS:,} layers")
-        refuse(self._refusals)
-        results = [self.values.get(name) for name in outputs]
-        if any(result is None for result in results):
-            raise SpecError(f"nothing computes one of its outputs, {list(outputs)}")
-        return [result for result in results if isinstance(result, Tensor | np.ndarray)]
+            if branch := self._branch_taken(node):
+                for tensor in branch.initializer:
+                    self.bind(tensor.name, read_tensor(tensor, self.folding.folder))
+                results = self._walk(branch, [info.name for info in branch.output])
+                self.values.update(zip(node.output, results, strict=False))
+                self._measured.update(node.output)
+            else:
+                self._visit(node, needed)
+        if missing := [name for name in outputs if name not in self.values]:
+            raise SpecError(f"nothing computes its output {missing[0]!r}")
+        return [self.values[name] for name in outputs]
+
+    def _branch_taken(self, node: onnx.NodeProto) -> onnx.GraphProto | None:
+        """Of an If on a constant, as PyTorch writes for a squeeze of an axis whose size is open."""
+        is_if = node.op_type == "If" and node.domain in STANDARD_DOMAINS and len(node.input) == 1
+        if not is_if or not isinstance(condition := self.values.get(node.input[0]), np.ndarray):
+            return None
+        wanted = "then_branch" if condition.all() else "else_branch"
+        return next((attribute.g for attribute in node.attribute if attribute.name == wanted), None)
 
     def _visit(self, node: onnx.NodeProto, needed: set[str]) -> None:
         if late := [name for name in node.input if name and name not in self.values]:
@@ -94,14 +114,13 @@ class Walk:
         heeded = CONVERTERS[node.op_type].attributes
         for attribute in node.attribute:
             if attribute.name not in heeded:
-                yield f"the attribute {attribute.name} is not supported"
+                yield f"the attribute {attribute.name!r:.80} is not supported"
             elif (choices := heeded[attribute.name]) and (value := _plain(attribute)) not in choices:
                 yield f"{attribute.name} = {value!r:.80} is not supported"
 
     def _fold(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> list[Array]:
         if node.op_type == "Constant":
-            array = self.folder.constant(node)
-            self.writer.know(node.output[0], array)
+            self.bind(node.output[0], array := self.folding.constant(node))
             return [array]
         if any(isinstance(value, Tensor) or name in self._measured for name, value in inputs.items()):
             self._measured.update(node.output)
@@ -112,10 +131,10 @@ class Walk:
         }
         if node.op_type == "Identity":
             return list(arrays.values())  # the very array, since exporters share weights this way
-        return self.folder.fold(node, arrays)
+        return self.folding.fold(node, arrays)
 
     def _convert(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> Sequence[Value]:
-        schema = onnx.defs.get_schema(node.op_type, self.folder.opset)
+        schema = onnx.defs.get_schema(node.op_type, self.folding.opset)
         if not schema.deprecated:  # the checker would refuse it for that alone
             checker.check_node(node, self._context)
         defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
@@ -138,9 +157,17 @@ class Walk:
         known = {name: value for name, value in inputs.items() if not isinstance(value, Lost)}
         if len(known) == len(inputs) and node.domain in STANDARD_DOMAINS:
             with suppress(SpecError, *_INVALID):
-                shapes = self.folder.shapes(node, known)
+                shapes = self.folding.shapes(node, known)
                 return [Lost.TENSOR if shape is None else self.writer.stand_in(shape) for shape in shapes]
         return [Lost.TENSOR] * len(node.output)
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """A branch can read what lies outside it."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
 
 
 def _folds(node: onnx.NodeProto, inputs: dict[str, Value | Lost]) -> bool:

@@ -6,6 +6,11 @@ from convgen.errors import SpecError
 
 # What a converter raises when a node's sizes, axes or ranks contradict each other.
 MALFORMED = (ValueError, IndexError, TypeError, ArithmeticError)
+_NAMES = 20
+
+
+class TooLarge(SpecError):
+    """Ends the walk over a graph at once."""
 
 
 def refuse(refusals: Mapping[tuple[str, str], Sequence[str]]) -> None:
@@ -16,5 +21,5 @@ def refuse(refusals: Mapping[tuple[str, str], Sequence[str]]) -> None:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(f"{name!r:.120}" for name in names[:8]) + more
+    more = f" and {len(names) - _NAMES} more" if len(names) > _NAMES else ""
+    return ", ".join(f"{name!r:.120}" for name in names[:_NAMES]) + more

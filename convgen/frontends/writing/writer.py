@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NoReturn
 
+from convgen import limits
 from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
 from convgen.frontends.spec.build import add_layer
 from convgen.frontends.spec.layer import Draft, Scope
+from convgen.frontends.writing.refusals import TooLarge
 from convgen.ir.op import Input
 from convgen.shapes import Shape, show
 
@@ -93,6 +95,8 @@ class SpecWriter:
         self, op: str, *sources: str, stored: Mapping[str, Array | None] | None = None, **keys: Any
     ) -> Tensor:
         """Add a layer, with the weights in `stored`. A key that is None is left to its default."""
+        if len(self.layers) >= limits.LAYERS:
+            raise TooLarge(f"it passes the limit of {limits.LAYERS:,} layers")
         arrays = {suffix: array for suffix, array in (stored or {}).items() if array is not None}
         known = self._keys.get(_identity(arrays["weight"]), "") if "weight" in arrays else ""
         name = self._free_name(known.removesuffix(".weight") if known.endswith(".weight") else self.place, op)
@@ -172,7 +176,7 @@ class SpecWriter:
 
 
 def same_rows(array: Array) -> bool:
-    return len(array) == 1 or bool((array == array[:1]).all())
+    return len(array) == 1 or array.strides[0] == 0 or bool((array == array[:1]).all())
 
 
 def axis_of(axis: int, rank: int) -> int:

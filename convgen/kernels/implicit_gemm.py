@@ -71,7 +71,7 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
 
 
 def _in_reading_order(tiled: Tiled, phase: Phase) -> Weight:
-    """[step][tile], where a tile lies just as its warps read it, so that it is copied without a thought.
+    """[step][tile], where a tile lies just as its warps read it, so that a plain copy brings it in.
 
     The columns are dealt to the four lanes that share a row of sums in runs of adjacent channels.
     A lane can then store a whole run from its registers.
@@ -98,7 +98,7 @@ def _phase_table(tiled: Tiled) -> dict[str, Shape]:
     """The figures that differ from phase to phase, by their names in the kernel."""
     table = {
         "steps_before": tuple(accumulate(tiled.steps[:-1], initial=0)),
-        "depth": tiled.product.depths,
+        "taps": tuple(phase.window.taps for phase in tiled.product.phases),
     }
     for axis in tiled.product.axes:
         table |= {

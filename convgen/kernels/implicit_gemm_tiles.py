@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product as combinations
-from math import gcd
+from math import gcd, prod
 
 from convgen.kernels.cost import Work, estimate_us, occupancy, useful_splits
 from convgen.kernels.family import Schedule
@@ -36,6 +36,7 @@ FMA_TILES = {
 }
 CHUNK_BYTES = 16
 MOST_REGISTERS = 255
+MOST_STORES = 64  # by one lane; each has its own unrolled copy of the epilogue
 OTHER_REGISTERS = 19  # for addresses and counters
 OTHER_INSTRUCTIONS = 50  # in a step, to find its tap and start its copies
 # About the most that mma.sync reaches on any card; the rest of a newer peak takes other instructions.
@@ -65,8 +66,7 @@ class Tiled:
 
     @property
     def warps(self) -> int:
-        rows, columns = self.warp_tile
-        return self.tiling.tile_rows * self.tiling.tile_columns // (rows * columns)
+        return self.tiling.tile_rows * self.tiling.tile_columns // prod(self.warp_tile)
 
     @property
     def threads(self) -> int:
@@ -135,8 +135,12 @@ class Tiled:
 
     @property
     def fits(self) -> bool:
-        limit = self.product.task.target.shared_bytes
-        return self.passes > 0 and self.shared_bytes <= limit and self.registers <= MOST_REGISTERS
+        return (
+            self.passes > 0
+            and self.shared_bytes <= self.product.task.target.shared_bytes
+            and self.registers <= MOST_REGISTERS
+            and prod(self.warp_tile) // (32 * self.run) <= MOST_STORES
+        )
 
     def estimate_us(self) -> float:
         tiling, task = self.tiling, self.product.task

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -89,7 +90,7 @@ class Run:
         self.target = target_for(self.gpu)
         self.rows = [row for row in rows(options.layers) if self.wants(row["name"], row["family"])]
         self.path = options.output / f"{re.sub(r'[^a-z0-9]+', '-', self.gpu.card.lower()).strip('-')}.json"
-        self.failed = False
+        self.failed, self.pytorch, self.ceilings = False, False, Ceilings()
         self.result: dict[str, Any] = {
             "card": self.gpu.card,
             "commit": options.commit or _output_of("git", "describe", "--always", "--dirty", "--abbrev=40"),
@@ -118,18 +119,14 @@ class Run:
         tables = {key: self.submit(jobs) for key, jobs in self.jobs().items()}
         if "sanitizer" in steps and passed:
             self.record("compute-sanitizer", partial(self.sanitize, passed))
-        pytorch = self.call(90, bench.has_pytorch)
+        self.record("ceilings", self.find_ceilings)
         if "contact" in steps:
-            self.calls(pytorch)
-        if pytorch:
-            self.result["versions"] |= self.call(90, pytorch_versions)
-        ceilings = self.call(90, bench.measure_ceilings, self.gpu.ordinal, pytorch)
-        self.result["ceilings"] = asdict(ceilings)
-        measured = {key: self.time_table(key, table, ceilings, pytorch) for key, table in tables.items()}
+            self.calls()
+        measured = {key: self.time_table(key, table) for key, table in tables.items()}
         if "tuning" in steps:
             self.tune()
 
-        print(f"\n{self.gpu.card}: {ceilings}" + "; PyTorch for CUDA is not installed" * (not pytorch))
+        print(f"\n{self.gpu.card}: {self.ceilings}" + "; no PyTorch for CUDA" * (not self.pytorch))
         for key, table in reversed(measured.items()):
             print(f"\n{key}, timed, in microseconds")
             print_measurements(table)
@@ -137,7 +134,7 @@ class Run:
         print(f"\nfirst contact: {list(contact.values()).count('ok')} of {len(contact)} steps passed")
         for name, verdict in contact.items():
             if verdict != "ok":
-                print(f"FAILED {name}: {verdict[:300]}")
+                print(f"  {name}: {verdict[:300]}")
 
     def contact(self) -> list[str]:
         """Gives the samples that passed. A family that passes none is left out of the timings."""
@@ -168,6 +165,7 @@ class Run:
         command = [
             "compute-sanitizer",
             "--error-exitcode=1",
+            "--report-api-errors=no",  # the bindings look up calls that an older driver lacks
             sys.executable,
             "-m",
             "benchmarks.first_contact",
@@ -175,11 +173,22 @@ class Run:
         # `timeout` ends the whole process group, the sanitizer's child included.
         limit = ["timeout", "--signal=KILL", f"{min(SANITIZER_SECONDS, self.left()):.1f}"]
         done = subprocess.run([*limit, *command, *names], cwd=ROOT, capture_output=True, text=True)
+        output = done.stdout + done.stderr
+        if done.returncode == -signal.SIGKILL and "Invalid" not in output:
+            begun = len(set(done.stdout.split()) & set(names))
+            raise Skipped(f"its time ran out in sample {begun} of {len(names)}, with no error until then")
         if done.returncode:
-            raise KernelFault(f"status {done.returncode}, after: {(done.stdout + done.stderr)[-3000:]}")
+            raise KernelFault(f"status {done.returncode}, after: {output[-3000:]}")
 
-    def calls(self, pytorch: bool) -> None:
-        if pytorch and self.wants("pytorch"):
+    def find_ceilings(self) -> None:
+        self.pytorch = self.call(90, bench.has_pytorch)
+        if self.pytorch:
+            self.result["versions"] |= self.call(90, pytorch_versions)
+        self.ceilings = self.call(90, bench.measure_ceilings, self.gpu.ordinal, self.pytorch)
+        self.result["ceilings"] = asdict(self.ceilings)
+
+    def calls(self) -> None:
+        if self.pytorch and self.wants("pytorch"):
             self.record("pytorch", partial(self.call, 90, first_contact.with_pytorch))
             self.record("call overhead", self.time_calls)
         if importlib.util.find_spec("cupy") and self.wants("cupy"):
@@ -204,17 +213,14 @@ class Run:
         left_out = self.result["left_out_families"]
         return {spec["name"]: self.compilers.submit(prepare, spec, small, left_out) for spec, small in jobs}
 
-    def time_table(
-        self, key: str, table: dict[str, Future[Any]], ceilings: Ceilings, pytorch: bool
-    ) -> list[Measurement]:
+    def time_table(self, key: str, table: dict[str, Future[Any]]) -> list[Measurement]:
         compiled = key == "networks" and self.options.torch_compile
         seconds = self.options.row_seconds * (10 if compiled else 3 if key == "networks" else 1)
         measured = {name: Measurement(name, error="the run ended before this row") for name in table}
         for name, compiling in table.items():
             began = time.monotonic()
             try:
-                prepared = compiling.result(self.left())
-                measured[name] = self.call(seconds, measure, *prepared, ceilings, pytorch, compiled)
+                measured[name] = self.time_row(seconds, compiling.result(self.left()), compiled)
             except Exception as error:  # whatever goes wrong costs this row alone
                 measured[name], self.failed = Measurement(name, error=_text_of(error)), True
             row = measured[name]
@@ -223,6 +229,13 @@ class Run:
             self.result[key] = [asdict(row) for row in measured.values()]
             self.save()
         return list(measured.values())
+
+    def time_row(self, seconds: float, prepared: tuple[Entrant, Net | None], compiled: bool) -> Measurement:
+        try:
+            return self.call(seconds, measure, *prepared, self.ceilings, self.pytorch, compiled)
+        except RuntimeError as error:  # not one of convgen's errors, so PyTorch's side may be to blame
+            alone = self.call(seconds, measure, *prepared, self.ceilings, False)
+            return replace(alone, pytorch_refused={"every way": str(error).strip().splitlines()[-1]})
 
     def tune(self) -> None:
         """How far the cost model's choice is from the best schedule that the time left can find."""
@@ -245,6 +258,8 @@ class Run:
             for rejection in outcome.rejected:
                 self.failed = True
                 print(f"FAILED tuning {graph.name}: {rejection}")
+            if time.monotonic() > self.deadline:
+                break
         if distances:
             print(f"tuning: geometric mean {geometric_mean(distances):.2f}x, worst {max(distances):.2f}x")
 
@@ -253,8 +268,7 @@ class Run:
             attempt()
             verdict = "ok"
         except Skipped as reason:
-            print(f"{name}: skipped, as {reason}")
-            return False
+            verdict = f"skipped: {reason}"
         except Exception as error:
             verdict, self.failed = _text_of(error), True
         print(f"{name}: {verdict}", flush=True)

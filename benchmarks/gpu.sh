@@ -12,7 +12,7 @@ if [[ ${1:-} == --download ]]; then
     rm -f "$root"/.whl/*.whl  # two versions of one package would be unpacked over each other
     exec "$python" -m pip download --dest "$root/.whl" --only-binary=:all: --implementation cp \
         --python-version "${2:-3.12}" --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-        pydantic platformdirs
+        pydantic platformdirs tomli-w
 fi
 
 site=$(mktemp -d)

@@ -34,7 +34,7 @@ class WrongResult(Error):
 class Ceilings:
     """Measured on the card. Where one is None, the data sheet of the target's typical card stands in."""
 
-    copy_gb_per_s: float
+    copy_gb_per_s: float | None = None
     float16_tflops: float | None = None
     float32_tflops: float | None = None
 
@@ -189,7 +189,7 @@ def _multiply_adds(graph: Graph) -> int:
 def _with_ceilings(task: Task[Any], ceilings: Ceilings) -> Task[Any]:
     target = replace(
         task.target,
-        memory_gb_per_s=ceilings.copy_gb_per_s,
+        memory_gb_per_s=ceilings.copy_gb_per_s or task.target.memory_gb_per_s,
         tensor_tflops=ceilings.float16_tflops or task.target.tensor_tflops,
         float32_tflops=ceilings.float32_tflops or task.target.float32_tflops,
     )

@@ -20,6 +20,8 @@ def to_numpy(name: str, value: Any) -> Array:
             if is_bfloat16
             else tensor.numpy(force=True)
         )
+    elif "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
+        value = value.get()
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:

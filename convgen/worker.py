@@ -23,7 +23,7 @@ _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from convgen.worker import serv
 
 
 class Worker:
-    """Starts when it is first called, and again after any call that failed, since a fault may lie behind it."""
+    """Starts when it is first called, and again after any failure, since a fault may lie behind it."""
 
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         self._variables = variables or {}

@@ -66,10 +66,10 @@ class EmulatedDevice:
         access = (m.element_strides, 0, m.swizzle, m.l2_promotion, 0)
         if m.lower_corner:
             channels, pixels = m.box
-            return self._machine.encode_im2col(
-                *tensor, m.lower_corner, m.upper_corner, channels, pixels, *access
-            )
-        return self._machine.encode_tiled(*tensor, m.box, *access)
+            im2col = (*tensor, m.lower_corner, m.upper_corner, channels, pixels, *access)
+            return self._machine.encode_im2col(*im2col)
+        tiled = (*tensor, m.box, *access)
+        return self._machine.encode_tiled(*tiled)
 
     def launch(self, module: str, launch: Launch, blocks: int, parameters: Sequence[bytes]) -> None:
         chosen = self._sample(blocks) if self._sample else None

@@ -32,7 +32,7 @@ def disagreement(actual: Array, expected: Array) -> str | None:
     ours, theirs = actual.ravel("K"), expected.ravel("K")
     sampled = theirs[:: theirs.size // _BLOCK | 1].astype(np.float64)
     slack = SUM_ERROR * float(np.sqrt(np.mean(np.square(sampled))))
-    rounding = float(ml_dtypes.finfo(expected.dtype).eps)
+    rounding = float(ml_dtypes.finfo(expected.dtype).eps)  # type: ignore[no-untyped-call]
     bits = f"u{expected.itemsize}"
     wrong, example = 0, ""
     for start in range(0, ours.size, _BLOCK):

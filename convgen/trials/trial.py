@@ -4,9 +4,12 @@ from dataclasses import dataclass, replace
 
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.dtypes import Array, DType
+from convgen.ir.epilogue import Activation
 from convgen.ir.graph import Graph
 from convgen.kernels.direct import Direct
 from convgen.kernels.family import Schedule
+from convgen.kernels.task import Combine
+from convgen.kernels.tensor import Tensor
 from convgen.lowering.choice import Choice, for_any_family, offered
 from convgen.lowering.lower import Piece, lower_piece, pieces_of
 from convgen.nvrtc import Binary
@@ -38,13 +41,20 @@ class Trial:
 
 
 def convolutions(graph: Graph, target: Target) -> list[Piece]:
-    """One of each distinct piece of a net that `direct` can compute too."""
+    """One of each distinct piece of a net that can be compared with `direct`."""
     found: dict[TaskKey, Piece] = {}
     # Under one name for every net, so that nets share their compiled trials and their verdicts.
     for piece in pieces_of(replace(graph, name="trial"), target):
-        if isinstance(piece.task.op, Direct.ops):
+        if isinstance(piece.task.op, Direct.ops) and not any(map(_magnifies_rounding, piece.task.epilogue)):
             found.setdefault(key_of(piece.task), piece)
     return list(found.values())
+
+
+def _magnifies_rounding(step: Activation | Combine) -> bool:
+    """On random data, two right kernels could then differ without limit, or both give NaN."""
+    if isinstance(step, Activation):
+        return step.name == "sqrt"
+    return step.operator == "div" and (step.swapped or isinstance(step.operand, Tensor))
 
 
 def choice_in(group: Group, piece: Piece) -> Choice:

@@ -76,8 +76,9 @@ def _meet(translation: Translation, gpu: Gpu) -> dict[str, str]:
 
     failures: dict[str, str] = {}
     with Worker() as worker, ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for prepared in compilers.map(prepare, pieces):
-            failures |= _remembered(gpu, prepared[1].binary.ptx, partial(verdict, *prepared))
+        for piece, trial, reference in compilers.map(prepare, pieces):
+            kernel = f"{list(trial.program.launches)}{trial.binary.ptx}"
+            failures |= _remembered(gpu, kernel, partial(verdict, piece, trial, reference))
     return failures
 
 

@@ -1,5 +1,7 @@
 """Arrays on the GPU: used in place, converted, or refused, and never misread."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -148,8 +150,23 @@ def test_a_batch_past_the_plan_runs_in_chunks():
     assert len(system.ran) == 2 * 3 * 3
 
 
+@pytest.mark.standin(memory=2**35, writes_nothing="direct")
+def test_a_batch_past_two_billion_elements_gets_whole_addresses_and_a_grid_on_x():
+    """The launches are looked at, not run."""
+    net, batch = net_of(ONE), 2**31 // 60 + 8
+    x, y = (system.allocate(0, 120 * batch, by_library=True) for _ in range(2))
+    net._executor(net.device).launch(1, batch, [x, y])
+    system.finish(*system.pending)
+    grids, addresses = zip(*system.launched, strict=True)
+    assert sum(256 * grid[0] for grid in grids) >= 60 * batch and grids[0][0] > 65_535
+    assert [(a[0] - x, a[-1] - y) for a in addresses] == [
+        (120 * n * net.program.max_batch,) * 2 for n in range(3)
+    ]
+
+
 def test_other_spatial_sizes_specialise():
     lib, net, x = library("cupy"), net_of(ONE), values(shape=(1, 4, 2, 2))
+    assert np.array_equal(net.reference(lib.array(x)), net.reference(x))
     assert_right(net, x, net(lib.array(x)).get())
 
 
@@ -161,3 +178,8 @@ def test_any_dlpack_array_works_with_out_and_its_stream_is_honoured():
     assert_right(net, values(), out.get())
     with pytest.raises(convgen.SpecError, match="pass out="):
         net(x)
+
+
+def test_the_cuda_array_interface_alone_is_refused_with_a_remedy():
+    with pytest.raises(convgen.SpecError, match=r"cupy\.asarray"):
+        net_of(ONE)(SimpleNamespace(__cuda_array_interface__={"version": 3, "stream": 64}))

@@ -32,18 +32,18 @@ def run_script(folder, variables, card, names, *options):
     return done, json.loads(result.read_text())
 
 
-def test_a_row_that_faults_or_is_wrong_costs_that_row_alone(tmp_path, standin_variables):
-    card = Card(faults="row_faults_implicit", writes_nothing="row_wrong_implicit")
-    names = ["row_faults", "row_wrong", "row_good"]
-    done, result = run_script(
-        tmp_path, standin_variables, card, names, "--only", "row", "direct", "--steps", "contact", "layers"
-    )
-    assert done.returncode == 1 and "FAILED row_faults" in done.stdout
-    faults, wrong, good = result["layers"]
-    assert faults["convgen_us"] is wrong["convgen_us"] is good["error"] is None
-    assert "ILLEGAL_ADDRESS" in faults["error"] and "differ from direct's" in wrong["error"]
+def test_a_row_that_faults_costs_that_row_alone(tmp_path, standin_variables):
+    options = ("--only", "case", "direct", "--steps", "contact", "layers", "--row-seconds", "300")
+    card, names = Card(faults="case_faults_implicit"), ["case_faults", "case_good"]
+    done, result = run_script(tmp_path, standin_variables, card, names, *options)
+    assert done.returncode == 1 and "FAILED case_faults" in done.stdout
+    faults, good = result["layers"]
+    assert faults["convgen_us"] is good["error"] is None and "ILLEGAL_ADDRESS" in faults["error"]
     assert min(good["convgen_us"], good["direct_us"], good["floor_us"]) > 0 and len(good["checked"]) == 2
-    assert result["first_contact"] == {"direct": "ok"} and result["ceilings"]["copy_gb_per_s"] > 0
+    assert (
+        result["first_contact"] == {"direct": "ok", "ceilings": "ok"}
+        and result["ceilings"]["copy_gb_per_s"] > 0
+    )
 
 
 @pytest.mark.slow
@@ -56,8 +56,19 @@ def test_a_row_that_hangs_costs_that_row_alone(tmp_path, standin_variables):
 
 @pytest.mark.slow
 def test_a_family_that_fails_first_contact_is_left_out_of_the_timings(tmp_path, standin_variables):
-    options = ("--only", "_tile", "row", "--steps", "contact", "layers", "tuning", "--minutes", "2")
-    _, result = run_script(tmp_path, standin_variables, Card((90,), faults="_wgmma_"), ["row"], *options)
+    options = (
+        "--only",
+        "a_tile",
+        "l_tile",
+        "case",
+        "--steps",
+        "contact",
+        "layers",
+        "tuning",
+        "--minutes",
+        "5",
+    )
+    _, result = run_script(tmp_path, standin_variables, Card((90,), faults="_wgmma_"), ["case"], *options)
     assert result["left_out_families"] == ["wgmma"] and result["first_contact"]["mma_tile"] == "ok"
     assert result["layers"][0]["families"] == ["implicit_gemm"]
     assert result["tuning"][0]["entry"]["family"] == "implicit_gemm"

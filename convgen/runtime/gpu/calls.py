@@ -38,7 +38,8 @@ class Calls:
     ) -> dict[str, Any]:
         chosen = None if stream is None else handle_of(stream)
         arrays = [*inputs.values(), *outs.values()]
-        capsules, addresses, forms = [], [], []
+        capsules: list[object] = []
+        addresses, forms = [], []
         for array in arrays:
             if capsules and library_of(array) is not library:
                 name = [*inputs, *outs][len(capsules)]

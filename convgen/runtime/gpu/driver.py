@@ -26,7 +26,7 @@ _FAULTS = {
     _Result.CUDA_ERROR_MISALIGNED_ADDRESS,
 }
 _MEANINGS = {
-    _Result.CUDA_ERROR_OUT_OF_MEMORY: "the GPU is out of memory; free some, or use a smaller batch",
+    _Result.CUDA_ERROR_OUT_OF_MEMORY: "the GPU is out of memory; empty PyTorch's cache, or lower the batch",
     _Result.CUDA_ERROR_NO_DEVICE: "the driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES",
     _Result.CUDA_ERROR_NOT_INITIALIZED: "CUDA does not survive a fork; start processes with 'spawn'",
     _Result.CUDA_ERROR_STUB_LIBRARY: "libcuda.so.1 is the toolkit's stub; take it off LD_LIBRARY_PATH",

@@ -24,10 +24,14 @@ class Library:
     knows_captures = False
 
     def on_gpu(self, array: Any) -> bool:
-        return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in CUDA_DEVICES
+        if hasattr(array, "__dlpack_device__"):
+            return array.__dlpack_device__()[0] in CUDA_DEVICES
+        return hasattr(array, "__cuda_array_interface__")
 
     def export(self, array: Any, stream: int | None) -> object:
         """A capsule. With no current stream to read, the producer is told to make ours wait."""
+        if not hasattr(array, "__dlpack__"):
+            raise BufferError("it has no DLPack; wrap it with cupy.asarray, which waits for its stream")
         return array.__dlpack__(stream=stream or LEGACY_STREAM)
 
     def current_stream(self, ordinal: int) -> int:

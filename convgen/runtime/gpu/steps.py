@@ -42,7 +42,7 @@ class KernelStep:
         return partial(_ADDRESS.pack_into, self._memory, MAP_BYTES * index)
 
     def map_setter(self, index: int, tensor_map: TensorMap[Any], sizes: Sequence[int]) -> MapEncoder:
-        return MapEncoder(tensor_map, sizes, self._slots[index])
+        return MapEncoder(tensor_map, sizes, ctypes.addressof(self._memory) + MAP_BYTES * index)
 
     def enqueue(self, stream: int) -> None:
         self._config.hStream = stream

@@ -2,82 +2,22 @@
 
 import ctypes
 import threading
-import traceback
-from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint8, c_uint64
-from dataclasses import dataclass, field
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint8, c_uint64
 
 from tests.gpu.standin import kernels
+from tests.gpu.standin.abi import (
+    CONTEXTS,
+    Address,
+    Handle,
+    Handles,
+    Ints,
+    LaunchConfig,
+    Words,
+    exported,
+    lookup,
+)
 from tests.gpu.standin.kernels import Function, Module
-from tests.gpu.standin.system import RELAXED, Capture, Event, Refusal, Status, Stream, Work, require, system
-
-Handle = Address = c_size_t
-Ints, Words, Handles = POINTER(c_int), POINTER(c_uint), POINTER(c_size_t)
-CONTEXTS = 0x100  # a primary context's handle is this plus its ordinal
-# What a correct program may be told. Any other refusal is kept as a complaint, which fails the test.
-_EXPECTED = (Status.NOT_READY, Status.OUT_OF_MEMORY, Status.NO_DEVICE, Status.ILLEGAL_ADDRESS)
-_calls = {}
-
-
-def lookup(name):
-    return ctypes.cast(_calls[name], ctypes.c_void_p).value if name in _calls else 0
-
-
-def exported(function):
-    """Its annotations are its C signature."""
-
-    def answer(*arguments):
-        with system.lock:
-            system.calls[function.__name__] += 1
-            try:
-                function(*arguments)
-            except Refusal as refusal:
-                if refusal.args[0] not in _EXPECTED:
-                    system.complaints.append(f"{function.__name__}: {refusal.args[1]}")
-                return refusal.args[0]
-            except Exception:
-                system.complaints.append(traceback.format_exc())
-                return Status.UNKNOWN
-            return 0
-
-    _calls[function.__name__] = ctypes.CFUNCTYPE(c_int, *function.__annotations__.values())(answer)
-    return function
-
-
-_GEOMETRY = [("grid", c_uint * 3), ("block", c_uint * 3), ("shared", c_uint)]
-
-
-class Attribute(Structure):
-    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
-
-
-class LaunchConfig(Structure):
-    _fields_ = (*_GEOMETRY, ("stream", Handle), ("attributes", POINTER(Attribute)), ("count", c_uint))
-
-
-class KernelNode(Structure):
-    _fields_ = (("function", Handle), *_GEOMETRY, ("parameters", Address), ("extra", Address))
-
-
-class MemsetNode(Structure):
-    _fields_ = (
-        *(("address", Address), ("pitch", c_size_t), ("value", c_uint), ("element", c_uint)),
-        *(("width", c_size_t), ("height", c_size_t)),
-    )
-
-
-@dataclass(eq=False)
-class Graph:
-    work: dict = field(default_factory=dict)  # by node
-    functions: dict = field(default_factory=dict)
-    before: dict = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Executable:
-    graph: Graph
-    work: dict
-    last: object = None
-
+from tests.gpu.standin.system import RELAXED, Capture, Event, Stream, Work, require, system
 
 # Devices and contexts
 
@@ -180,7 +120,7 @@ def _transfer(run, size, *addresses):
     return Work(run, tuple(system.holding(address, size, system.current()) for address in addresses))
 
 
-def _fill(address, byte, size):
+def filling(address, byte, size):
     # convgen's poison is the emulator's too, and there a kernel that reads it faults.
     if byte == 0xFF:
         return _transfer(lambda: system.machine.poison(address, size), size, address)
@@ -189,7 +129,7 @@ def _fill(address, byte, size):
 
 @exported
 def cuMemsetD8Async(address: Address, byte: c_uint8, size: c_size_t, stream: Handle):
-    system.enqueue(system.own_stream(stream), _fill(address, byte, size))
+    system.enqueue(system.own_stream(stream), filling(address, byte, size))
 
 
 @exported
@@ -222,7 +162,7 @@ def cuMemcpyDtoDAsync(destination: Address, source: Address, size: c_size_t, str
 # Streams and events
 
 
-def _not_captured(handle):
+def not_captured(handle):
     stream = system.stream(handle)
     system.forbid_during([stream.capture], "CAPTURE_UNSUPPORTED", "the stream is capturing")
     return stream
@@ -235,18 +175,18 @@ def cuStreamCreate(stream: Handles, flags: c_uint):
 
 @exported
 def cuStreamGetId(stream: Handle, number: Handles):
-    number[0] = _not_captured(stream).id
+    number[0] = not_captured(stream).id
 
 
 @exported
 def cuStreamGetDevice(stream: Handle, device: Ints):
-    device[0] = _not_captured(stream).ordinal
+    device[0] = not_captured(stream).ordinal
 
 
 @exported
 def cuStreamSynchronize(stream: Handle):
     system.unsafe()
-    system.finish(_not_captured(stream).last)
+    system.finish(not_captured(stream).last)
 
 
 @exported
@@ -400,89 +340,6 @@ def cuTensorMapEncodeIm2col(
     box = (lower[: rank - 2], upper[: rank - 2], channels, pixels)
     access = (*box, steps[:rank], interleave, swizzle, promotion, fill)
     kernels.encode(system.machine.encode_im2col, to, kind, rank, address, sizes, strides, *access)
-
-
-# Graphs
-
-
-def _add(node, graph, count, work, function=None):
-    require(count == 0, "NOT_SUPPORTED", "edges come from cuGraphAddDependencies")
-    graph = system.find(graph, Graph)
-    node[0] = id(work)
-    graph.work[node[0]], graph.functions[node[0]] = work, function
-
-
-@exported
-def cuGraphCreate(graph: Handles, flags: c_uint):
-    graph[0] = system.register(Graph())
-
-
-@exported
-def cuGraphDestroy(graph: Handle):
-    system.find(graph, Graph, forget=True)
-
-
-@exported
-def cuGraphAddKernelNode(
-    node: Handles, graph: Handle, after: Handles, count: c_size_t, kernel: POINTER(KernelNode)
-):
-    function = system.find(kernel[0].function, Function)
-    _add(node, graph, count, kernels.launch_of(function, kernel[0], kernel[0].parameters), function)
-
-
-@exported
-def cuGraphAddMemsetNode(
-    node: Handles, graph: Handle, after: Handles, count: c_size_t, fill: POINTER(MemsetNode), context: Handle
-):
-    require(context == CONTEXTS + system.current(), "INVALID_VALUE", "another context")
-    require((fill[0].element, fill[0].height) == (1, 1), "NOT_SUPPORTED", "only a row of bytes")
-    _add(node, graph, count, _fill(fill[0].address, fill[0].value, fill[0].width))
-
-
-@exported
-def cuGraphAddDependencies(graph: Handle, earlier: Handles, later: Handles, edges: Handles, count: c_size_t):
-    graph = system.find(graph, Graph)
-    for first, second, edge in zip(earlier[:count], later[:count], edges[:count], strict=True):
-        require(edge in (0, 0x010001), "INVALID_VALUE", "an edge is plain, or programmatic in port and type")
-        if edge:
-            require(
-                graph.functions[first] and graph.functions[second], "INVALID_VALUE", "only between kernels"
-            )
-            kernels.require_overlap(graph.functions[second])
-            system.calls["overlapping launches"] += 1
-        graph.before.setdefault(second, []).append(first)
-
-
-@exported
-def cuGraphInstantiateWithFlags(executable: Handles, graph: Handle, flags: c_uint64):
-    system.current()
-    graph, ordered = system.find(graph, Graph), {}
-    while len(ordered) < len(graph.work):  # the latest node first, wherever the edges leave a choice
-        waiting = (node for node in reversed(graph.work) if node not in ordered)
-        node = next(n for n in waiting if all(earlier in ordered for earlier in graph.before.get(n, ())))
-        ordered[node] = graph.work[node]
-    executable[0] = system.register(Executable(graph, ordered))
-
-
-@exported
-def cuGraphExecKernelNodeSetParams(executable: Handle, node: Handle, kernel: POINTER(KernelNode)):
-    executable, function = system.find(executable, Executable), system.find(kernel[0].function, Function)
-    require(executable.graph in system.objects.values(), "INVALID_VALUE", "the node's graph was destroyed")
-    require(executable.graph.functions.get(node) is function, "INVALID_VALUE", "another node's kernel")
-    executable.work[node] = kernels.launch_of(function, kernel[0], kernel[0].parameters)
-
-
-@exported
-def cuGraphLaunch(executable: Handle, stream: Handle):
-    executable = system.find(executable, Executable)
-    system.own_stream(stream)
-    for work in executable.work.values():
-        executable.last = system.enqueue(_not_captured(stream), work, [executable.last])
-
-
-@exported
-def cuGraphExecDestroy(executable: Handle):
-    system.find(executable, Executable, forget=True)
 
 
 def leaks():

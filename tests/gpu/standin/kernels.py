@@ -88,6 +88,7 @@ def launch_of(function, geometry, pointers):
         def planted(text):
             return text and text in function.name
 
+        system.launched.append((grid, addresses))
         if planted(system.card.hangs):
             time.sleep(3600)
         if planted(system.card.faults):

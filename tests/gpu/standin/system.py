@@ -117,7 +117,8 @@ class System:
         self.streams = [Stream(n, next(self.numbers), True, True) for n in range(len(self.card.capabilities))]
         self.retained = set()
         self.clock, self.fault = 0, None
-        self.calls, self.ran, self.complaints = Counter(), [], []
+        self.calls, self.complaints = Counter(), []
+        self.ran, self.launched = [], []  # each kernel's name; its grid and the addresses it was given
 
     def register(self, thing):
         handle = next(self.numbers)

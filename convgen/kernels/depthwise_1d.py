@@ -49,13 +49,14 @@ class Depthwise1d(Family[Conv, LineSchedule]):
         def registers(schedule: LineSchedule) -> int:
             return (_registers_along if along else _registers_across)(task, schedule)
 
-        def rank(schedule: LineSchedule) -> tuple[bool, float]:
-            """Few registers; then few loads for each output, as long as the grid fills the GPU."""
+        def rank(schedule: LineSchedule) -> tuple[bool, bool, float]:
+            """Whole words; few registers; then few loads for each output, while the grid fills the GPU."""
             outputs = schedule.width * schedule.repeats
             blocks = task.batch * task.output.channels * task.output.pixels / (outputs * THREADS)
             loads = task.op.window.taps * schedule.repeats if along else task.op.window.taps
             idle = max(2 * task.target.sm_count / blocks, 1)
-            return registers(schedule) > FEW_REGISTERS, (loads + schedule.repeats + 8) / outputs * idle
+            work = (loads + schedule.repeats + 8) / outputs * idle
+            return schedule.width * task.dtype.bytes < 4, registers(schedule) > FEW_REGISTERS, work
 
         return sorted((s for s in schedules if registers(s) <= MOST_REGISTERS), key=rank)
 

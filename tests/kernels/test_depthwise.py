@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 
+import convgen
 from benchmarks import layers
 from benchmarks.counts import count
 from convgen import SpecError
@@ -78,7 +79,9 @@ def test_padded_pitch_and_concat():
 def test_a_nan_reaches_only_the_outputs_over_it():
     x = np.ones((2, 16, 9, 9), np.float32)
     x[0, 3, 4, 8] = np.nan
-    verify(spec_of(x.shape, depthwise(16, 3, padding=1, stride=2, activation="relu")), inputs={"input": x})
+    spec = spec_of(x.shape, depthwise(16, 3, padding=1, stride=2, bias=False, activation="relu"))
+    y = convgen.compile(spec, {"0.weight": np.ones((16, 1, 3, 3))}, device="emulator")(x)
+    assert np.argwhere(np.isnan(y)).tolist() == [[0, 3, 2, 4]]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import random
 
+import numpy as np
 import pytest
 
+import convgen
 from convgen.kernels.row_walk import WalkSchedule
 from convgen.lowering.choice import candidates
 from convgen.target import TARGETS
@@ -87,3 +89,14 @@ def test_takes_any_strides():
 )
 def test_left_apart(spec):
     assert "separable" not in families(spec)
+
+
+def test_a_nan_reaches_only_the_outputs_over_it():
+    x = np.ones((2, 24, 7, 9), np.float32)
+    x[0, 23, 6, 8] = np.nan
+    spec = spec_of(x.shape, *pair(24, 8))
+    assert families(spec) == ["separable"]
+    weights = {"0.weight": np.ones((24, 1, 3, 3)), "1.weight": np.ones((8, 24, 1, 1))}
+    y = convgen.compile(spec, weights | {"0.bias": np.ones(24), "1.bias": np.ones(8)}, device="emulator")(x)
+    assert np.isnan(y[0, :, 5:, 7:]).all()
+    assert np.isnan(y).sum() == 8 * 2 * 2

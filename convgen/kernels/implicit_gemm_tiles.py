@@ -130,7 +130,7 @@ class Tiled:
     @property
     def blocks_per_sm(self) -> int:
         # Below these, more warps gain nothing, and ptxas starts to spill.
-        registers = max(round_up(self.registers, 8), 96 if self.product.on_tensor_cores else 136)
+        registers = max(round_up(self.registers, 8), 128 if self.product.on_tensor_cores else 136)
         return occupancy(self.product.task.target, self.threads, self.shared_bytes, registers)
 
     @property
@@ -179,7 +179,7 @@ def _candidates(product: Product) -> Iterator[Tiled]:
         depth = row_bytes // product.source.dtype.bytes
         whole = Tiled(product, Tiling(rows, columns, depth, stages=1, merged=int(product.merged)))
         # A step is unrolled, and a longer one would outgrow the instruction cache.
-        if not product.on_tensor_cores and row_bytes > 64 and rows * columns > 2048:
+        if not product.on_tensor_cores and row_bytes > 64 and rows + columns > 96:
             continue
         for splits in useful_splits(product.task.target, whole.tiles, max(whole.steps)):
             steps = max(ceil_div(whole.most_steps, splits), 1)

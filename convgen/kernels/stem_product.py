@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from convgen.ir.conv import Conv
-from convgen.kernels.task import Combine, Task
+from convgen.kernels.task import Task
 from convgen.kernels.tensor import Tensor
 from convgen.window import Window
 
@@ -46,18 +46,10 @@ def _with_channels_as_depth(task: Task[Conv]) -> Task[Conv]:
         (1, *window.dilation),
         ((0, 0), *window.padding),
     )
-    epilogue = tuple(
-        replace(step, operand=_with_new_axis(step.operand, 2))
-        if isinstance(step, Combine) and isinstance(step.operand, Tensor)
-        else step
-        for step in task.epilogue
-    )
     return replace(
-        task,
+        task.mapped(lambda tensor: _with_new_axis(tensor, 2)),
         op=replace(op, window=deep, weight=op.weight.reshape(op.out_channels, 1, *deep.kernel)),
         inputs=(_with_new_axis(task.input, 1),),
-        output=_with_new_axis(task.output, 2),
-        epilogue=epilogue,
     )
 
 

@@ -61,8 +61,16 @@ def test_tile_edges_with_a_residual_and_a_concat(rows, columns):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_patch_embedding_is_a_plain_product(layout):
-    run = verify(spec_of([2, 3, 32, 56], conv(40, 16, stride=16), layout=layout))
+@pytest.mark.parametrize(
+    ("shape", "first", "dtype"),
+    [
+        ([2, 3, 32, 56], conv(40, 16, stride=16), "float16"),
+        ([2, 3, 15, 30], conv(24, 7, stride=[3, 7], padding=[2, 0]), "float32"),
+        pytest.param([2, 2, 500], conv(24, 160, stride=160), "bfloat16", marks=pytest.mark.slow),
+    ],
+)
+def test_a_patch_embedding_is_a_plain_product(shape, first, dtype, layout):
+    run = verify(spec_of(shape, first, dtype=dtype, layout=layout), batch=3)
     assert run.families[0] == "stem"
     assert "implicit_gemm" in run.lowered.program.groups[0].launches[0].kernel
 

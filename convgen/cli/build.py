@@ -11,6 +11,7 @@ from convgen.compiler import translate
 from convgen.export.folder import write_folder
 from convgen.nvrtc import compile_cuda
 from convgen.target import PORTABLE, target_named
+from convgen.tuning import tuning_path
 
 
 def command(
@@ -31,7 +32,8 @@ def command(
     if model.weights is not None:
         packed = pack_weights(program, load_checkpoint(model.weights, spec.graph.stored_weights))
     compile_cuda(translation.source, program.arch, f"{program.name}.cu")
-    folder = write_folder(output, spec.tables, program, translation.source, packed, force)
+    tuning = model.folder and tuning_path(model.folder, program.name)
+    folder = write_folder(output, spec.tables, program, translation.source, packed, tuning, force)
 
     kernels = [launch.kernel for launch in program.launches]
     workspace = program.workspace_bytes(program.batch)

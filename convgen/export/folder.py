@@ -1,6 +1,7 @@
 """Writing a generated folder without losing anything, and reading one back."""
 
 import hashlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -23,14 +24,18 @@ def write_folder(
     program: Program,
     source: str,
     weights: Array | None,
+    tuning: Path | None = None,
     force: bool = False,
 ) -> Path:
+    """A copy of the tuning file goes in too, so that the folder alone can be built again."""
     name = program.name
     folder, weights_file = parent / name, f"{name}.weights"
     texts = {f"{name}.cu": source, f"{name}.h": header_text(program), "__init__.py": module_text(program)}
     files = {file: text.encode() for file, text in texts.items()}
     try:
         earlier = _earlier_manifest(folder)
+        if tuning and tuning.is_file():
+            files[tuning.name] = tuning.read_bytes()
         if weights is not None:
             files[weights_file] = weights.tobytes()
         elif earlier and weights_file in earlier.files and (folder / weights_file).exists():
@@ -44,9 +49,10 @@ def write_folder(
         digests = {file: _digest(file, content) for file, content in files.items()}
         manifest = Manifest(spec=spec, program=program, geometry=geometry_of(source), files=digests)
         files[FILE_NAME] = manifest_text(manifest).encode()
+        dropped = (earlier.files.keys() - files.keys()) & set(os.listdir(folder)) if earlier else set()
         if not force:
-            _refuse_to_overwrite(folder, files, earlier)
-        _replace(folder, files, dropped=set(earlier.files if earlier else ()) & {weights_file})
+            _refuse_to_overwrite(folder, files | dict.fromkeys(dropped, b""), earlier)
+        _replace(folder, files, dropped)
     except OSError as error:
         raise SpecError(f"cannot write {folder}: {error.strerror or error}") from None
     return folder

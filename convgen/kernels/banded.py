@@ -11,7 +11,7 @@ from math import gcd, hypot
 
 from convgen.ir.conv import Conv
 from convgen.kernels import cost
-from convgen.kernels.family import Family, Plan, Schedule
+from convgen.kernels.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.task import Task
 from convgen.program import Count, Packed
 from convgen.shapes import ceil_div, round_up
@@ -146,7 +146,7 @@ class Banded(Family[Conv, BandedSchedule]):
     def declines(self, task: Task[Conv]) -> str | None:
         op, window = task.op, task.op.window
         if not op.depthwise:
-            return "it is not depthwise (groups = in_channels = out_channels)"
+            return OtherKind("it is not depthwise (groups = in_channels = out_channels)")
         if window.rank != 2:
             return "it is not 2D"
         if task.dtype.bytes != 2 or not cost.on_tensor_cores(task):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from convgen.ir.conv import Conv
-from convgen.kernels.family import Family, Plan, Schedule
+from convgen.kernels.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.task import Task
 from convgen.program import Packed
 from convgen.shapes import ceil_div, round_up
@@ -31,9 +31,9 @@ class Depthwise1d(Family[Conv, LineSchedule]):
     def declines(self, task: Task[Conv]) -> str | None:
         window = task.op.window
         if not task.op.depthwise:
-            return "it is not depthwise (groups = in_channels = out_channels)"
+            return OtherKind("it is not depthwise (groups = in_channels = out_channels)")
         if window.rank != 1:
-            return "it is not 1D"
+            return OtherKind("it is not 1D")
         if window.taps > MOST_TAPS:
             return f"its filter has more than {MOST_TAPS} taps"
         if window.stride[0] > LONGEST_STRIDE:

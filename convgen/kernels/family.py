@@ -42,6 +42,10 @@ class Plan:
     values: Mapping[str, object] = field(default_factory=dict)
 
 
+class OtherKind(str):
+    """An objection that goes without saying, as that a dense layer is not depthwise. `explain` omits it."""
+
+
 OpT = TypeVar("OpT", bound=Op)
 ScheduleT = TypeVar("ScheduleT", bound=Schedule)
 

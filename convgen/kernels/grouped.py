@@ -8,7 +8,7 @@ from math import gcd
 from convgen.ir.conv import Conv
 from convgen.kernels import resident
 from convgen.kernels.cost import occupancy
-from convgen.kernels.family import Family, Plan, Schedule
+from convgen.kernels.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.resident import MOST_WEIGHT_REGISTERS, WARP
 from convgen.kernels.task import Task
 from convgen.kernels.tensor import Tensor
@@ -188,7 +188,7 @@ class Grouped(Family[Conv, GroupedSchedule]):
     def declines(self, task: Task[Conv]) -> str | None:
         op = task.op
         if op.groups == 1 or max(_widths(op)) > WIDEST_GROUP:
-            return f"it takes several groups of at most {WIDEST_GROUP} channels"
+            return OtherKind(f"it takes several groups of at most {WIDEST_GROUP} channels")
         if objection := resident.lacks_tensor_cores(task):
             return objection
         if op.window.rank > 2:

@@ -11,7 +11,7 @@ from math import ceil, gcd, hypot, sqrt
 
 from convgen.ir.conv import Conv
 from convgen.kernels import cost
-from convgen.kernels.family import Schedule
+from convgen.kernels.family import OtherKind, Schedule
 from convgen.kernels.task import Task
 from convgen.program import Count, Packed
 from convgen.shapes import ceil_div, round_up
@@ -259,7 +259,7 @@ def fastest(layouts: Iterable[Walk]) -> list[Walk]:
 
 def cannot_walk(op: Conv) -> str | None:
     if not op.depthwise:
-        return "it is not depthwise (groups = in_channels = out_channels)"
+        return OtherKind("it is not depthwise (groups = in_channels = out_channels)")
     if op.window.rank != 2:
         return "it is not 2D"
     if max(op.window.stride) > LONGEST_STRIDE:

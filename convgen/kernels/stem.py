@@ -7,7 +7,7 @@ from math import gcd, prod
 from convgen.ir.conv import Conv
 from convgen.kernels import resident
 from convgen.kernels.cost import occupancy
-from convgen.kernels.family import Family, Plan, Schedule
+from convgen.kernels.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.implicit_gemm import ImplicitGemm
 from convgen.kernels.implicit_gemm_tiles import Tiling
 from convgen.kernels.resident import MOST_WEIGHT_REGISTERS, WARP
@@ -40,7 +40,7 @@ class Stem(Family[Conv, StemSchedule | Tiling]):
 
     def declines(self, task: Task[Conv]) -> str | None:
         if task.op.groups > 1 or task.op.in_channels > FEW_CHANNELS:
-            return f"it takes one group of at most {FEW_CHANNELS} input channels"
+            return OtherKind(f"it takes one group of at most {FEW_CHANNELS} input channels")
         return None if _large_product(task) else _objection(Patch(task))
 
     def schedules(self, task: Task[Conv]) -> Sequence[StemSchedule | Tiling]:

@@ -6,7 +6,7 @@ from math import gcd
 from convgen.dtypes import DType
 from convgen.ir.op import Elementwise
 from convgen.kernels.axes import arranged, lengthened, outermost_first, power_of_two_above
-from convgen.kernels.family import FixedFamily, Plan, Schedule
+from convgen.kernels.family import FixedFamily, OtherKind, Plan, Schedule
 from convgen.kernels.task import Task
 from convgen.shapes import ceil_div
 
@@ -27,7 +27,7 @@ class TiledTranspose(FixedFamily[Elementwise]):
         grown = task.with_channel_axis(1)
         read_axis, write_axis = grown.input.innermost_axis, grown.output.innermost_axis
         if read_axis == write_axis or grown.input.strides[read_axis] != 1:
-            return "the layout does not change"
+            return OtherKind("the layout does not change")
         if min(_as_planes(task).output.shape[1], _as_planes(task).output.shape[-1]) <= SHORT_AXIS:
             return "one of the two axes is too short for a tile"
         return None

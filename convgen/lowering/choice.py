@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from convgen.errors import SpecError
-from convgen.kernels.family import Family, Schedule
+from convgen.kernels.family import Family, OtherKind, Schedule
 from convgen.kernels.registry import FAMILIES
 from convgen.kernels.task import Task
 
@@ -36,7 +36,8 @@ def choose(task: Task[Any], distrusted: Collection[str] = ()) -> Choice:
         objection = objection or family.defers(task)
         if not objection:
             return Choice(family, family.schedules(task)[0], "; ".join([family.purpose, *passed_over]))
-        passed_over.append(f"not {family.name}: {objection}")
+        if not isinstance(objection, OtherKind):
+            passed_over.append(f"not {family.name}: {objection}")
     raise SpecError(f"no kernel takes this layer ({'; '.join(passed_over)})")
 
 

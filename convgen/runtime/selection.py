@@ -17,6 +17,8 @@ from convgen.runtime.gpu.fitting import binary_for, target_for
 from convgen.target import PORTABLE, Target
 
 EMULATOR = "emulator"
+# The emulator runs blocks side by side, so a persistent kernel on too few SMs would be slow there.
+EMULATED_SMS = 16
 
 
 def resolve_device(name: str) -> str:
@@ -62,7 +64,7 @@ def compile_for(device: str, program: Program, source: str) -> Binary:
 
 def load_on(device: str, program: Program, binary: Binary, weights: Array) -> Executor:
     if device == EMULATOR:
-        return Executor(program, binary, weights, EmulatedDevice())
+        return Executor(program, binary, weights, EmulatedDevice(EMULATED_SMS))
     return GpuExecutor(program, binary, weights, gpu_named(device))
 
 

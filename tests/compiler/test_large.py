@@ -1,4 +1,4 @@
-"""Tensors and grids too large to run whole. Chosen blocks run, in memory that is backed only where touched."""
+"""Tensors and grids too large to run whole. Chosen blocks run, in memory backed only where touched."""
 
 import numpy as np
 import pytest

@@ -75,6 +75,15 @@ def test_the_same_spec_gives_the_same_bytes_anywhere(cli, folder):
     assert contents(elsewhere / "out/tiny") == contents(folder) == contents(Path("again/tiny"))
 
 
+def test_a_tuning_file_travels_with_the_folder_while_the_spec_has_one(cli, folder):
+    Path("tiny.tuning.json").write_text('{"version": 1, "layers": []}')
+    assert cli("build", "tiny.toml").status == 0
+    assert (folder / "tiny.tuning.json").read_text() == Path("tiny.tuning.json").read_text()
+    Path("tiny.tuning.json").unlink()
+    assert cli("build", "tiny.toml").status == 0
+    assert not (folder / "tiny.tuning.json").exists()
+
+
 def test_check_passes_until_the_kernel_is_edited_to_skip_a_block(cli, folder):
     assert cli("check", folder).status == 0
     edit(folder / "tiny.cu", FIRST_STATEMENT, "    if (blockIdx.x == 1) return;\n" + FIRST_STATEMENT)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from convgen.ir.conv import Conv
-from convgen.kernels.family import Family, Parameter, Plan
+from convgen.kernels.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.implicit_gemm_product import products_of
 from convgen.kernels.implicit_gemm_tiles import Tiled, rank_tilings
 from convgen.kernels.narrow.patching import Patched, Patching, rank_patchings
@@ -26,9 +26,9 @@ class Narrow(Family[Conv, Patching]):
     def declines(self, task: Task[Conv]) -> str | None:
         op = task.op
         if max(op.in_channels, op.out_channels) > MOST_CHANNELS or op.groups > 1:
-            return f"it takes one group of up to {MOST_CHANNELS} channels"
+            return OtherKind(f"it takes one group of up to {MOST_CHANNELS} channels")
         if max(op.window.stride) > 1 or op.window.rank > 3:
-            return "it takes layers of stride 1"
+            return OtherKind("it takes layers of stride 1")
         if task.dtype.bytes != 2:
             return "it takes float16 and bfloat16"
         if not task.target.has_cp_async:

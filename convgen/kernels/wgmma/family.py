@@ -5,7 +5,7 @@ from math import prod
 
 from convgen.dtypes import DType
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.kernels.family import Family, Parameter, Plan
+from convgen.kernels.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.split_sums import split_scratch
 from convgen.kernels.task import Task
 from convgen.kernels.tensor import Tensor
@@ -29,7 +29,7 @@ class Wgmma(Family[Conv | ConvTranspose, Tiling]):
     def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
         op = task.op
         if not task.target.has_wgmma:
-            return "it needs sm_90"
+            return OtherKind("it needs sm_90")
         if task.dtype is DType.FLOAT32:
             return "tensor cores would round float32"
         if op.groups > 1:

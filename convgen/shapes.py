@@ -8,6 +8,9 @@ from enum import StrEnum
 Shape = tuple[int, ...]
 Order = tuple[int, ...]
 
+# With this few channels a pixel is less than one access, and a kernel does as well in either layout.
+FEW_CHANNELS = 4
+
 
 class Layout(StrEnum):
     CHANNELS_FIRST = "channels_first"

@@ -14,8 +14,7 @@ from convgen.kernels.resident import MOST_WEIGHT_REGISTERS, WARP
 from convgen.kernels.stem_patch import Patch, in_3d
 from convgen.kernels.stem_product import as_product
 from convgen.kernels.task import Task
-from convgen.passes.choose_layouts import FEW_CHANNELS
-from convgen.shapes import ceil_div, round_up
+from convgen.shapes import FEW_CHANNELS, ceil_div, round_up
 from convgen.target import KB
 
 STRIP = 8  # pixels; two strips are the rows of one mma

@@ -6,9 +6,8 @@ from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Input
 from convgen.ir.views import Concat, Reshape, Slice, Transpose, View
 from convgen.kernels.tensor import Tensor
-from convgen.passes.choose_layouts import FEW_CHANNELS
 from convgen.program import Packed
-from convgen.shapes import strides_of
+from convgen.shapes import FEW_CHANNELS, strides_of
 
 
 def place(graph: Graph) -> dict[str, Tensor]:

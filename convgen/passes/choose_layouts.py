@@ -11,10 +11,7 @@ from convgen.ir.epilogue import Binary, Step
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.op import Constant, Input
 from convgen.ir.views import Reshape, Slice, Transpose, View
-from convgen.shapes import Layout, Order, same_memory
-
-# With this few channels a pixel is less than one access, and a kernel does as well in either layout.
-FEW_CHANNELS = 4
+from convgen.shapes import FEW_CHANNELS, Layout, Order, same_memory
 
 
 def choose_layouts(graph: Graph) -> Graph:

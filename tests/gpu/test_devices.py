@@ -127,7 +127,7 @@ def test_a_driver_older_than_nvrtc_names_both_versions():
 def test_a_folder_is_compiled_again_for_another_gpu_or_the_error_says_how(tmp_path):
     def folder(arch):
         made = translate(api.read_model(THREE), None, target_named(arch))
-        return write_folder(tmp_path / arch, made.spec.tables, made.program, made.source, None, False)
+        return write_folder(tmp_path / arch, made.spec.tables, made.program, made.source, None)
 
     net = api.load(folder("sm_80"), weights_of(THREE))
     assert (net.program.arch, net.binary.arch) == ("sm_80", "sm_90")

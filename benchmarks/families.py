@@ -110,7 +110,11 @@ SAMPLES = [
     Sample("wgmma_halves", [4, 32, 48, 48], [conv("wgmma", 32, 3, padding=1), RESIDUAL], arch="sm_90"),
     Sample("wgmma_1d", [3, 96, 700], [conv("wgmma", 96, 3, stride=2, dilation=9)], "bfloat16", arch="sm_90"),
     Sample(
-        "wgmma_3d", [16, 24, 6, 9, 10], [conv("wgmma", 24, 3, padding=1), RESIDUAL], "tfloat32", arch="sm_90"
+        "wgmma_3d",
+        [16, 32, 6, 9, 10],
+        [conv("wgmma", 32, [2, 1, 3], padding="same"), RESIDUAL],
+        "tfloat32",
+        arch="sm_90",
     ),
     Sample(
         "wgmma_phases",
@@ -118,7 +122,8 @@ SAMPLES = [
         [conv("wgmma", 64, 3, op="conv_transpose", stride=2, padding=1, output_padding=1)],
         arch="sm_90",
     ),
-    Sample("wgmma_split", [1, 512, 4, 4], [conv("wgmma", 64, 3, padding=1)], arch="sm_90"),
+    Sample("wgmma_split", [1, 512, 7, 7], [conv("wgmma", 64, 3, padding=1)], arch="sm_90"),
+    Sample("wgmma_spare_slab", [2, 264, 40, 40], [conv("wgmma", 264, 1), RESIDUAL], arch="sm_90"),
     Sample("narrow_2d", [4, 64, 20, 20], [conv("narrow", 64, 3, padding=1), RESIDUAL]),
     Sample("narrow_1d", [2, 32, 1500], [conv("narrow", 32, 11, padding=25, dilation=5)], "bfloat16"),
     Sample("narrow_3d", [1, 24, 5, 12, 17], [conv("narrow", 21, 3, padding=1)]),

@@ -39,6 +39,7 @@ class Network:
     size: int  # of the photograph
     prepare: Callable[[Array], Array] = lambda picture: picture
     trained: bool = False
+    splits: tuple[int, ...] = ()  # channels where the output changes its scale, so each part is judged alone
 
 
 def classifier(name: str) -> Network:
@@ -68,7 +69,7 @@ NETWORKS = {
     "mobilenetv2": classifier("mobilenetv2_100.ra_in1k"),
     "mobilenetv3": classifier("mobilenetv3_small_100.lamb_in1k"),
     "convnext": classifier("convnext_atto.d2_in1k"),
-    "detector": Network(lambda: seeded(networks.Detector()), 224),
+    "detector": Network(lambda: seeded(networks.Detector()), 224, splits=(4,)),
     "unet": Network(lambda: seeded(networks.UNet()), 100),
     "vae_decoder": Network(lambda: seeded(networks.vae_decoder(width=64)), 8, _as_latents),
     "whisper_front": Network(lambda: seeded(networks.whisper_front()), 3000, _as_spectrogram),
@@ -96,7 +97,8 @@ def compare(name: str, folder: Path, arguments: argparse.Namespace) -> bool:
     net = convgen.compile(path, dtype=arguments.dtype, device=arguments.device)
     actual = net(x).astype(np.float32)
 
-    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    parts = zip(*(np.split(y, network.splits, axis=1) for y in (actual, expected)), strict=True)
+    error = np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in parts])
     ok = actual.shape == expected.shape and error <= TOLERANCES[arguments.dtype]
     classes = f"{actual.argmax()}, {expected.argmax()}" if network.trained else ""
     ok = ok and (not network.trained or actual.argmax() == expected.argmax())
@@ -129,12 +131,15 @@ def main() -> None:
     parser.add_argument("--size", type=int)
     parser.add_argument("--time-build", action="store_true")
     arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NETWORKS):
+        parser.error(f"no network is called {unknown.pop()!r}")
     with tempfile.TemporaryDirectory() as folder:
         if arguments.time_build:
             return time_build(Path(folder), arguments)
         print("| network | weights | input | launches | error | top class: ours, theirs | agrees |")
         print("| --- " * 7 + "|")
-        sys.exit(not all([compare(name, Path(folder), arguments) for name in arguments.names or NETWORKS]))  # noqa: C419
+        verdicts = [compare(name, Path(folder), arguments) for name in arguments.names or NETWORKS]
+        sys.exit(0 if all(verdicts) else 1)
 
 
 if __name__ == "__main__":

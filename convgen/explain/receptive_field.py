@@ -17,6 +17,7 @@ from convgen.dtypes import Array
 from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.detection import Nms, YoloDecode
 from convgen.ir.graph import Graph, Node
+from convgen.ir.matmul import Matmul
 from convgen.ir.pooling import MaxUnpool, Pool
 from convgen.ir.reductions import Collapse, Reduction
 from convgen.ir.resampling import Pad, PixelShuffle, Upsample
@@ -158,6 +159,8 @@ def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
         case Collapse(axes, keepdim=False):
             return _Link(axis - sum(reduced < axis for reduced in axes))
         case Linear() if axis == len(source) - 1:
+            return None
+        case Matmul() if axis == len(source) - 1 - place:
             return None
         case Concat(joined) if joined == axis:
             return None

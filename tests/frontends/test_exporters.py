@@ -72,7 +72,7 @@ def test_the_torchscript_exporter(name, opset, open_sizes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["classifier", slow("detector"), slow("unet"), "vae_decoder", slow("whisper_front")]
+    "name", ["classifier", slow("detector"), slow("unet"), slow("vae_decoder"), slow("whisper_front")]
 )
 def test_the_dynamo_exporter(name, tmp_path):
     pytest.importorskip("onnxscript")

@@ -99,7 +99,8 @@ class SpecWriter:
             raise TooLarge(f"it passes the limit of {limits.LAYERS:,} layers")
         arrays = {suffix: array for suffix, array in (stored or {}).items() if array is not None}
         known = self._keys.get(_identity(arrays["weight"]), "") if "weight" in arrays else ""
-        name = self._free_name(known.removesuffix(".weight") if known.endswith(".weight") else self.place, op)
+        place = f"{self.place}_{op}" if op in ("reshape", "constant") else self.place  # these serve another
+        name = self._free_name(known.removesuffix(".weight") if known.endswith(".weight") else place, op)
         table = {"op": op, "from": list(sources), **{k: v for k, v in keys.items() if v is not None}}
         if arrays:
             identity = tuple((suffix, _identity(array)) for suffix, array in arrays.items())

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from convgen import limits
 from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
 from convgen.host_arrays import to_numpy
@@ -24,6 +25,7 @@ WeightSource = Mapping[str, Any] | str | os.PathLike[str]
 
 # What DataParallel and torch.compile put before every key.
 _WRAPPERS = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
+_UNREADABLE = (OSError, ValueError, TypeError, EOFError, SafetensorError, zipfile.BadZipFile, zlib.error)
 
 
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
@@ -89,21 +91,18 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
                     yield str(path), set(file.keys()), file.get_tensor
             case ".npz":
                 with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+                    unpacked = max((entry.file_size for entry in archive.zip.infolist()), default=0)
+                    if unpacked > 8 * limits.WEIGHT_ELEMENTS:
+                        raise SpecError(
+                            f"{path}: an array of {unpacked:,} bytes passes the limit for one weight"
+                        )
                     yield str(path), set(archive), archive.__getitem__
             case _:
                 raise SpecError(
                     f"{path}: weights come from .safetensors or .npz files, which cannot run code; "
                     "convert a pickled checkpoint with safetensors.torch.save_file"
                 )
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        EOFError,
-        SafetensorError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except _UNREADABLE as error:
         raise SpecError(f"{path}: cannot read the weights: {error}") from None
 
 

@@ -3,6 +3,7 @@
 # Kernels index with 32 bits. A larger batch runs in chunks; a larger sample is refused.
 LAUNCH_ELEMENTS = 2**30
 WEIGHT_ELEMENTS = 2**30
+PARAMETERS = 2**32  # in all of a net's weights
 RANK = 8
 # Cells under one convolution's filter, and the largest stride of a transposed one, over all axes.
 KERNEL_TAPS = 2**16

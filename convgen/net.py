@@ -171,7 +171,9 @@ class Net:
 
     def _executor(self, device: str) -> Executor:
         if self._packed is None:
-            raise SpecError(f"{self.name} has no weights; pass weights= to call it, or use check()")
+            raise SpecError(
+                f"{self.name} has no weights; pass weights= or --weights to run it, or only check it"
+            )
         loaded: dict[str, Executor] = vars(self._emulated) if device == EMULATOR else self._on_gpus
         with self._lock:
             if device not in loaded:

@@ -29,3 +29,6 @@ def main() -> None:
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, SpecError) else 1)
+    except MemoryError as error:
+        print(f"error: out of host memory ({error}); use a smaller batch or input", file=sys.stderr)
+        sys.exit(2)

@@ -120,6 +120,8 @@ BAD_SPECS = [
         for name in ("../up", "a b", "x;y", "0", "", "import", "a\n")
     ],
     (spec([1, 64, 2**15, 2**15], layer("relu")), "limits"),
+    (spec(X, conv(8, 3, padding=2**20, stride=2**20)), "limit"),
+    (spec([1, 2**15, 1], *[conv(2**15, 1)] * 5), "parameters; the limit"),
     (spec([1, 2**16, 1], conv(2**16, 1)), "limit"),
     (spec(X, conv(8, 1001, padding=500)), "limit"),
     (spec(X, conv(8, 3, op="conv_transpose", stride=1000)), "limit"),

@@ -42,6 +42,7 @@ def test_a_bad_spec_exits_2_with_file_layer_key_and_remedy(cli):
         ("check net.toml --arch sm_1", "unknown arch"),
         ("check net.toml --input-shape big", "write sizes as in"),
         ("check net.toml --input-shape mask=1,3", "no input 'mask'"),
+        ("check net.toml --batch 100000000000000", "out of host memory"),
         ("build net.toml -o net.toml", "cannot write"),
         ("explain net.toml --html net.toml", "ends in .html"),
         ("run net.toml --input absent.png", "absent.png"),

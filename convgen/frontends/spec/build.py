@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 from convgen import limits
@@ -60,6 +61,9 @@ def _graph(header: Header) -> Graph:
             previous = last = add_layer(draft, name, table, previous)
             if len(draft.nodes) > 3 * limits.LAYERS:
                 raise SpecError(f"the net passes the limit of {limits.LAYERS:,} layers")
+
+    if (parameters := sum(map(prod, draft.weight_shapes.values()))) > limits.PARAMETERS:
+        raise BadKey("layers", f"they have {parameters:,} parameters; the limit is {limits.PARAMETERS:,}")
 
     outputs = (last.name,) if header.outputs is None else header.outputs
     if not outputs or len(set(outputs)) < len(outputs):

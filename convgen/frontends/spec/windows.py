@@ -1,12 +1,15 @@
 """The keys of a sliding window, and every way to write its padding."""
 
+from math import prod
 from typing import Annotated, Any, Literal
 
 from pydantic import ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
+from convgen import limits
+from convgen.errors import SpecError
 from convgen.frontends.spec.layer import Scope
 from convgen.frontends.spec.tables import BadKey, Keyword, Natural, OneOrMore
-from convgen.shapes import Shape, ceil_div
+from convgen.shapes import Shape, ceil_div, show
 from convgen.window import Padding, Window
 
 
@@ -40,13 +43,21 @@ def window_of(
         ((0, 0),) * scope.spatial_rank(),
     )
     if padding == "valid":
-        return bare
-    if isinstance(padding, str):
+        pairs = bare.padding
+    elif isinstance(padding, str):
         pairs = _same(bare, scope.shape[2:], padding == "causal", transposed)
     elif len(padding) == 2 and bare.rank == 1:
         raise BadKey("padding", f"two values for one axis; write a pair as [{list(padding)}]")
     else:
         pairs = tuple((p, p) if isinstance(p, int) else p for p in scope.per_axis("padding", padding))
+    # Kernels work out offsets for cells in the padding too, and those must fit 32 bits as well.
+    axes = zip(scope.shape[2:], pairs, bare.reach, bare.stride, strict=True)
+    spanned = (scope.shape[1], *(max(size + sum(pair), reach, stride) for size, pair, reach, stride in axes))
+    if prod(spanned) > limits.LAUNCH_ELEMENTS:
+        raise SpecError(
+            f"with its padding, stride and dilation the window spans {show(spanned)}; the limit is "
+            f"{limits.LAUNCH_ELEMENTS:,} elements in one sample"
+        )
     return Window(bare.kernel, bare.stride, bare.dilation, pairs)
 
 

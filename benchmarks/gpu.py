@@ -124,7 +124,7 @@ class Run:
             self.calls()
         measured = {key: self.time_table(key, table) for key, table in tables.items()}
         if "tuning" in steps:
-            self.tune()
+            self.record("tuning", self.tune)
 
         print(f"\n{self.gpu.card}: {self.ceilings}" + "; no PyTorch for CUDA" * (not self.pytorch))
         for key, table in reversed(measured.items()):

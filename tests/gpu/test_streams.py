@@ -28,12 +28,13 @@ def test_the_current_stream_is_read_on_every_call(name):
 @pytest.mark.parametrize("order", [CHANNELS_LAST, None], ids=["in place", "converted"])
 def test_a_chosen_stream_waits_for_the_producer_and_keeps_the_input(name, order):
     lib, net = library(name), net_of(THREE)
-    producer, chosen = Stream(), Stream()
-    with lib.on(producer):
-        y = net(lib.array(values(), order), stream=chosen)
-        lib.array(values(1), order).get()  # would take the dropped input's memory, and writes before we read
-    with lib.on(chosen):
-        assert_right(net, values(), y.get())
+    for producer_runs_ahead in (False, True):
+        with lib.on(Stream()):
+            y = net(lib.array(values(), order), stream=(chosen := Stream()))
+            if producer_runs_ahead:
+                lib.array(values(1), order).get()  # would take the dropped input's memory
+        with lib.on(chosen):
+            assert_right(net, values(), y.get())
 
 
 def test_kept_inputs_are_let_go_once_their_work_ends():
@@ -67,7 +68,8 @@ def test_streams_that_run_together_have_their_own_workspaces():
         with lib.on(Stream()):
             results.append(net(lib.array(values(seed), CHANNELS_LAST)))
     synchronize()
-    assert system.ran[:3] == system.ran[:1] * 3, "the streams took turns"
+    first_results = [addresses[-1] for _, addresses in system.launched[:3]]
+    assert len({system.holding(address, 1, 0) for address in first_results}) == 3, "the streams took turns"
     for seed, y in enumerate(results):
         assert_right(net, values(seed), y.get())
 

@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -42,15 +43,20 @@ class Network:
     splits: tuple[int, ...] = ()  # channels where the output changes its scale, so each part is judged alone
 
 
+def _import_timm() -> ModuleType:
+    """It imports torchvision for its data loading and for other models. These need none of that."""
+    parts = "", ".transforms", ".transforms.functional", ".ops", ".ops.misc", ".datasets", ".models"
+    stubs = [] if importlib.util.find_spec("torchvision") else [f"torchvision{part}" for part in parts]
+    sys.modules.update({name: MagicMock(__spec__=None) for name in stubs})
+    timm = importlib.import_module("timm")
+    for name in stubs:
+        del sys.modules[name]
+    return timm
+
+
 def classifier(name: str) -> Network:
     def build() -> torch.nn.Module:
-        # timm imports torchvision for its data loading and for other models, and these need none of it.
-        if "torchvision" not in sys.modules and importlib.util.find_spec("torchvision") is None:
-            parts = "", ".transforms", ".transforms.functional", ".ops", ".ops.misc", ".datasets", ".models"
-            sys.modules.update({f"torchvision{part}": MagicMock(__spec__=None) for part in parts})
-        import timm
-
-        return timm.create_model(name, pretrained=True).eval()
+        return _import_timm().create_model(name, pretrained=True).eval()
 
     mean, std = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     return Network(build, 224, lambda picture: (picture - mean) / std, trained=True)

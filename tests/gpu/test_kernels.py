@@ -65,6 +65,12 @@ def test_split_sums_start_from_cleared_counters_in_a_graph_and_in_a_capture():
     assert all(np.array_equal(y.get(), results[0].get()) for y in results)
 
 
+@standin(capabilities=(75,))
+def test_a_window_larger_than_shared_memory_still_runs():
+    report = unvetted(spec_of((1, 8, 130, 130), conv(8, 3, dilation=64, groups=8))).check()
+    assert report, str(report)
+
+
 @pytest.mark.slow
 @standin(capabilities=(90,))
 @pytest.mark.parametrize("name", [sample.name for sample in SAMPLES if sample.arch in (None, "sm_90")])

@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 
 from benchmarks import layers
-from convgen.checkpoint import pack_weights
+from benchmarks.families import SAMPLES
+from convgen import SpecError, oracle
+from convgen.check import seeded_inputs
+from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.frontends.spec.build import build_spec
 from convgen.nvrtc import compile_cuda
+from convgen.program import Role
 from convgen.runtime.emulated import EmulatedDevice
-from convgen.runtime.executor import Executor
+from convgen.runtime.executor import Chunk, Executor
 from tests.support import conv, lowered, spec_of
 
 
@@ -45,3 +50,45 @@ def test_every_plan_of_the_suite_keeps_within_the_launch_limits(arch):
         for launch in program.launches:
             assert 0 < launch.grid(program.max_batch, 200) < 2**31
             assert launch.threads <= 1024 and launch.shared_bytes <= shared_limit
+
+
+def at_the_index_limit():
+    """Each one-kernel sample at its largest batch, also in the dtypes whose byte offsets pass 2^31."""
+    for sample in SAMPLES:
+        for dtype in dict.fromkeys([sample.dtype, "tfloat32", "float32"]):
+            yield pytest.param(
+                sample.spec | {"dtype": dtype}, sample.arch or "sm_80", id=f"{sample.name}-{dtype}"
+            )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("spec", "arch"), list(at_the_index_limit()))
+def test_the_last_blocks_of_the_largest_launch(spec, arch):
+    try:
+        result = lowered(spec, arch)
+    except SpecError as error:
+        pytest.skip(str(error))
+    program, graph = result.program, build_spec(spec).graph
+    if len(list(program.launches)) > 1 or len(program.outputs) > 1:
+        pytest.skip("a later kernel would read what the skipped blocks did not write")
+    weights, inputs = seeded_checkpoint(graph.stored_weights, graph.dtype), seeded_inputs(graph, 1)
+    device = EmulatedDevice(2**30, sample=lambda blocks: range(max(blocks - 32, 0), blocks))
+    executor = Executor(
+        program, compile_cuda(result.device_code, arch), pack_weights(program, weights), device
+    )
+    batch = program.max_batch
+    buffers = [buffer for buffer in program.buffers.values() if buffer.role is not Role.WEIGHTS]
+    addresses = {buffer.name: device.allocate(buffer.size(batch, 0)) for buffer in buffers}
+    last = Chunk(1, {buffer.name: addresses[buffer.name] + buffer.size(batch - 1, 0) for buffer in buffers})
+    source, x = program.inputs["input"].start.buffer, graph.dtype.store(inputs["input"])
+    device.zero(addresses[source], program.buffers[source].size(batch, 0))
+    device.write(last.addresses[source], x.transpose(graph.layout.order(x.ndim)).ravel().view(np.uint8))
+
+    executor.run_chunk(*executor.chunks(addresses, {}, batch))
+
+    ((name, region),) = program.outputs.items()
+    actual = executor.read(region, last)
+    expected = oracle.expect(graph, name, {"input": x}, weights, program.groups[0].rewrites_weights)
+    written = actual.view(f"i{actual.itemsize}") != -1
+    assert written.any()
+    assert (np.abs(actual.astype(float) - expected.value) <= expected.bound)[written].all()

@@ -107,7 +107,7 @@ SAMPLES = [
         "wgmma_im2col", [1, 64, 7, 9], [conv("wgmma", 32, [2, 3], padding=[[1, 0], [0, 2]])], arch="sm_90"
     ),
     Sample("wgmma_ping_pong", [6, 64, 20, 20], [conv("wgmma", 64, 3, padding=1), RESIDUAL], arch="sm_90"),
-    Sample("wgmma_halves", [4, 32, 48, 48], [conv("wgmma", 32, 3, padding=1), RESIDUAL], arch="sm_90"),
+    Sample("wgmma_halves", [4, 32, 46, 46], [conv("wgmma", 32, 3, padding=1), RESIDUAL], arch="sm_90"),
     Sample("wgmma_1d", [3, 96, 700], [conv("wgmma", 96, 3, stride=2, dilation=9)], "bfloat16", arch="sm_90"),
     Sample(
         "wgmma_3d",
@@ -123,7 +123,6 @@ SAMPLES = [
         arch="sm_90",
     ),
     Sample("wgmma_split", [1, 512, 7, 7], [conv("wgmma", 64, 3, padding=1)], arch="sm_90"),
-    Sample("wgmma_spare_slab", [2, 264, 40, 40], [conv("wgmma", 264, 1), RESIDUAL], arch="sm_90"),
     Sample("narrow_2d", [4, 64, 20, 20], [conv("narrow", 64, 3, padding=1), RESIDUAL]),
     Sample("narrow_1d", [2, 32, 1500], [conv("narrow", 32, 11, padding=25, dilation=5)], "bfloat16"),
     Sample("narrow_3d", [1, 24, 5, 12, 17], [conv("narrow", 21, 3, padding=1)]),

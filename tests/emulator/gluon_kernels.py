@@ -1,4 +1,4 @@
-"""Kernels in Gluon, Triton's lower level, which can ask for an im2col copy."""
+"""Kernels in Gluon, Triton's lower level, which can ask for im2col copies and specialised warps."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,3 +19,37 @@ def gather_pixels(image, out, n, h, w, tap_h, tap_w, PIXELS: gl.constexpr, CHANN
     pixels = gl.arange(0, PIXELS, gl.SliceLayout(1, layout))
     channels = gl.arange(0, CHANNELS, gl.SliceLayout(0, layout))
     gl.store(out + pixels[:, None] * CHANNELS + channels[None, :], tile.load(layout))
+
+
+@gluon.jit
+def _produce(x, tile, full, empty, count):
+    for turn in range(count):
+        mbarrier.wait(empty, turn & 1 ^ 1)
+        mbarrier.expect(full, x.block_type.nbytes)
+        tma.async_load(x, [turn * x.block_type.shape[0], 0], full, tile)
+
+
+@gluon.jit
+def _consume(out, tile, full, empty, count):
+    layout: gl.constexpr = gl.BlockedLayout([1, 4], [16, 2], [4, 1], [1, 0])
+    total = gl.zeros(tile.shape, gl.float32, layout)
+    for turn in range(count):
+        mbarrier.wait(full, turn & 1)
+        total += tile.load(layout)
+        mbarrier.arrive(empty)
+    rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))
+    gl.store(out + rows[:, None] * tile.shape[1] + columns[None, :], total)
+
+
+@gluon.jit
+def sum_tiles(x, out, count):
+    """One warp fetches tiles, and four others add them up."""
+    tile = gl.allocate_shared_memory(x.dtype, x.block_type.shape, x.layout)
+    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(full, count=1)
+    mbarrier.init(empty, count=1)
+    gl.warp_specialize(
+        [(_consume, (out, tile, full, empty, count)), (_produce, (x, tile, full, empty, count))], [1], [24]
+    )

@@ -1,9 +1,9 @@
 // A small warp-specialised product for Hopper, c = a times the transpose of b, with 64 by 16 tiles.
 // `mistake` leaves out or spoils one step of its protocol.
 enum Mistake {
-  NONE, NO_START_BARRIER, NO_EMPTY_WAIT, NO_FULL_WAIT, TOO_FEW_BYTES, TOO_MANY_BYTES, NO_WGMMA_FENCE,
-  EARLY_RELEASE, NO_LAST_WGMMA_WAIT, NO_SLAB_WAIT, NO_SLAB_BARRIER, NO_PROXY_FENCE, NO_STORE_BARRIER,
-  NO_LAST_STORE_WAIT, SPARE_LOAD, OVERWRITTEN_BARRIER, UNALIGNED_COORDINATE,
+  NONE, NO_START_BARRIER, NO_EMPTY_WAIT, NO_FULL_WAIT, TOO_FEW_BYTES, TOO_MANY_BYTES, NO_SLAB_WAIT,
+  NO_SLAB_BARRIER, NO_PROXY_FENCE, NO_STORE_BARRIER, NO_LAST_STORE_WAIT, SPARE_LOAD, OVERWRITTEN_BARRIER,
+  UNALIGNED_COORDINATE,
 };
 struct __align__(128) Map { char bytes[128]; };
 constexpr int STAGES = 2, A_BYTES = 64 * 32, B_BYTES = 16 * 32;
@@ -66,15 +66,15 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     for (int step = 0; step < steps; ++step, ++turn) {
       const unsigned stage = turn % STAGES, from = __cvta_generic_to_shared(operands[stage]);
       if (mistake != NO_FULL_WAIT) wait(full + 8 * stage, turn / STAGES % 2);
-      if (mistake != NO_WGMMA_FENCE) PTX("wgmma.fence.sync.aligned;");
+      PTX("wgmma.fence.sync.aligned;");
       asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7}, "
                    "%8, %9, 1, 1, 1, 0, 0; wgmma.commit_group.sync.aligned;"
                    : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7])
                    : "l"(describe(from)), "l"(describe(from + A_BYTES)) : "memory");
-      if (mistake != EARLY_RELEASE) PTX("wgmma.wait_group.sync.aligned 1;");
+      PTX("wgmma.wait_group.sync.aligned 1;");
       if (step) release(turn - 1);
     }
-    if (mistake != NO_LAST_WGMMA_WAIT) PTX("wgmma.wait_group.sync.aligned 0;");
+    PTX("wgmma.wait_group.sync.aligned 0;");
     if (t == 0 && mistake != NO_SLAB_WAIT) PTX("cp.async.bulk.wait_group.read 0;");
     if (mistake != NO_SLAB_BARRIER) PTX("bar.sync 1, 128;");
     for (int n = 0; n < 8; ++n) {

@@ -20,9 +20,6 @@ MESSAGES = {
     "NO_FULL_WAIT": "race in shared memory|deadlock",
     "TOO_FEW_BYTES": "race in shared memory",
     "TOO_MANY_BYTES": "deadlock.*mbarrier.try_wait",
-    "NO_WGMMA_FENCE": "missing wgmma.fence",
-    "EARLY_RELEASE": "this write meets the read by `wgmma",
-    "NO_LAST_WGMMA_WAIT": "accumulator is used before the wgmma.wait_group",
     "NO_SLAB_WAIT": "this write meets the read by `cp.async.bulk",
     "NO_SLAB_BARRIER": "this write meets the read by `cp.async.bulk",
     "NO_PROXY_FENCE": "missing fence.proxy.async",
@@ -34,7 +31,7 @@ MESSAGES = {
 }
 
 
-def pipeline(mistake):
+def pipeline(mistake="NONE", deleted=""):
     """Five tiles on two blocks, so that the blocks part ways, with a ragged edge on each side."""
     rng, machine = np.random.default_rng(0), Machine()
     a, b = (rng.integers(-3, 4, (rows, 40)).astype(np.float16) for rows in (300, 16))
@@ -45,12 +42,13 @@ def pipeline(mistake):
         machine.encode_tiled(FLOAT32, c, (16, 300), [64], (16, 64), (1, 1), 0, 0, 0, 0),
     ]
     params = [*maps, *(np.int32(value).tobytes() for value in (5, 3, MISTAKES.index(mistake)))]
-    counters = machine.launch(compile_cuda(SOURCE, "sm_90").ptx, "pipeline", 2, 256, params, traffic=True)
+    code = compile_cuda(SOURCE, "sm_90").ptx.replace(deleted, "")
+    counters = machine.launch(code, "pipeline", 2, 256, params, traffic=True)
     return machine.read(c, 300 * 16 * 4).view(np.float32).reshape(300, 16), a @ b.T, counters
 
 
 def test_a_warp_specialised_pipeline():
-    result, expected, counters = pipeline("NONE")
+    result, expected, counters = pipeline()
     assert np.array_equal(result, expected)
     assert counters.count("wgmma.mma_async") == 5 * 3 * 4
     assert [(block.bytes_read, block.bytes_written) for block in counters.traffic] == [
@@ -63,6 +61,20 @@ def test_a_warp_specialised_pipeline():
 def test_each_mistake_in_the_protocol_is_caught(mistake):
     with pytest.raises(KernelFault, match=MESSAGES[mistake]):
         pipeline(mistake)
+
+
+@pytest.mark.parametrize(
+    ("deleted", "message"),
+    [
+        ("wgmma.fence.sync.aligned;", "missing wgmma.fence"),
+        ("wgmma.wait_group.sync.aligned 1;", "this write meets the read by `wgmma"),
+        ("wgmma.wait_group.sync.aligned 0;", "accumulator is used before the wgmma.wait_group"),
+    ],
+)
+def test_each_step_around_a_wgmma_is_needed(deleted, message):
+    """These go from the PTX, because ptxas serialises a wgmma whose fence or wait is conditional."""
+    with pytest.raises(KernelFault, match=message):
+        pipeline(deleted=deleted)
 
 
 def through_shared(copy, size):

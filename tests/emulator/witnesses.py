@@ -133,6 +133,28 @@ def im2col(channels):
         )
 
 
+def specialised_warps():
+    """Its tiles have no swizzle."""
+    layout = "NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)"
+    signature = [f"tensordesc<fp32[64,8],{layout}>", "*fp32", "i32"]
+    opcodes = [
+        r"setmaxnreg\.dec",
+        r"setmaxnreg\.inc",
+        r"bar\S*\.sync\s+\d+, \d+",
+        r"mbarrier\.arrive\.shared",
+    ]
+    ptx, meta = compile_kernel(gluon_kernels.sum_tiles, signature, [], 90, opcodes)
+    machine, x = Machine(), integers("fp32", 3 * 64, 8)
+    box, out = meta.tensordesc_meta[0]["block_size"][::-1], machine.allocate(64 * 8 * 4)
+    encoded = machine.encode_tiled(7, upload(machine, x), x.shape[::-1], [32], box, (1, 1), 0, 0, 0, 0)
+    params = [
+        *descriptor(encoded, x),
+        *(value.tobytes() for value in (np.uint64(out), np.int32(3), *SCRATCH)),
+    ]
+    machine.launch(ptx, "sum_tiles", 1, 32 * meta.num_warps, params, meta.shared)
+    assert np.array_equal(machine.read(out, 64 * 8 * 4).view(np.float32), x.reshape(3, -1).sum(axis=0))
+
+
 def softmax():
     ptx, meta = compile_kernel(
         triton_kernels.softmax, ["*fp32", "*fp32", "i32"], [512], 80, [r"shfl\.sync\.bfly", "ex2"]
@@ -168,6 +190,7 @@ WITNESSES = {
     "mma-bf16-transposed": functools.partial(
         product, 80, "bf16", (32, 32, 32), [r"ldmatrix\S*trans", r"m16n8k16\S*bf16"], by_rows=(False, True)
     ),
+    "mma-short-copies": functools.partial(product, 80, "fp16", (32, 16, 16), [r"cp\.async\.ca"]),
     "mma-tf32": functools.partial(product, 80, "fp32", (32, 32, 32), [*COPIES, r"m16n8k8\S*tf32"]),
     "fma-f32": functools.partial(
         product, 80, "fp32", (32, 32, 16), [*COPIES, r"fma\.rn\.f32"], precision="ieee"
@@ -190,6 +213,7 @@ WITNESSES = {
     "tma-tf32": functools.partial(product_by_tma, "fp32", (64, 32, 32), [*TMA, r"m64n32k8\S*tf32"]),
     "im2col-swizzle-32": functools.partial(im2col, 16),
     "im2col-swizzle-128": functools.partial(im2col, 64),
+    "specialised-warps": specialised_warps,
     "shuffles": softmax,
     "acquire-release": sum_by_last_block,
 }

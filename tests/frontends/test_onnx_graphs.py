@@ -184,6 +184,13 @@ def test_a_batch_that_was_exported_as_a_constant_is_free(exported, asked):
     assert_close(evaluate(imported, x), [expected])
 
 
+@pytest.mark.parametrize(("cells", "fixed"), [([[0, 1, 2]], False), ([[0, 2, 1]], True), ([[0, 1]], True)])
+def test_a_gather_of_every_element_in_order_is_a_reshape(cells, fixed):
+    body = "r = Relu(x) f = Reshape(r, rest) y = Gather(f, cells)"
+    model = model_of("(float[1, 3] x) => (float[] y)", body, rest=[-1], cells=cells)
+    assert agrees(model, (1, 3)).get("fixed_batch", False) == fixed
+
+
 def test_shared_weights_are_stored_once():
     body = "copy = Identity(w) a = Conv<pads=[1, 1, 1, 1]>(x, w) y = Conv(a, copy)"
     model = model_of(PICTURE, body, w=WEIGHT)

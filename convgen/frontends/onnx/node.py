@@ -19,8 +19,8 @@ class Node:
     inputs: Sequence[Value | None]  # None where an optional one is left out
     attributes: dict[str, Any]  # with the defaults of the model's opset
     output_count: int
-    # Takes the position of an input that holds sizes, and gives them for the batch being compiled.
-    sizes: Callable[[int], list[int]]
+    # Takes an input's position and a shape that comes from it, and gives that for the batch being compiled.
+    for_batch: Callable[[int, Sequence[int]], list[int]]
 
     @property
     def op(self) -> str:
@@ -52,6 +52,10 @@ class Node:
     def number(self, name: str) -> float | None:
         value = self.get(name)
         return None if value is None else float(np.reshape(value, ()))
+
+    def sizes(self, position: int) -> list[int]:
+        """An input that holds a shape."""
+        return self.for_batch(position, self.weight(self.schema.inputs[position].name).tolist())
 
     def weight(self, name: str) -> Array:
         array = self.optional_weight(name)

@@ -68,6 +68,10 @@ def _slice(node: Node) -> Value:
 def _gather(node: Node) -> Value:
     x, indices = node.x, node.weight("indices")
     axis = axis_of(node.get("axis"), x.ndim)
+    # PyTorch writes as_strided as a flattening and a gather of every element, often in order.
+    shape = node.for_batch(1, indices.shape)
+    if x.shape == (prod(shape),) and indices.ndim > 1 and (indices.ravel() == np.arange(indices.size)).all():
+        return x.reshape(shape)
     taken = rearranging.take(node.writer, x, axis, indices.ravel().tolist())
     return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 

@@ -140,16 +140,14 @@ class Walk:
         defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
         attributes = {attribute.name: _plain(attribute) for attribute in (*defaults, *node.attribute)}
 
-        def sizes(position: int) -> list[int]:
-            listed: list[int] = seen.weight(schema.inputs[position].name).tolist()
+        def for_batch(position: int, shape: Sequence[int]) -> list[int]:
             exported = None if node.input[position] in self._measured else self.exported_batch
-            if exported and listed and listed[0] > 0 and listed[0] % exported == 0:
-                listed[0] = listed[0] // exported * self.batch
-            return listed
+            if exported and shape and shape[0] > 0 and shape[0] % exported == 0:
+                return [shape[0] // exported * self.batch, *shape[1:]]
+            return list(shape)
 
-        seen = Node(
-            self.writer, schema, [inputs.get(n) for n in node.input], attributes, len(node.output), sizes
-        )
+        operands = [inputs.get(name) for name in node.input]
+        seen = Node(self.writer, schema, operands, attributes, len(node.output), for_batch)
         results = CONVERTERS[node.op_type].convert(seen)
         return [results] if isinstance(results, Tensor | np.ndarray) else results
 

@@ -105,7 +105,7 @@ def _parse_layer(table: dict[str, Any]) -> tuple[Layer, tuple[Activation, ...]]:
     op = str(table["op"]).lower()
     own: tuple[Activation, ...] = ()
     if op in ACTIVATIONS:
-        common = {key: table[key] for key in ("name", "from", "activation") if key in table}
+        common: dict[str, Any] = {key: table[key] for key in ("name", "from", "activation") if key in table}
         own = (activation_step({key: value for key, value in table.items() if key not in common}),)
         op, table = "identity", {**common, "op": "identity"}
     if op not in LAYERS:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from convgen.checkpoint import Checkpoint, WeightSource, load_checkpoint
 from convgen.compiler import Translation, translate
 from convgen.export.folder import read_folder, read_packed_weights
 from convgen.export.manifest import read_manifest
+from convgen.following import FollowingNet
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.source import read_source, with_input
 from convgen.frontends.spec.build import build_spec
@@ -43,13 +44,11 @@ def compile(
     )
     checkpoint = _checkpoint(model, translation)
     # An imported model's shapes are folded into its tables, so only its own source can be resized.
-    again = (source, model.source_weights) if model.imported else (translation.spec.tables, checkpoint)
-    return Net(
-        translation,
-        device,
-        checkpoint,
-        specialiser=_Again(*again, translation.spec.graph.dtype, target, device, distrusted),
-    )
+    kept = (source, model.source_weights) if model.imported else (translation.spec.tables, checkpoint)
+    again = _Again(*kept, translation.spec.graph.dtype, target, device, distrusted)
+    if model.look:
+        return FollowingNet(translation, device, checkpoint, again, model.look, replace(again, weights=None))
+    return Net(translation, device, checkpoint, specialiser=again)
 
 
 def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *, device: str = "auto") -> Net:
@@ -96,4 +95,5 @@ class _Again:
         """This happens inside a call, where no kernel is tried on the GPU, so earlier verdicts stand."""
         model = read_model(self.source, shapes, self.weights)
         translation = translate(model, dtype_name(self.dtype), self.target, self.distrusted)
-        return Net(translation, self.device, _checkpoint(model, translation))
+        again = replace(self, weights=model.source_weights) if model.look else self
+        return Net(translation, self.device, _checkpoint(model, translation), specialiser=again)

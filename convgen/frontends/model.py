@@ -1,6 +1,6 @@
 """What every frontend gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,3 +18,4 @@ class Model:
     folder: Path | None  # where its labels and its tuning file lie
     imported: bool = False  # its tables were worked out for one input shape
     source_weights: WeightSource | None = None  # what to read the source with, for another shape
+    look: Callable[[], object] | None = None  # if the weights stay the source's: changes whenever they do

@@ -10,6 +10,7 @@ import torch
 from convgen import api
 from convgen.errors import SpecError
 from convgen.frontends.spec.tables import Flag, Table
+from convgen.frontends.torch.contents import Contents
 from convgen.frontends.torch.walk import DTYPES, Walk, op_name
 from convgen.frontends.writing.finish import finish
 from convgen.frontends.writing.writer import SpecWriter
@@ -31,19 +32,17 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
         self.module, self._is_weight, self._options = module, is_weight, options
         self._outputs = module.graph.output_node().args[0]
         self._run: Callable[..., list[Any]] | None = None
-        self._snapshot: list[Any] = []
+        self._snapshot: Contents | None = None
         self._lock = threading.Lock()
 
     def forward(self, *arguments: Any) -> list[Any]:
         with self._lock:
             if self._run is None or not self._options.frozen_weights:
-                # A write through .data leaves no mark on a tensor, so only its contents can tell.
-                contents = _contents(
-                    [a for a, marked in zip(arguments, self._is_weight, strict=True) if marked]
-                )
-                if self._run is None or not all(map(torch.equal, contents, self._snapshot)):
+                contents = Contents(a for a, marked in zip(arguments, self._is_weight, strict=True) if marked)
+                if contents != self._snapshot:
                     self._run, self._snapshot = self._build(arguments), contents
             run = self._run
+        assert run is not None
         return run(*arguments)
 
     def _build(self, arguments: Sequence[Any]) -> Callable[..., list[Any]]:
@@ -83,13 +82,6 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
             return [_as_traced(y, node.meta["val"]) for y, node in zip(results, self._outputs, strict=True)]
 
         return run
-
-
-def _contents(weights: Sequence[Any]) -> list[Any]:
-    """A copy of their bytes, in one piece for each device."""
-    devices = dict.fromkeys(weight.device for weight in weights)
-    flat = [weight.detach().contiguous().reshape(-1).view(torch.uint8) for weight in weights]
-    return [torch.cat([part for part in flat if part.device == device]) for device in devices]
 
 
 def _layout(example: Any) -> Layout:

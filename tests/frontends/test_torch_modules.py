@@ -1,5 +1,7 @@
 """Modules as a source, against PyTorch itself."""
 
+import pickle
+
 import pytest
 
 import convgen
@@ -85,17 +87,21 @@ def test_a_module_that_looks_at_its_batch_has_a_fixed_one(function):
     assert agrees(Lambda(function), (1, 4)).tables["fixed_batch"]
 
 
-def test_a_net_holds_a_copy_of_the_weights_under_their_own_keys():
+def test_a_net_follows_its_modules_weights_unless_it_was_given_its_own():
     module = seeded(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)))
     imported = read_source(module, (1, 3, 5, 5))
     assert ops_of(imported.tables) == ["conv", "batch_norm+relu"]
     assert set(imported.weights) == set(module.state_dict()) - {"1.num_batches_tracked"}
 
     net = convgen.compile(module, input=(1, 3, 5, 5), device="emulator")
+    frozen = convgen.compile(module, module.state_dict(), input=(1, 3, 5, 5), device="emulator")
     inputs = [torch.tensor(random(2, 3, 5, 5)), torch.tensor(random(1, 3, 4, 6))]
     expected = [module(x).detach().numpy() for x in inputs]
-    module[0].weight.data.zero_()
     assert_close([net(x).numpy() for x in inputs], expected)
+    module[0].weight.data.neg_()
+    assert_close([frozen(x).numpy() for x in inputs], expected)
+    assert_close([net(x).numpy() for x in inputs], [module(x).detach().numpy() for x in inputs])
+    assert_close([pickle.loads(pickle.dumps(net)).reference(inputs[0])], [module(inputs[0]).detach().numpy()])
 
 
 @pytest.mark.parametrize(

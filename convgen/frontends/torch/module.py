@@ -12,6 +12,7 @@ from convgen.errors import SpecError
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
+from convgen.frontends.torch.contents import contents_of
 from convgen.frontends.torch.trace import trace
 from convgen.frontends.torch.walk import DTYPES, Walk
 from convgen.frontends.writing.batch import write_with_free_batch
@@ -43,11 +44,12 @@ def read_module(module: Any, input: InputShapes | None, weights: WeightSource | 
 
         written = write_with_free_batch(write, next(iter(shapes.values()))[0], origin)
     tables = {"name": identifier_from(origin.lower()), **written.tables}
-    return Model(tables, written.weights, origin, None, imported=True, source_weights=state)
+    look = functools.partial(contents_of, module) if weights is None else None
+    return Model(tables, written.weights, origin, None, imported=True, source_weights=state, look=look)
 
 
 def _state(module: Any, weights: WeightSource | None) -> dict[str, Any]:
-    """A copy on the CPU, so that the net stays as it is while the module goes on training."""
+    """A copy on the CPU, so that every size of one net is built from the same weights."""
     own = module.state_dict()
     if weights is None:
         return {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}

@@ -44,8 +44,8 @@ def compile(
     )
     checkpoint = _checkpoint(model, translation)
     # An imported model's shapes are folded into its tables, so only its own source can be resized.
-    kept = (source, model.source_weights) if model.imported else (translation.spec.tables, checkpoint)
-    again = _Again(*kept, translation.spec.graph.dtype, target, device, distrusted)
+    origin, kept = (source, model.source_weights) if model.imported else (translation.spec.tables, checkpoint)
+    again = _Again(origin, kept, translation.spec.graph.dtype, target, device, distrusted)
     if model.look:
         return FollowingNet(translation, device, checkpoint, again, model.look, replace(again, weights=None))
     return Net(translation, device, checkpoint, specialiser=again)

@@ -91,7 +91,9 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
                     yield str(path), set(file.keys()), file.get_tensor
             case ".npz":
                 with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-                    unpacked = max((entry.file_size for entry in archive.zip.infolist()), default=0)
+                    unpacked = max(
+                        (entry.file_size for entry in zipfile.ZipFile(stream).infolist()), default=0
+                    )
                     if unpacked > 8 * limits.WEIGHT_ELEMENTS:
                         raise SpecError(
                             f"{path}: an array of {unpacked:,} bytes passes the limit for one weight"

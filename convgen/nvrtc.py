@@ -99,4 +99,4 @@ def _call(function: Callable[..., Any], *arguments: object) -> list[Any]:
     status, *results = function(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise CompileError(f"{function.__name__} failed with {status.name}")
-    return results
+    return list(results)

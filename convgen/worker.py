@@ -84,9 +84,10 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends this process
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    while sys.stdin.buffer.peek(1):
+    requests = os.fdopen(sys.stdin.fileno(), "rb")
+    while requests.peek(1):
         try:
-            function, arguments = pickle.load(sys.stdin.buffer)
+            function, arguments = pickle.load(requests)
             answer = pickle.dumps((function(*arguments), None))
         except Error as error:
             answer = pickle.dumps((None, error))

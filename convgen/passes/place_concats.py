@@ -13,7 +13,8 @@ def place_concats(graph: Graph, in_place: bool = True) -> Graph:
     nodes: dict[str, Node] = {}
     for node in graph:
         if isinstance(node.op, Concat):
-            parts, start = [], 0
+            parts: list[str] = []
+            start = 0
             for name in node.inputs:
                 part = nodes[name]
                 if not (in_place and name not in whole and _can_move(part, node, node.op.axis, start)):

@@ -1,4 +1,4 @@
-"""Telling whether weights have changed. A write through .data leaves no mark, so only their bytes can tell."""
+"""Whether weights have changed. A write through .data leaves no mark, so only their bytes can tell."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,11 @@
+import os
 import sys
 from dataclasses import dataclass
 
 import pytest
+
+# Tests run side by side, and their matrices are small. This must come before NumPy loads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from convgen.cli import main
 

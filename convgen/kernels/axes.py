@@ -38,10 +38,6 @@ def arranged(task: Task[OpT], channel_axis: int, row_axes: Iterable[int]) -> Tas
     return task.mapped(lambda tensor: tensor.transposed(order))
 
 
-def power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def _joined(tensor: Tensor, axis: int, outer: int) -> Tensor:
     shape = list(tensor.shape)
     shape[axis], shape[outer] = shape[axis] * shape[outer], 1

@@ -11,7 +11,8 @@ from math import gcd, hypot
 
 from convgen.ir.conv import Conv
 from convgen.kernels import cost
-from convgen.kernels.family import Family, OtherKind, Plan, Schedule
+from convgen.kernels.family import NOT_DEPTHWISE, Family, Plan, Schedule
+from convgen.kernels.sizes import SECTOR, WARP
 from convgen.kernels.task import Task
 from convgen.program import Count, Packed
 from convgen.shapes import ceil_div, round_up
@@ -46,7 +47,7 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return 32 * self.slab
+        return WARP * self.slab
 
     @property
     def strips(self) -> int:
@@ -132,7 +133,7 @@ class Tiling:
 
         multiplying = steps * fragments * squares * 2048 / (target.tensor_tflops * 1e6 / target.sm_count)
         reading = steps * (self.schedule.rows * self.pitch + 128 * len(self.diagonals))
-        fetching = planes * self.patch_rows * self.patch_columns * 32 / self.slab / cost.L2_BYTES_PER_US
+        fetching = planes * self.patch_rows * self.patch_columns * SECTOR / self.slab / cost.L2_BYTES_PER_US
         # Loading and multiplying overlap only between blocks.
         busy = hypot(multiplying, reading / cost.SHARED_BYTES_PER_US)
         return hypot(busy, fetching) if self.blocks_per_sm > 1 else busy + fetching
@@ -146,7 +147,7 @@ class Banded(Family[Conv, BandedSchedule]):
     def declines(self, task: Task[Conv]) -> str | None:
         op, window = task.op, task.op.window
         if not op.depthwise:
-            return OtherKind("it is not depthwise (groups = in_channels = out_channels)")
+            return NOT_DEPTHWISE
         if window.rank != 2:
             return "it is not 2D"
         if task.dtype.bytes != 2 or not cost.on_tensor_cores(task):

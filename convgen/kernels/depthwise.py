@@ -6,9 +6,10 @@ from math import gcd
 from convgen.ir.conv import Conv
 from convgen.kernels.banded import Banded
 from convgen.kernels.family import Family, Plan
-from convgen.kernels.row_walk import SECTOR, Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
+from convgen.kernels.row_walk import Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
+from convgen.kernels.sizes import SECTOR, even_share
 from convgen.kernels.task import Task
-from convgen.shapes import ceil_div, round_up
+from convgen.shapes import round_up
 
 MOST_TAPS = 13 * 13  # a thread holds them all in registers
 SMALL_FILTER = 7 * 7
@@ -59,6 +60,6 @@ def best_walks(task: Task[Conv]) -> list[Walk]:
 def _layouts(task: Task[Conv]) -> list[Walk]:
     """A slab is all the channels, or an even share of them in whole sectors."""
     channels, sector = task.input.channels, SECTOR // task.dtype.bytes
-    shares = (ceil_div(channels, ceil_div(channels, most)) for most in (32, 64, 128, 256, 512))
+    shares = (even_share(channels, most) for most in (32, 64, 128, 256, 512))
     slabs = {min(round_up(share, sector), channels) for share in shares}
     return [Walk(task, schedule) for schedule in thread_layouts(task, slabs, widest=gcd(channels, 4))]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import gcd
 
 from convgen.ir.conv import Conv
-from convgen.kernels.family import Family, OtherKind, Plan, Schedule
+from convgen.kernels.family import NOT_DEPTHWISE, Family, OtherKind, Plan, Schedule, padding_helpers
+from convgen.kernels.sizes import power_of_two_above
 from convgen.kernels.task import Task
 from convgen.program import Packed
 from convgen.shapes import ceil_div, round_up
@@ -31,7 +32,7 @@ class Depthwise1d(Family[Conv, LineSchedule]):
     def declines(self, task: Task[Conv]) -> str | None:
         window = task.op.window
         if not task.op.depthwise:
-            return OtherKind("it is not depthwise (groups = in_channels = out_channels)")
+            return NOT_DEPTHWISE
         if window.rank != 1:
             return OtherKind("it is not 1D")
         if window.taps > MOST_TAPS:
@@ -68,10 +69,6 @@ def _along_positions(task: Task[Conv]) -> bool:
     return task.input.innermost_axis == 2
 
 
-def _helpers(task: Task[Conv]) -> tuple[str, ...]:
-    return ("cells",) if task.op.padding_mode == "zeros" else ("cells", "padding")
-
-
 def _words(task: Task[Conv], elements: int) -> int:
     return ceil_div(elements * task.dtype.bytes, 4)
 
@@ -99,7 +96,7 @@ def _plan_across(task: Task[Conv], schedule: LineSchedule) -> Plan:
         writes={"output": task.output},
         grid=(task.samples * (runs * pieces)).tiles(THREADS),
         threads=THREADS,
-        helpers=_helpers(task),
+        helpers=("cells", *padding_helpers(task.op)),
         values={"schedule": schedule, "lanes": lanes, "runs": runs},
     )
 
@@ -135,7 +132,7 @@ def _registers_along(task: Task[Conv], schedule: LineSchedule) -> int:
 
 def _plan_along(task: Task[Conv], schedule: LineSchedule) -> Plan:
     op, seen = task.op, task.with_channel_axis(2)
-    at_once = min(1 << (op.window.taps - 1).bit_length(), task.dtype.lanes)
+    at_once = min(power_of_two_above(op.window.taps), task.dtype.lanes)
     weights = Packed(op.weight.reshape(op.groups, -1).pad_to_multiple(1, at_once), task.dtype)
     return Plan(
         "depthwise_1d_first",
@@ -144,7 +141,7 @@ def _plan_along(task: Task[Conv], schedule: LineSchedule) -> Plan:
         writes={"output": task.output},
         grid=(seen.rows * (task.output.pixels // schedule.width)).tiles(THREADS * schedule.repeats),
         threads=THREADS,
-        helpers=_helpers(task),
+        helpers=("cells", *padding_helpers(task.op)),
         values={
             "schedule": schedule,
             "seen": seen,

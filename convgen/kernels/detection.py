@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from convgen.ir.detection import Nms, YoloDecode
-from convgen.kernels.axes import power_of_two_above
 from convgen.kernels.family import FixedFamily, Plan, Schedule
+from convgen.kernels.sizes import power_of_two_above
 from convgen.kernels.task import Task
 from convgen.shapes import ceil_div
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.kernels.family import FixedFamily, Plan, Schedule
+from convgen.kernels.family import FixedFamily, Plan, Schedule, padding_helpers
 from convgen.kernels.task import Task
 from convgen.program import Packed
 
@@ -29,7 +29,7 @@ class Direct(FixedFamily[Conv | ConvTranspose]):
                 writes={"output": task.output},
                 grid=(task.rows * op.out_channels).tiles(THREADS),
                 threads=THREADS,
-                helpers=("padding",) if isinstance(op, Conv) and op.padding_mode != "zeros" else (),
+                helpers=padding_helpers(op),
                 values={"transposed": isinstance(op, ConvTranspose)},
             )
         ]

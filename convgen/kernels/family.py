@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
+from convgen.ir.conv import Conv
 from convgen.ir.op import Op
 from convgen.kernels.task import Task
 from convgen.kernels.tensor import Scratch, Tensor
@@ -44,6 +45,14 @@ class Plan:
 
 class OtherKind(str):
     """An objection that goes without saying, as that a dense layer is not depthwise. `explain` omits it."""
+
+
+NOT_DEPTHWISE = OtherKind("it is not depthwise (groups = in_channels = out_channels)")
+
+
+def padding_helpers(op: Op) -> tuple[str, ...]:
+    """The device code that a convolution's padding mode calls."""
+    return ("padding",) if isinstance(op, Conv) and op.padding_mode != "zeros" else ()
 
 
 OpT = TypeVar("OpT", bound=Op)

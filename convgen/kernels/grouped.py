@@ -9,7 +9,8 @@ from convgen.ir.conv import Conv
 from convgen.kernels import resident
 from convgen.kernels.cost import occupancy
 from convgen.kernels.family import Family, OtherKind, Plan, Schedule
-from convgen.kernels.resident import MOST_WEIGHT_REGISTERS, WARP
+from convgen.kernels.resident import MOST_WEIGHT_REGISTERS
+from convgen.kernels.sizes import WARP, in_2d, power_of_two_above
 from convgen.kernels.task import Task
 from convgen.kernels.tensor import Tensor
 from convgen.shapes import Shape, ceil_div, round_up
@@ -70,7 +71,7 @@ class Side:
     @property
     def movers(self) -> int:
         """Threads for each pixel: a power of two, so that no pass through the banks meets two pixels."""
-        return 1 << (self.pieces - 1).bit_length()
+        return power_of_two_above(self.pieces)
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class Walk:
 
     @property
     def copies_async(self) -> bool:
-        return self.task.target.has_cp_async and self.inputs.piece * self.task.dtype.bytes >= 4
+        return self.task.copies_async(self.inputs.piece)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -233,10 +234,6 @@ class Grouped(Family[Conv, GroupedSchedule]):
                 },
             )
         ]
-
-
-def in_2d(sizes: Shape, fill: int = 1) -> Shape:
-    return (fill,) * (2 - len(sizes)) + sizes
 
 
 def _widths(op: Conv) -> tuple[int, int]:

@@ -6,10 +6,10 @@ from math import gcd
 
 from convgen import limits
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.kernels.family import Family, Plan
-from convgen.kernels.implicit_gemm import plan_product
-from convgen.kernels.implicit_gemm_product import ConvTask, Product
-from convgen.kernels.implicit_gemm_tiles import Tiling, rank_tilings
+from convgen.kernels.family import Family, Plan, padding_helpers
+from convgen.kernels.implicit_gemm.family import plan_product
+from convgen.kernels.implicit_gemm.product import ConvTask, Product
+from convgen.kernels.implicit_gemm.tiling import Tiling, rank_tilings
 from convgen.kernels.phases import merged_phase, phases_of
 from convgen.kernels.tensor import Scratch, Tensor
 from convgen.shapes import Layout, round_up
@@ -47,7 +47,7 @@ class Im2col(Family[Conv | ConvTranspose, Tiling]):
             writes={"matrix": product.source},
             grid=(task.samples * copies).tiles(THREADS),
             threads=THREADS,
-            helpers=("padding",) if windows.padding_mode != "zeros" else (),
+            helpers=padding_helpers(task.op),
             values={"windows": windows, "matrix": product.source, "width": width},
         )
         return [unroll, plan_product(product, schedule)]

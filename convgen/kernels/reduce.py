@@ -12,14 +12,14 @@ from typing import Any
 from convgen.dtypes import DType
 from convgen.ir.pooling import AvgPool, MaxPool
 from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Reduction, Softmax
-from convgen.kernels.axes import arranged, lengthened, outermost_first, power_of_two_above, split_axis
+from convgen.kernels.axes import arranged, lengthened, outermost_first, split_axis
 from convgen.kernels.family import Family, Parameter, Plan, Schedule
+from convgen.kernels.sizes import WARP, even_share, power_of_two_above
 from convgen.kernels.task import Task
 from convgen.kernels.tensor import Scratch, Tensor
 from convgen.program import Count
 from convgen.shapes import ceil_div, round_up
 
-WARP = 32
 THREADS = 256
 # Loads for each thread: enough to overlap their latency, and few enough to be cached for a second pass.
 FEW_LOADS = 4
@@ -118,7 +118,7 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         teams = sets.teams_per_block(schedule.team)
         result = "apply" if _applies(task.op) else "collapse"
         loads = ceil_div(sets.loads, schedule.team * schedule.parts)
-        burst = ceil_div(loads, ceil_div(loads, FEW_LOADS))
+        burst = even_share(loads, FEW_LOADS)
         values = {
             "sets": sets,
             "summary": summary,

@@ -12,12 +12,12 @@ from convgen.kernels.elementwise import Map
 from convgen.kernels.family import Family
 from convgen.kernels.grouped import Grouped
 from convgen.kernels.im2col import Im2col
-from convgen.kernels.implicit_gemm import ImplicitGemm
+from convgen.kernels.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.matmul import TiledMatmul
 from convgen.kernels.narrow.family import Narrow
 from convgen.kernels.reduce import Reduce
 from convgen.kernels.separable import SeparableFamily
-from convgen.kernels.stem import Stem
+from convgen.kernels.stem.family import Stem
 from convgen.kernels.transpose import TiledTranspose
 from convgen.kernels.wgmma.family import Wgmma
 

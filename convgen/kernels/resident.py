@@ -5,11 +5,11 @@ from itertools import product
 from convgen.dtypes import DType
 from convgen.ir.conv import Conv
 from convgen.kernels.cost import on_tensor_cores
+from convgen.kernels.sizes import WARP
 from convgen.kernels.task import Task
 from convgen.program import Packed
 from convgen.weight import Weight
 
-WARP = 32
 MOST_WEIGHT_REGISTERS = 112
 
 

@@ -11,14 +11,13 @@ from math import ceil, gcd, hypot, sqrt
 
 from convgen.ir.conv import Conv
 from convgen.kernels import cost
-from convgen.kernels.family import OtherKind, Schedule
+from convgen.kernels.family import NOT_DEPTHWISE, Schedule, padding_helpers
+from convgen.kernels.sizes import WARP, even_share
 from convgen.kernels.task import Task
 from convgen.program import Count, Packed
 from convgen.shapes import ceil_div, round_up
 from convgen.target import KB
 
-WARP = 32
-SECTOR = 32
 MOST_THREADS = 512
 MOST_REGISTERS = 248
 LONGEST_STRIDE = 4
@@ -100,8 +99,8 @@ class Walk:
         return gcd(self.layer.input.width, self.slab)
 
     @property
-    def asynchronous(self) -> bool:
-        return self.layer.target.has_cp_async and self.chunk * self.layer.dtype.bytes >= 4
+    def copies_async(self) -> bool:
+        return self.layer.copies_async(self.chunk)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -145,8 +144,11 @@ class Walk:
 
     @property
     def helpers(self) -> tuple[str, ...]:
-        padding = () if self.layer.op.padding_mode == "zeros" else ("padding",)
-        return ("shared_memory", "async_copy" if self.asynchronous else "cells", *padding)
+        return (
+            "shared_memory",
+            "async_copy" if self.copies_async else "cells",
+            *padding_helpers(self.layer.op),
+        )
 
     @property
     def weights(self) -> Packed:
@@ -220,7 +222,7 @@ class Walk:
     def _deepened(self) -> "Walk":
         """A third stage is worth fewer blocks on an SM. Further ones are not."""
         walk = self._with(stages=3)
-        if not (self.asynchronous and walk.blocks_per_sm):
+        if not (self.copies_async and walk.blocks_per_sm):
             return self
         wanted = min(2 + ceil_div(BYTES_IN_FLIGHT, self.stage_bytes * walk.blocks_per_sm), MOST_STAGES)
         deeper = (self._with(stages=stages) for stages in range(wanted, 3, -1))
@@ -248,7 +250,7 @@ def thread_layouts(layer: Task[Conv], slabs: set[int], widest: int) -> Iterator[
             continue
         lanes, across = slab // channels, ceil_div(width, columns)
         most = {threads // lanes for threads in (64, 128, 256, MOST_THREADS)} - {0}
-        for groups in sorted({ceil_div(across, ceil_div(across, limit)) for limit in most}):
+        for groups in sorted({even_share(across, limit) for limit in most}):
             yield WalkSchedule(channels, columns, lanes, groups, rows=1, stages=2)
 
 
@@ -259,7 +261,7 @@ def fastest(layouts: Iterable[Walk]) -> list[Walk]:
 
 def cannot_walk(op: Conv) -> str | None:
     if not op.depthwise:
-        return OtherKind("it is not depthwise (groups = in_channels = out_channels)")
+        return NOT_DEPTHWISE
     if op.window.rank != 2:
         return "it is not 2D"
     if max(op.window.stride) > LONGEST_STRIDE:

@@ -11,7 +11,8 @@ from convgen.ir.separable import Separable
 from convgen.kernels import cost
 from convgen.kernels.depthwise import SMALL_FILTER, best_walks
 from convgen.kernels.family import Family, OpT, Plan
-from convgen.kernels.row_walk import WARP, Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
+from convgen.kernels.row_walk import Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
+from convgen.kernels.sizes import WARP
 from convgen.kernels.task import Combine, Task
 from convgen.kernels.tensor import Tensor
 from convgen.program import Count, Packed

@@ -74,6 +74,10 @@ class Task(Generic[OpT]):
         """The most channels, up to 16 bytes, that one access can move in the output and in every input."""
         return gcd(self.output.width, *(tensor.width for tensor in self.inputs))
 
+    def copies_async(self, elements: int) -> bool:
+        """Whether cp.async can move so many at once. Below its four bytes, copies pass through registers."""
+        return self.target.has_cp_async and elements * self.dtype.bytes >= 4
+
     def with_channel_axis(self, axis: int) -> "Task[OpT]":
         """The same task, seen with another axis of every tensor as its channels."""
         return self.mapped(lambda tensor: tensor.with_channel_axis(axis))

@@ -5,8 +5,9 @@ from math import gcd
 
 from convgen.dtypes import DType
 from convgen.ir.op import Elementwise
-from convgen.kernels.axes import arranged, lengthened, outermost_first, power_of_two_above
+from convgen.kernels.axes import arranged, lengthened, outermost_first
 from convgen.kernels.family import FixedFamily, OtherKind, Plan, Schedule
+from convgen.kernels.sizes import power_of_two_above
 from convgen.kernels.task import Task
 from convgen.shapes import ceil_div
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from convgen.errors import SpecError
-from convgen.kernels.implicit_gemm_tiles import FMA_TILES, TENSOR_CORE_TILES, Tiling
+from convgen.kernels.implicit_gemm.tiling import FMA_TILES, TENSOR_CORE_TILES, Tiling
 from convgen.lowering.choice import candidates
 from convgen.target import TARGETS
 from tests.support import DTYPES, conv, in_a_concat, layer, lowered, spec_of, verify

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from convgen.errors import SpecError
-from convgen.kernels.stem import Stem, StemSchedule
+from convgen.kernels.stem.family import Stem, StemSchedule
 from tests.support import conv, layer, lowered, spec_of, verify
 
 LAYOUTS = ["channels_last", "channels_first"]

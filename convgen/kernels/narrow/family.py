@@ -5,8 +5,8 @@ from math import prod
 
 from convgen.ir.conv import Conv
 from convgen.kernels.family import Family, OtherKind, Parameter, Plan
-from convgen.kernels.implicit_gemm_product import products_of
-from convgen.kernels.implicit_gemm_tiles import Tiled, rank_tilings
+from convgen.kernels.implicit_gemm.product import products_of
+from convgen.kernels.implicit_gemm.tiling import Tiled, rank_tilings
 from convgen.kernels.narrow.patching import Patched, Patching, rank_patchings
 from convgen.kernels.task import Task
 from convgen.kernels.tensor_maps import matrix_map, patch_map, unmappable

@@ -8,7 +8,8 @@ from math import gcd, prod
 
 from convgen.kernels.cost import Work, estimate_us, occupancy, useful_splits
 from convgen.kernels.family import Schedule
-from convgen.kernels.implicit_gemm_product import Product
+from convgen.kernels.implicit_gemm.product import Product
+from convgen.kernels.sizes import WARP
 from convgen.shapes import Shape, ceil_div, round_up
 
 # A block's rows and columns, and each of its warps'.
@@ -70,7 +71,7 @@ class Tiled:
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps
+        return WARP * self.warps
 
     @property
     def row_bytes(self) -> int:
@@ -118,7 +119,7 @@ class Tiled:
     def registers(self) -> int:
         """An estimate of the fewest that ptxas can do with. It sets the launch bounds."""
         product, (rows, columns) = self.product, self.warp_tile
-        sums = rows * columns // 32
+        sums = rows * columns // WARP
         fragments = (rows + columns) // 2 if product.on_tensor_cores else rows + columns // 4
         row_state = 2 + (1 if product.masked else len(product.padded_axes))
         pieces = product.source.dtype.lanes // product.piece
@@ -139,7 +140,7 @@ class Tiled:
             self.passes > 0
             and self.shared_bytes <= self.product.task.target.shared_bytes
             and self.registers <= MOST_REGISTERS
-            and prod(self.warp_tile) // (32 * self.run) <= MOST_STORES
+            and prod(self.warp_tile) // (WARP * self.run) <= MOST_STORES
         )
 
     def estimate_us(self) -> float:
@@ -164,7 +165,7 @@ class Tiled:
             return min(MMA_TFLOPS / self.product.task.target.tensor_tflops, 1)
         # Every other instruction takes the turn of a multiply-add.
         (rows, columns), depth = self.warp_tile, self.tiling.tile_depth
-        multiplies, loads = rows * columns * depth / 32, (rows / 8 + columns / 4) * depth / 4
+        multiplies, loads = rows * columns * depth / WARP, (rows / 8 + columns / 4) * depth / 4
         return multiplies / (multiplies + loads + OTHER_INSTRUCTIONS)
 
 

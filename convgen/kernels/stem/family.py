@@ -1,4 +1,4 @@
-"""A network's first layer: one to four input channels, on tensor cores, from an image in either layout."""
+"""What the stem family takes, how it tiles a layer, and the plan of its kernel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ from convgen.ir.conv import Conv
 from convgen.kernels import resident
 from convgen.kernels.cost import occupancy
 from convgen.kernels.family import Family, OtherKind, Plan, Schedule
-from convgen.kernels.implicit_gemm import ImplicitGemm
-from convgen.kernels.implicit_gemm_tiles import Tiling
-from convgen.kernels.resident import MOST_WEIGHT_REGISTERS, WARP
-from convgen.kernels.stem_patch import Patch, in_3d
-from convgen.kernels.stem_product import as_product
+from convgen.kernels.implicit_gemm.family import ImplicitGemm
+from convgen.kernels.implicit_gemm.tiling import Tiling
+from convgen.kernels.resident import MOST_WEIGHT_REGISTERS
+from convgen.kernels.sizes import WARP, even_share, in_3d
+from convgen.kernels.stem.patch import Patch
+from convgen.kernels.stem.product import as_product
 from convgen.kernels.task import Task
 from convgen.shapes import FEW_CHANNELS, ceil_div, round_up
 from convgen.target import KB
@@ -50,7 +51,7 @@ class Stem(Family[Conv, StemSchedule | Tiling]):
         schedules: list[StemSchedule] = []
         for channels in _warp_channels(patch):
             total = ceil_div(task.op.out_channels, channels)
-            slices = ceil_div(total, ceil_div(total, 4))
+            slices = even_share(total, 4)
             options = (StemSchedule(rows, columns, channels, slices) for rows, columns in tiles)
             schedules += sorted(options, key=lambda schedule: _cost(patch, schedule))
         return schedules
@@ -94,7 +95,7 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
     threads = WARP * filters * ceil_div(4, filters)
     shared_bytes = _patch_bytes(patch, schedule.rows, schedule.columns)
     registers = round_up(patch.chunks * channels // 8 + OTHER_REGISTERS, 32)
-    copies_async = task.target.has_cp_async and patch.piece >= patch.word
+    copies_async = task.copies_async(patch.piece)
     return Plan(
         "stem",
         task,
@@ -129,9 +130,9 @@ def _tiles(patch: Patch) -> Iterator[tuple[int, int]]:
     """Rows and columns that split the output evenly, in whole pairs of strips, and whose patch fits."""
     _, height, width = in_3d(patch.task.output.sizes)
     strip = STRIP * patch.phases
-    for rows in sorted({ceil_div(height, ceil_div(height, most)) for most in (1, 2, 4, 8, 16)}):
+    for rows in sorted({even_share(height, most) for most in (1, 2, 4, 8, 16)}):
         multiple = strip * (1 + rows % 2)
-        widths = {ceil_div(width, ceil_div(width, most)) for most in (16, 64, 128, 256, 512)}
+        widths = {even_share(width, most) for most in (16, 64, 128, 256, 512)}
         for columns in sorted({round_up(columns, multiple) for columns in widths}):
             if _patch_bytes(patch, rows, columns) <= MOST_PATCH_BYTES:
                 yield rows, columns

@@ -11,15 +11,12 @@ from functools import cached_property
 from math import gcd, prod
 
 from convgen.ir.conv import Conv
+from convgen.kernels.sizes import in_3d
 from convgen.kernels.task import Task
-from convgen.shapes import Shape, ceil_div, round_up
+from convgen.shapes import ceil_div, round_up
 from convgen.weight import Weight
 
 BANKS = 32
-
-
-def in_3d(sizes: Shape, fill: int = 1) -> Shape:
-    return (fill,) * (3 - len(sizes)) + sizes
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
-"""A convolution as a tiled matrix product whose left matrix is gathered from the input as it is needed."""
+"""The general family, and the plan of its kernel: the packed weights, the grid and the phase table."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.kernels.family import Family, Plan
-from convgen.kernels.implicit_gemm_product import ConvTask, Product, products_of
-from convgen.kernels.implicit_gemm_tiles import Tiled, Tiling, rank_tilings
+from convgen.kernels.implicit_gemm.product import ConvTask, Product, products_of
+from convgen.kernels.implicit_gemm.tiling import Tiled, Tiling, rank_tilings
 from convgen.kernels.phases import Phase
 from convgen.kernels.split_sums import split_scratch
 from convgen.program import Packed
@@ -56,7 +56,7 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
         "split_sums": tiling.splits > 1,
     }
     return Plan(
-        "implicit_gemm",
+        "implicit_gemm/implicit_gemm",
         task,
         reads={"input": product.source, "weights": Packed(weights, task.dtype), **task.operands},
         writes={"output": task.output, **scratch},

@@ -93,8 +93,7 @@ class Product:
 
     @cached_property
     def copies_async(self) -> bool:
-        """cp.async moves four bytes at the least. Otherwise copies pass through registers."""
-        return self.task.target.has_cp_async and self._alignment * self.source.dtype.bytes >= 4
+        return self.task.copies_async(self._alignment)
 
     @cached_property
     def piece(self) -> int:

@@ -113,11 +113,14 @@ class GlobalMemory:
                 self._signals[address].append(Signal(self._first_block + block, covered))
 
     def require_unchanged(self, addresses: Array, size: int, ids: Array) -> None:
-        """For `ld.global.nc`, whose cache never hears of the launch's own writes."""
-        if any(self._writes.values()):
-            for allocation, part, cells in self.heap.locate(addresses, size, ids):
-                for _, readers in _meetings(self._writes[allocation], cells, size, ids[part]):
-                    raise Fault("a non-coherent load reads what this launch wrote", int(readers[0]))
+        """For `ld.global.nc`, whose cache hears of no write, and which ptxas may move above any wait."""
+        if not (self._overlaps or any(self._writes.values())):
+            return
+        for allocation, part, cells in self.heap.locate(addresses, size, ids):
+            for _, readers in _meetings(self._writes[allocation], cells, size, ids[part]):
+                raise Fault("a non-coherent load reads what this launch wrote", int(readers[0]))
+            if self._overlaps and allocation.written_by_a_kernel:
+                raise Fault("a non-coherent load reads what the launch before may write", int(ids[part][0]))
 
     def _require_grid_wait(self, ids: Array, access: str) -> None:
         waited = any_of(self._clocks.known[:, :, self._clocks.columns(Kind.GRID_WAIT)])

@@ -170,6 +170,16 @@ def test_an_overlapping_launch_may_only_read_constants_before_it_waits(early, me
         machine.launch(code, "k", 1, 64, [weights, x, y, np.int32(early).tobytes()], overlaps=True)
 
 
+def test_an_overlapping_launch_may_not_read_a_kernels_output_through_the_read_only_cache():
+    body = 'asm volatile("griddepcontrol.wait;" ::: "memory"); y[i] = __ldg(x + i);'
+    code, machine = cuda("const int* x, int* y", body, "sm_90"), Machine()
+    x, y, z = (np.uint64(upload(machine, np.ones(64, np.int32))).tobytes() for _ in range(3))
+    machine.launch(code, "k", 1, 64, [x, y], overlaps=True)
+    machine.launch(code, "k", 1, 64, [y, z])
+    with pytest.raises(KernelFault, match="non-coherent load reads what the launch before"):
+        machine.launch(code, "k", 1, 64, [y, z], overlaps=True)
+
+
 def test_a_fault_names_the_line_in_the_kernel_that_called_the_helper():
     code = cuda("int* y", "y[0] = 1;\nset(y + 9);", preamble="__device__ void set(int* p) { *p = 2; }")
     with pytest.raises(

@@ -87,6 +87,11 @@ class Patched:
         return self.depth + 8
 
     @property
+    def copy_run(self) -> int:
+        """The chunks of a pixel that adjacent lanes copy with cp.async. They make whole sectors."""
+        return gcd(self.depth // 8, 8)
+
+    @property
     def taps_down(self) -> int:
         return (1, *self.task.op.window.kernel)[-2]
 

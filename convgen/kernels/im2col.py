@@ -47,7 +47,7 @@ class Im2col(Family[Conv | ConvTranspose, Tiling]):
             writes={"matrix": product.source},
             grid=(task.samples * copies).tiles(THREADS),
             threads=THREADS,
-            helpers=padding_helpers(task.op),
+            helpers=("cells", *padding_helpers(task.op)),
             values={"windows": windows, "matrix": product.source, "width": width},
         )
         return [unroll, plan_product(product, schedule)]

@@ -5,6 +5,7 @@ from itertools import product
 from convgen.dtypes import DType
 from convgen.ir.conv import Conv
 from convgen.kernels.cost import on_tensor_cores
+from convgen.kernels.family import padding_helpers
 from convgen.kernels.sizes import WARP
 from convgen.kernels.task import Task
 from convgen.program import Packed
@@ -39,5 +40,5 @@ def packed_filters(matrices: Weight, dtype: DType) -> Packed:
 
 def helpers(task: Task[Conv], copies_async: bool) -> tuple[str, ...]:
     """The device code that a kernel with resident weights calls."""
-    wanted = {"async_copy": copies_async, "padding": task.op.padding_mode != "zeros"}
-    return ("shared_memory", "mma", "resident", *(name for name, needed in wanted.items() if needed))
+    copying = ("cells", "async_copy") if copies_async else ("cells",)
+    return ("shared_memory", "mma", "resident", *copying, *padding_helpers(task.op))

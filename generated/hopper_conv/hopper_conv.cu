@@ -319,8 +319,10 @@ __device__ __forceinline__ Words<4> load_matrices(unsigned address) {
 
 // sum (16x8) += a (16 rows of 32 bytes) times b (32 bytes by 8 columns).
 // A lane's sum[i] is at row lane / 4 + 8 * (i / 2), column 2 * (lane % 4) + i % 2.
+// Volatile, since the whole warp must run it: it may not move into a branch that only some lanes take.
 __device__ __forceinline__ void mma(Floats<4> &sum, Words<4> a, unsigned b0, unsigned b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
         " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

@@ -21,7 +21,7 @@ LEAST_STAGING = 16 * KB  # for one consumer
 # What one SM finishes: with a bias and a ReLU, and for each activation that needs an exponential.
 SUMS_PER_US = 40_000
 EXPONENTIALS_PER_US = 12_000
-EXPONENTIAL = {"sigmoid", "tanh", "silu", "gelu", "gelu_tanh"}
+EXPONENTIAL = {"sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "elu", "softplus", "erf", "exp"}
 
 
 @dataclass(frozen=True)

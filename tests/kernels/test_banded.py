@@ -6,8 +6,8 @@ import pytest
 import convgen
 from convgen import SpecError
 from convgen.kernels.banded import BandedSchedule
-from convgen.lowering.choice import candidates
 from convgen.target import TARGETS
+from tests.kernels.support import seeds, verify_a_drawn_schedule
 from tests.support import conv, layer, lowered, spec_of, verify
 
 
@@ -15,7 +15,8 @@ def banded(channels, kernel, **keys):
     return conv(channels, kernel, groups=channels, **{"algorithm": "banded", **keys})
 
 
-def check_random_layer(seed):
+@seeds(5, 65)
+def test_random_layers(seed):
     draw = random.Random(seed)
     channels, kernel = (
         draw.choice([1, 3, 6, 8, 12, 16]),
@@ -28,21 +29,7 @@ def check_random_layer(seed):
     layer = banded(channels, kernel, padding=padding, activation="gelu")
     layout = draw.choice(["channels_first", "channels_last"]) if channels <= 4 else "channels_last"
     spec = spec_of([draw.choice([1, 300]), channels, *sizes], layer, dtype=dtype, layout=layout)
-    schedule = draw.choice(list(candidates(lowered(spec, arch).tasks[0]))).schedule
-    run = verify(spec, arch, schedule=schedule, batch=2)
-    assert run.families == ["banded"]
-    assert not run.binary.usage(next(run.lowered.program.launches).kernel).spill_bytes
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_random_layers(seed):
-    check_random_layer(seed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5, 65))
-def test_many_random_layers(seed):
-    check_random_layer(seed)
+    verify_a_drawn_schedule(draw, spec, arch, "banded", batch=2)
 
 
 @pytest.mark.parametrize("past_the_tile", [-1, 0, 1])

@@ -8,8 +8,8 @@ from benchmarks import layers
 from benchmarks.counts import count
 from convgen import SpecError
 from convgen.kernels.row_walk import WalkSchedule
-from convgen.lowering.choice import candidates
 from convgen.target import TARGETS
+from tests.kernels.support import seeds, verify_a_drawn_schedule
 from tests.support import DTYPES, conv, layer, lowered, spec_of, verify
 
 MODES = ["zeros", "zeros", "zeros", "reflect", "replicate", "circular"]
@@ -19,7 +19,8 @@ def depthwise(channels, kernel, **keys):
     return conv(channels, kernel, groups=channels, **{"algorithm": "depthwise", **keys})
 
 
-def check_random_layer(seed):
+@seeds(8, 128)
+def test_random_layers(seed):
     draw = random.Random(seed)
     channels = draw.choice([5, 6, 8, 12, 16, 24, 33, 40, 72, 136])
     kernel, stride = [draw.randint(1, 7) for _ in "yx"], [draw.choice([1, 1, 2, 2, 3]) for _ in "yx"]
@@ -32,21 +33,7 @@ def check_random_layer(seed):
     layer = depthwise(channels, kernel, bias=draw.random() < 0.7, activation="hardswish", **keys)
     spec = spec_of([draw.choice([1, 2, 300]), channels, *sizes], layer, dtype=draw.choice(DTYPES))
     arch = draw.choice(list(TARGETS))
-    schedule = draw.choice(list(candidates(lowered(spec, arch).tasks[0]))).schedule
-    run = verify(spec, arch, schedule=schedule, batch=2)
-    assert run.families == ["depthwise"]
-    assert not run.binary.usage(next(run.lowered.program.launches).kernel).spill_bytes
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_layers(seed):
-    check_random_layer(seed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8, 128))
-def test_many_random_layers(seed):
-    check_random_layer(seed)
+    verify_a_drawn_schedule(draw, spec, arch, "depthwise", batch=2)
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (7, 1)])

@@ -4,8 +4,8 @@ import pytest
 
 from convgen import SpecError
 from convgen.kernels.depthwise_1d import LineSchedule
-from convgen.lowering.choice import candidates
 from convgen.target import TARGETS
+from tests.kernels.support import seeds, verify_a_drawn_schedule
 from tests.support import DTYPES, conv, layer, lowered, spec_of, verify
 
 LAYOUTS = ["channels_first", "channels_last"]
@@ -16,7 +16,8 @@ def depthwise(channels, kernel, **keys):
     return conv(channels, kernel, groups=channels, **{"algorithm": "depthwise_1d", **keys})
 
 
-def check_random_layer(seed):
+@seeds(8, 128)
+def test_random_layers(seed):
     draw = random.Random(seed)
     channels, kernel = draw.choice([1, 3, 6, 8, 20, 64, 72]), draw.choice([1, 2, 3, 4, 4, 5, 9, 31])
     dilation, unit = draw.choice([1, 1, 1, 2, 3, 16]), draw.choice([1, 2, 8, 16])
@@ -27,21 +28,7 @@ def check_random_layer(seed):
     shape = [draw.choice([1, 4096]), channels, length]
     spec = spec_of(shape, layer, dtype=draw.choice(DTYPES), layout=LAYOUTS[seed % 2])
     arch = draw.choice(list(TARGETS))
-    schedule = draw.choice(list(candidates(lowered(spec, arch).tasks[0]))[:4]).schedule
-    run = verify(spec, arch, schedule=schedule, batch=3)
-    assert run.families == ["depthwise_1d"]
-    assert not run.binary.usage(next(run.lowered.program.launches).kernel).spill_bytes
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_random_layers(seed):
-    check_random_layer(seed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8, 128))
-def test_many_random_layers(seed):
-    check_random_layer(seed)
+    verify_a_drawn_schedule(draw, spec, arch, "depthwise_1d", batch=3, among=4)
 
 
 @pytest.mark.parametrize(

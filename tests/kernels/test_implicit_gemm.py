@@ -7,6 +7,7 @@ from convgen.errors import SpecError
 from convgen.kernels.implicit_gemm.tiling import FMA_TILES, TENSOR_CORE_TILES, Tiling
 from convgen.lowering.choice import candidates
 from convgen.target import TARGETS
+from tests.kernels.support import seeds
 from tests.support import DTYPES, conv, in_a_concat, layer, lowered, spec_of, verify
 
 
@@ -50,7 +51,8 @@ def random_spec(draw, algorithm):
     )
 
 
-def verify_random(seed):
+@seeds(30, 300)
+def test_random_geometry(seed):
     """Any geometry, on any architecture, with any of its schedules, at a batch other than the spec's."""
     draw = random.Random(seed)
     arch = draw.choice(["sm_75", "sm_80", "sm_80", "sm_90"])
@@ -64,17 +66,6 @@ def verify_random(seed):
         schedule = None if algorithm == "direct" else draw.choice(offered)
         assert algorithm in verify(spec, arch, schedule=schedule, batch=draw.randint(1, 4)).families
         return
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_random_geometry(seed):
-    verify_random(seed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(30, 300))
-def test_more_random_geometry(seed):
-    verify_random(seed)
 
 
 @pytest.mark.parametrize(

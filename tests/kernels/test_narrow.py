@@ -10,6 +10,7 @@ from convgen.errors import SpecError
 from convgen.kernels.narrow.family import Narrow
 from convgen.kernels.narrow.patching import Patching
 from convgen.nvrtc import compile_cuda
+from tests.kernels.support import seeds
 from tests.support import conv, in_a_concat, layer, lowered, spec_of, verify
 
 ROWS = {row["name"]: row for row in layers.rows()}
@@ -44,7 +45,7 @@ def test_tile_edges_inside_a_concat(arch, input, layer, tile):
     """One SM takes all the tiles, at another batch than the spec's."""
     result = verify(in_a_concat(input, layer), arch, schedule=patching(arch, *tile), batch=3, sm_count=1)
     counters = result.counters[result.families.index("narrow")]
-    assert not [site for site in counters.conflicts if site.opcode.startswith("ldmatrix")]
+    assert not [site for site in counters.conflicts if site.opcode.startswith(("ldmatrix", "cp.async"))]
 
 
 @both_kernels
@@ -66,9 +67,7 @@ def test_mma_sync_follows_the_kernel_before_on_later_gpus():
 
 
 @both_kernels
-@pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 30))]
-)
+@seeds(2, 30)
 def test_random_layers_on_random_schedules(seed, arch):
     draw = random.Random(seed)
     rank = draw.randint(1, 3)

@@ -5,8 +5,8 @@ import pytest
 
 import convgen
 from convgen.kernels.row_walk import WalkSchedule
-from convgen.lowering.choice import candidates
 from convgen.target import TARGETS
+from tests.kernels.support import seeds, verify_a_drawn_schedule
 from tests.support import conv, layer, lowered, spec_of, verify
 
 
@@ -19,7 +19,8 @@ def families(spec, arch="sm_80"):
     return [group.family for group in lowered(spec, arch).program.groups]
 
 
-def check_random_pair(seed):
+@seeds(5, 65)
+def test_random_pairs(seed):
     draw = random.Random(seed)
     channels, outputs = draw.choice([7, 10, 16, 24, 40, 96, 144]), draw.choice([8, 12, 16, 24, 36, 64])
     keys = {
@@ -32,21 +33,7 @@ def check_random_pair(seed):
     arch = draw.choice(list(TARGETS))
     dtype = "float16" if arch == "sm_75" else draw.choice(["float16", "bfloat16"])
     spec = spec_of([1, channels, draw.randint(5, 16), draw.randint(5, 24)], *layers, dtype=dtype)
-    schedule = draw.choice(list(candidates(lowered(spec, arch).tasks[0]))).schedule
-    run = verify(spec, arch, schedule=schedule, batch=2)
-    assert run.families == ["separable"]
-    assert not run.binary.usage(next(run.lowered.program.launches).kernel).spill_bytes
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_random_pairs(seed):
-    check_random_pair(seed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5, 65))
-def test_many_random_pairs(seed):
-    check_random_pair(seed)
+    verify_a_drawn_schedule(draw, spec, arch, "separable", batch=2)
 
 
 @pytest.mark.parametrize("past_the_tile", [-1, 0, 1])

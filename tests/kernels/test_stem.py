@@ -4,6 +4,7 @@ import pytest
 
 from convgen.errors import SpecError
 from convgen.kernels.stem.family import Stem, StemSchedule
+from tests.kernels.support import seeds
 from tests.support import conv, layer, lowered, spec_of, verify
 
 LAYOUTS = ["channels_last", "channels_first"]
@@ -90,9 +91,7 @@ def test_it_says_why_it_declines(shape, first, dtype, reason):
         lowered(spec_of(shape, first, dtype=dtype))
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 80))]
-)
+@seeds(4, 80)
 def test_random_layers_on_random_schedules(seed):
     draw = random.Random(seed)
     rank = draw.choice([1, 2, 2, 2, 3])

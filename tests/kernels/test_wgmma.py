@@ -10,6 +10,7 @@ from convgen.errors import CompileError, SpecError
 from convgen.kernels.wgmma.family import Wgmma
 from convgen.kernels.wgmma.tiling import Tiling
 from convgen.nvrtc import compile_cuda
+from tests.kernels.support import seeds
 from tests.support import conv, in_a_concat, layer, lowered, spec_of, verify
 
 SHAPES = [
@@ -250,9 +251,7 @@ def test_no_tile_shape_spills_with_a_heavy_epilogue(dtype):
         assert_clean_build(spec, tiling)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 60))]
-)
+@seeds(2, 60)
 def test_random_layers_on_random_schedules(seed):
     draw = random.Random(seed)
     rank = draw.randint(1, 3)

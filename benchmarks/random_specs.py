@@ -46,10 +46,17 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
             graph, previous = grown, grown[next(iter(grown.outputs))]
             if (remaining := remaining - 1) == 0:
                 break
-    spec["layers"] = spec["layers"] or [{"op": "relu"}]
+    spec["layers"] = _finite_before_convolutions(spec["layers"]) or [{"op": "relu"}]
     if len(named := _named(graph)) > 2 and random.random() < 0.3:
         spec["outputs"] = list(dict.fromkeys([previous.name, random.choice(named).name]))
     return spec
+
+
+def _finite_before_convolutions(layers: list[Table]) -> list[Table]:
+    """Some convolutions may spread a NaN or an infinity within a sample, which the oracle does not."""
+    last = max((n for n, layer in enumerate(layers) if layer["op"].startswith("conv")), default=0)
+    tamed = [{k: "tanh" if v in ("sqrt", "exp") else v for k, v in layer.items()} for layer in layers[:last]]
+    return tamed + layers[last:]
 
 
 def _is_small(graph: Graph) -> bool:

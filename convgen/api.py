@@ -1,7 +1,7 @@
 """`compile`, and `load` for a generated folder."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -35,19 +35,19 @@ def compile(
     `input` and `dtype` override the source's. `arch` defaults to the GPU's, or sm_80 with none.
     `device` is "auto", "cuda", "cuda:1" or "emulator".
     """
-    model = read_model(source, input, weights)
-    device = resolve_device(str(device))
+    model = read_source(source, input, weights)
+    device = resolve_device(str(device).lower())
     target = default_target(device) if arch is None else target_named(arch)
     translator = partial(translate, model, dtype_name(dtype), target)
     translation, distrusted = (
         (translator(), ()) if device == EMULATOR else vetted(translator, gpu_named(device))
     )
     checkpoint = _checkpoint(model, translation)
-    # An imported model's shapes are folded into its tables, so only its own source can be resized.
-    origin, kept = (source, model.source_weights) if model.imported else (translation.spec.tables, checkpoint)
-    again = _Again(origin, kept, translation.spec.graph.dtype, target, device, distrusted)
+    resized = model.resized or partial(_resized_spec, replace(model, weights=checkpoint))
+    again = _Again(resized, translation.spec.graph.dtype, target, device, distrusted)
     if model.look:
-        return FollowingNet(translation, device, checkpoint, again, model.look, replace(again, weights=None))
+        afresh = replace(again, read=partial(read_source, source))
+        return FollowingNet(translation, device, checkpoint, again, model.look, afresh)
     return Net(translation, device, checkpoint, specialiser=again)
 
 
@@ -56,9 +56,10 @@ def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *,
     manifest, source = read_folder(Path(folder))
     spec = build_spec(manifest.spec, str(folder))
     translation = Translation(spec, manifest.program, source)
+    device = resolve_device(str(device).lower())
     if weights is None:
-        return Net(translation, resolve_device(device), None, read_packed_weights(Path(folder), manifest))
-    return Net(translation, resolve_device(device), load_checkpoint(weights, spec.graph.stored_weights))
+        return Net(translation, device, None, read_packed_weights(Path(folder), manifest))
+    return Net(translation, device, load_checkpoint(weights, spec.graph.stored_weights))
 
 
 def read_model(
@@ -80,12 +81,15 @@ def _checkpoint(model: Model, translation: Translation) -> Checkpoint | None:
     return None if model.weights is None else load_checkpoint(model.weights, wanted)
 
 
+def _resized_spec(model: Model, shapes: InputShapes) -> Model:
+    return replace(model, tables=with_input(model.tables, shapes))
+
+
 @dataclass(frozen=True)
 class _Again:
     """A class, not a closure, so that a net pickles."""
 
-    source: object
-    weights: WeightSource | None
+    read: Callable[[InputShapes], Model]
     dtype: str
     target: Target
     device: str
@@ -93,7 +97,7 @@ class _Again:
 
     def __call__(self, shapes: dict[str, Shape]) -> Net:
         """This happens inside a call, where no kernel is tried on the GPU, so earlier verdicts stand."""
-        model = read_model(self.source, shapes, self.weights)
+        model = self.read(shapes)
         translation = translate(model, dtype_name(self.dtype), self.target, self.distrusted)
-        again = replace(self, weights=model.source_weights) if model.look else self
+        again = replace(self, read=model.resized or self.read)
         return Net(translation, self.device, _checkpoint(model, translation), specialiser=again)

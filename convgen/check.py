@@ -1,17 +1,22 @@
 """Kernels against the oracle: each fused group, on the inputs that the device really gave it."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from convgen import oracle
 from convgen.checkpoint import Checkpoint
 from convgen.dtypes import Array
-from convgen.errors import KernelFault
+from convgen.errors import KernelFault, SpecError
 from convgen.ir.graph import Graph
 from convgen.program import Group
 from convgen.runtime.executor import Executor
+
+# At the least, in float64: a value, its bound, the kernel's value and their difference.
+_BYTES_AN_ELEMENT = 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,18 @@ class Report:
     def __str__(self) -> str:
         lines = (f"{'ok' if g.ok else 'FAILED':6} {g.name} ({g.family}): {g.detail}" for g in self.groups)
         return "\n".join([*lines, self.verdict])
+
+
+def require_memory(graph: Graph, batch: int) -> None:
+    """The system would sooner kill the process than refuse it the memory."""
+    first = 0 if graph.fixed_batch else 1
+    largest = max(prod(node.shape[first:]) for node in graph) * (1 if graph.fixed_batch else batch)
+    needed, present = _BYTES_AN_ELEMENT * largest, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise SpecError(
+            f"the oracle would run out of host memory: it needs over {needed / 1e9:,.0f} GB of "
+            f"{present / 1e9:,.0f}; check a smaller batch or input, with batch= or --batch"
+        )
 
 
 def seeded_inputs(graph: Graph, batch: int | None = None, seed: int = 0) -> dict[str, Array]:

@@ -6,6 +6,8 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,16 @@ WeightSource = Mapping[str, Any] | str | os.PathLike[str]
 
 # What DataParallel and torch.compile put before every key.
 _WRAPPERS = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
-_UNREADABLE = (OSError, ValueError, TypeError, EOFError, SafetensorError, zipfile.BadZipFile, zlib.error)
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    TypeError,
+    EOFError,
+    MemoryError,
+    SafetensorError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
@@ -69,7 +80,8 @@ def pack_weights(program: Program, checkpoint: Checkpoint) -> Array:
         rounded = np.ascontiguousarray(array.dtype.operand(exact))
         if not np.isfinite(rounded).all() and (np.isfinite(exact) != np.isfinite(rounded)).any():
             keys = _some([source.key for source in array.recipe.sources()]) or "a constant"
-            raise SpecError(f"{keys}: a value is too large for {array.dtype}; use bfloat16 or float32")
+            remedy = "use bfloat16 or float32" if array.dtype is DType.FLOAT16 else "scale it down"
+            raise SpecError(f"{keys}: a value is too large for {array.dtype}; {remedy}")
         start = program.buffers[name].offset.constant
         packed[start : start + rounded.nbytes] = rounded.reshape(-1).view(np.uint8)
     return packed
@@ -88,7 +100,7 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
         match path.suffix.lower():
             case ".safetensors":
                 with safe_open(path, framework="numpy") as file:
-                    yield str(path), set(file.keys()), file.get_tensor
+                    yield str(path), set(file.keys()), partial(_read_safetensor, path, file)
             case ".npz":
                 with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
                     unpacked = max(
@@ -105,7 +117,15 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
                     "convert a pickled checkpoint with safetensors.torch.save_file"
                 )
     except _UNREADABLE as error:
-        raise SpecError(f"{path}: cannot read the weights: {error}") from None
+        raise SpecError(
+            f"{path}: cannot read the weights: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def _read_safetensor(path: Path, file: Any, key: str) -> Any:
+    if (dtype := file.get_slice(key).get_dtype()).startswith(("F4", "F6", "F8")):
+        raise SpecError(f"{path}: {key!r} is quantised, as {dtype}; save it in 16 bits or more")
+    return file.get_tensor(key)
 
 
 def _wrapper(keys: set[str], wanted: Collection[str]) -> str:
@@ -115,7 +135,8 @@ def _wrapper(keys: set[str], wanted: Collection[str]) -> str:
 def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:
     array = to_numpy(f"{origin}: {key!r}", tensor).copy()
     if array.shape != wanted.shape:
-        raise SpecError(f"{origin}: {key!r} is {show(array.shape)}, but its layer needs {show(wanted.shape)}")
+        found, needed = (show(shape) or "a scalar" for shape in (array.shape, wanted.shape))
+        raise SpecError(f"{origin}: {key!r} is {found}, but its layer needs {needed}")
     return array
 
 

@@ -12,20 +12,10 @@ from convgen.errors import SpecError
 
 def to_numpy(name: str, value: Any) -> Array:
     """The same memory where that is possible. A tensor on a GPU is copied."""
-    if _is_torch(value):
-        tensor, torch = value.detach().cpu(), sys.modules["torch"]
-        is_bfloat16 = tensor.dtype == torch.bfloat16
-        value = (
-            tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-            if is_bfloat16
-            else tensor.numpy(force=True)
-        )
-    elif "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
-        value = value.get()
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise SpecError(f"{name} is no array on the host: {error}") from None
+        array = _on_host(value)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise SpecError(f"{name} cannot be read as an array: {error}") from None
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise SpecError(f"{name} holds {array.dtype}; give real numbers")
     return array
@@ -48,7 +38,23 @@ def writable(name: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) 
     array = to_numpy(name, out)
     if (array.shape, array.dtype) != (shape, dtype) or not array.flags.writeable:
         raise SpecError(f"{name} is {array.shape} {array.dtype}; give a writable array of {shape} {dtype}")
+    if (
+        any(stride == 0 and size > 1 for stride, size in zip(array.strides, shape, strict=True))
+        and array.size
+    ):
+        raise SpecError(f"{name} is an expanded view, whose elements share memory; give an array of its own")
     return array
+
+
+def _on_host(value: Any) -> Array:
+    if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
+        return np.asarray(value.get())
+    if not _is_torch(value):
+        return np.asarray(value)
+    tensor, torch = value.detach().cpu(), sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+    return np.asarray(tensor.numpy(force=True))
 
 
 def _is_torch(value: object) -> bool:

@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from convgen import oracle
-from convgen.check import Report, check, seeded_inputs
+from convgen.check import Report, check, require_memory, seeded_inputs
 from convgen.checkpoint import Checkpoint, pack_weights, seeded_checkpoint
 from convgen.compiler import Translation
 from convgen.dtypes import Array
@@ -66,7 +67,7 @@ class Net:
         if device != EMULATOR and self._packed is not None:
             self._executor(device)  # now, so that a first call inside a capture has nothing to load
 
-    def __call__(self, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+    def __call__(self, /, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         return self.run(self._bind(arrays, named), out=out, stream=stream)
 
     def run(
@@ -108,14 +109,18 @@ class Net:
         self, *arrays: Any, batch: int | None = None, progress: Progress | None = None, **named: Any
     ) -> Report:
         """Each fused group against the oracle. Inputs and weights that were not given are seeded."""
+        if batch is not None and (arrays or named or not isinstance(batch, Integral) or batch < 1):
+            raise SpecError("batch= is the size of the seeded inputs: give a whole number from 1, or inputs")
         if arrays or named:
             inputs = self._on_host(self._bind(arrays, named))
         else:
+            require_memory(self.spec.graph, batch or self.spec.graph.batch)
             inputs = seeded_inputs(self.spec.graph, batch)
-        if len(next(iter(inputs.values()))) == 0:
-            raise SpecError("a batch of 0 checks nothing; give at least one sample")
         net = self._for_shapes({name: array.shape for name, array in inputs.items()})
-        graph, checkpoint = net.spec.graph, net._checkpoint
+        graph, checkpoint, samples = net.spec.graph, net._checkpoint, len(next(iter(inputs.values())))
+        if samples == 0:
+            raise SpecError("a batch of 0 checks nothing; give at least one sample")
+        require_memory(graph, min(samples, net.program.max_batch))
         if checkpoint is None:
             checkpoint = seeded_checkpoint(graph.stored_weights, graph.dtype)
         executor = net._load(net.device, pack_weights(net.program, checkpoint))

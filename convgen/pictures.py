@@ -1,6 +1,7 @@
 """Pictures into a net, and a net's results into pictures."""
 
 import colorsys
+import io
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -80,8 +81,14 @@ def draw_boxes(view: Image.Image, boxes: Array, names: Sequence[str]) -> Image.I
     return image
 
 
-def save(image: Image.Image, path: Path) -> None:
-    (image if path.suffix.lower() == ".png" else image.convert("RGB")).save(path)
+def encoded(image: Image.Image, path: Path) -> bytes:
+    """In the format that the path's suffix names."""
+    format, file = Image.registered_extensions()[path.suffix.lower()], io.BytesIO()
+    try:
+        (image if format == "PNG" else image.convert("RGB")).save(file, format)
+    except (OSError, ValueError) as error:
+        raise SpecError(f"cannot write {path}: {error}; write a .png picture") from None
+    return file.getvalue()
 
 
 def can_write(path: Path) -> bool:

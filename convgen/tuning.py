@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from convgen import limits
 from convgen.errors import SpecError
+from convgen.files import write_whole
 from convgen.kernels.task import Task
 from convgen.lowering.choice import Choice, choose, offered
 
@@ -72,8 +73,15 @@ def read_tuning(folder: Path | None, name: str) -> Tuning:
             return Tuning()
         return Tuning(map(Entry.model_validate, document["layers"]))
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-        raise SpecError(f"{path} is no tuning file ({cause}); delete it, and run `convgen tune`") from None
+        remedy = "mend it, or delete it and run `convgen tune`"
+        raise SpecError(f"{path} is no tuning file ({_cause(error)}); {remedy}") from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        fault = error.errors()[0]
+        return ": ".join([*map(str, fault["loc"]), fault["msg"]])
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
 
 
 def write_tuning(path: Path, tuning: Tuning) -> None:
@@ -84,9 +92,4 @@ def write_tuning(path: Path, tuning: Tuning) -> None:
         return "    {\n" + ",\n".join(lines) + "\n    }"
 
     layers = ",\n".join(map(text, tuning.entries.values()))
-    draft = path.with_name(path.name + ".tmp")
-    try:
-        draft.write_text(f'{{\n  "version": {VERSION},\n  "layers": [\n{layers}\n  ]\n}}\n')
-        draft.replace(path)
-    except OSError as error:
-        raise SpecError(f"cannot write {path}: {error.strerror}") from None
+    write_whole(path, f'{{\n  "version": {VERSION},\n  "layers": [\n{layers}\n  ]\n}}\n'.encode())

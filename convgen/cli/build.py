@@ -1,5 +1,6 @@
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +10,8 @@ from convgen.cli import options
 from convgen.cli.printing import print_json
 from convgen.compiler import translate
 from convgen.export.folder import write_folder
+from convgen.frontends.spec.build import Spec
+from convgen.frontends.spec.tables import lower_keys
 from convgen.nvrtc import compile_cuda
 from convgen.target import PORTABLE, target_named
 from convgen.tuning import tuning_path
@@ -32,8 +35,8 @@ def command(
     if model.weights is not None:
         packed = pack_weights(program, load_checkpoint(model.weights, spec.graph.stored_weights))
     compile_cuda(translation.source, program.arch, f"{program.name}.cu")
-    tuning = model.folder and tuning_path(model.folder, program.name)
-    folder = write_folder(output, spec.tables, program, translation.source, packed, tuning, force)
+    tables, companions = _with_companions(spec, model.folder or Path())
+    folder = write_folder(output, tables, program, translation.source, packed, companions, force)
 
     kernels = [launch.kernel for launch in program.launches]
     workspace = program.workspace_bytes(program.batch)
@@ -54,3 +57,14 @@ def command(
         f"{program.weights_bytes:,} bytes of weights, {workspace:,} bytes of workspace at "
         f"{'the fixed ' * program.fixed_batch}batch {program.batch}"
     )
+
+
+def _with_companions(spec: Spec, beside: Path) -> tuple[dict[str, Any], dict[str, Path]]:
+    """The tuning and labels files that lie beside a spec, and its tables as they name the copies."""
+    tables, tuning = spec.tables, tuning_path(beside, spec.graph.name)
+    companions = {tuning.name: tuning} if tuning.is_file() else {}
+    if spec.image.labels and os.path.isfile(labels := beside / spec.image.labels):
+        copy = f"{spec.graph.name}.labels" + (".json" if labels.suffix.lower() == ".json" else ".txt")
+        companions[copy] = labels
+        tables = {**tables, "image": {**lower_keys(tables["image"]), "labels": copy}}
+    return tables, companions

@@ -11,6 +11,7 @@ from convgen.compiler import lower_model
 from convgen.errors import SpecError
 from convgen.explain.page import page
 from convgen.explain.report import Explanation, explain, short
+from convgen.files import write_whole
 from convgen.nvrtc import compile_cuda
 from convgen.shapes import show
 from convgen.target import PORTABLE, target_named
@@ -33,10 +34,7 @@ def command(
     spec, lowered = lower_model(model, dtype, target_named(arch) if arch else PORTABLE)
     explanation = explain(spec.graph, lowered, compile_cuda(lowered.device_code, lowered.program.arch))
     if html:
-        try:
-            html.write_text(page(explanation, lowered), encoding="utf-8")
-        except OSError as error:
-            raise SpecError(f"cannot write {html}: {error.strerror}") from None
+        write_whole(html, page(explanation, lowered).encode())
     if json:
         print_json(asdict(explanation))
     elif html:

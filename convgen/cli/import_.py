@@ -10,6 +10,7 @@ from convgen.cli import options
 from convgen.cli.printing import print_json
 from convgen.compiler import spec_of
 from convgen.errors import SpecError
+from convgen.files import write_whole
 from convgen.frontends.source import read_source
 from convgen.frontends.spec.text import spec_text
 
@@ -57,6 +58,6 @@ def _write(files: dict[Path, bytes], force: bool) -> None:
                 raise SpecError(f"{path} exists; move it, choose another folder with -o, or pass --force")
         for path, content in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            write_whole(path, content)
     except OSError as error:
         raise SpecError(f"{error.filename}: {error.strerror}") from None

@@ -9,14 +9,16 @@ from convgen import pictures
 from convgen.cli import options
 from convgen.cli.nets import open_net
 from convgen.cli.printing import print_json, print_table, printable, progress_bar
-from convgen.cli.run_files import input_paths, read_input, read_labels
+from convgen.cli.run_files import input_paths, npy_bytes, npz_bytes, read_input, read_labels
 from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
+from convgen.files import write_whole
 from convgen.ir.graph import Node
 from convgen.net import Net
 from convgen.shapes import show
 
 Kind = Literal["classes", "boxes", "labels", "picture", "array"]
+_PRINTED_VALUES = 16
 
 
 def command(
@@ -43,8 +45,9 @@ def command(
     given = {name: read_input(net, name, path) for name, path in paths.items()}
     picture = next((each for each in given.values() if isinstance(each, pictures.Picture)), None)
     beside = Path(source) if os.path.isdir(source) else Path(source).parent
-    names = read_labels(labels, None) if labels else read_labels(net.spec.image.labels, beside)
     kinds = {name: _kind(net.spec.graph[name]) for name in net.program.outputs}
+    counts = [net.spec.graph[name].shape[1] for name, kind in kinds.items() if kind == "classes"]
+    names = read_labels(labels or net.spec.image.labels, None if labels else beside, counts)
     if output:
         _check_output(output, kinds, picture, [*paths.values(), Path(weights or source)])
 
@@ -60,10 +63,7 @@ def command(
     }
 
     if output:
-        try:
-            _write(output, net, results, kinds, picture, names)
-        except OSError as error:
-            raise SpecError(f"cannot write {output}: {error.strerror or error}") from None
+        write_whole(output, _encoded(output, net, results, kinds, picture, names))
     reports = {name: _report(kinds[name], result, names, top) for name, result in results.items()}
     if json:
         print_json({"device": net.device, "outputs": reports, "file": output and str(output)})
@@ -105,22 +105,19 @@ def _check_output(
         )
 
 
-def _write(
+def _encoded(
     path: Path,
     net: Net,
     results: dict[str, Array],
     kinds: dict[str, Kind],
     picture: pictures.Picture | None,
     names: dict[int, str],
-) -> None:
+) -> bytes:
     name, result = next(iter(results.items()))
-    if path.suffix.lower() in (".npy", ".npz"):
-        with path.open("wb") as file:
-            if path.suffix.lower() == ".npy":
-                np.save(file, result)
-            else:
-                np.savez(file, allow_pickle=False, **results)
-        return
+    if path.suffix.lower() == ".npy":
+        return npy_bytes(result)
+    if path.suffix.lower() == ".npz":
+        return npz_bytes(results)
     if len(result) != 1:
         raise SpecError(f"{path}: a picture holds one sample, not {len(result)}; write a .npy file")
     sample = result[0]
@@ -132,7 +129,7 @@ def _write(
         image = pictures.draw_labels(classes, picture.view.size if picture else None)
     else:
         image = pictures.draw_picture(sample, net.spec.image, net.spec.graph.inputs[0].shape[1])
-    pictures.save(image, path)
+    return pictures.encoded(image, path)
 
 
 def _report(kind: Kind, result: Array, names: dict[int, str], top: int) -> dict[str, Any]:
@@ -145,11 +142,15 @@ def _report(kind: Kind, result: Array, names: dict[int, str], top: int) -> dict[
         report["top"] = [[entry(c, row[c]) for c in np.argsort(-row, kind="stable")[:top]] for row in rows]
     if kind == "boxes":
         report["boxes"] = [[entry(b[5], b[4], box=b[:4].tolist()) for b in _found(rows)] for rows in result]
+    if kind == "array" and result.size <= _PRINTED_VALUES:
+        report["values"] = result.tolist()
     return report
 
 
 def _print(name: str, report: dict[str, Any]) -> None:
     print(f"{printable(name)}: {show(report['shape'])} {report['dtype']}")
+    if "values" in report:
+        print(report["values"])
     for sample, entries in enumerate(report.get("top") or report.get("boxes") or ()):
         if report["shape"][0] > 1:
             print(f"sample {sample}")

@@ -1,7 +1,11 @@
-"""The files that `run` reads: arrays, pictures and class names."""
+"""The files that `run` reads and writes: arrays, pictures and class names."""
 
+import io
 import json
+import zipfile
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,24 +31,57 @@ def input_paths(net: Net, written: list[str]) -> dict[str, Path]:
 
 def read_input(net: Net, name: str, path: Path) -> Array | pictures.Picture:
     shape = net.program.inputs[name].shape
+    if path.suffix.lower() == ".npz":
+        raise SpecError(f"{path}: give each input as a .npy file of its own, from numpy.save")
     if path.suffix.lower() != ".npy":
         return pictures.prepare(path, net.spec.image, shape)
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
         raise SpecError(f"{path}: cannot read it as an array of numbers: {error}") from None
-    return array[None] if array.shape == shape[1:] else array
+    lacks_batch = array.ndim == len(shape) - 1 and array.shape[:1] == shape[1:2]
+    return array[None] if lacks_batch else array
 
 
-def read_labels(name: str | None, folder: Path | None) -> dict[int, str]:
-    """A name on each line; or JSON with a list, a table from numbers, or a model's `id2label`."""
+def npy_bytes(array: Array) -> bytes:
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+    """numpy.savez takes names as keywords, and a layer may be called "file"."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            archive.writestr(f"{name}.npy", npy_bytes(array))
+    return file.getvalue()
+
+
+def read_labels(name: str | None, folder: Path | None, counts: Collection[int]) -> dict[int, str]:
+    """A name on each line, or JSON. `counts` are the numbers of classes of the outputs that score them."""
     if name is None:
         return {}
     path = local_path(name, "config.json", folder)
     try:
         text = path.read_text(encoding="utf-8-sig")
-        names = json.loads(text) if path.suffix.lower() == ".json" else text.splitlines()
-        pairs = enumerate(names) if isinstance(names, list) else names.get("id2label", names).items()
-        return {int(number): str(label).strip() for number, label in pairs}
-    except (OSError, ValueError, AttributeError) as error:
-        raise SpecError(f"{path}: cannot read class names from it: {error}") from None
+        labels = _numbered(json.loads(text) if path.suffix.lower() == ".json" else text.rstrip().splitlines())
+    except (OSError, ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SpecError(f"{path}: cannot read class names from it: {cause}") from None
+    # A heading, a "background" line or numbers from 1 would put the wrong name on every class.
+    if counts and not any(len(labels) == count and labels.keys() == set(range(count)) for count in counts):
+        raise SpecError(
+            f"{path}: it names {len(labels):,} classes from {min(labels, default=0)}, but the net has "
+            f"{max(counts):,} from 0; give one name for each, with no heading"
+        )
+    return labels
+
+
+def _numbered(names: Any) -> dict[int, str]:
+    """From a list, a table from numbers or to them, or a model's `id2label`."""
+    table = dict(enumerate(names)) if isinstance(names, list) else names.get("id2label", names)
+    if not all(str(key).isdecimal() for key in table) and all(type(n) is int for n in table.values()):
+        table = {number: label for label, number in table.items()}
+    # Keras lists an identifier and then a name for each class.
+    return {
+        int(n): str(label[-1] if isinstance(label, list) else label).strip() for n, label in table.items()
+    }

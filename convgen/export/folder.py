@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +25,17 @@ def write_folder(
     program: Program,
     source: str,
     weights: Array | None,
-    tuning: Path | None = None,
+    companions: Mapping[str, Path] | None = None,
     force: bool = False,
 ) -> Path:
-    """A copy of the tuning file goes in too, so that the folder alone can be built again."""
+    """`companions` are copied in under those names, so that the folder alone can be run or built again."""
     name = program.name
     folder, weights_file = parent / name, f"{name}.weights"
     texts = {f"{name}.cu": source, f"{name}.h": header_text(program), "__init__.py": module_text(program)}
     files = {file: text.encode() for file, text in texts.items()}
     try:
         earlier = _earlier_manifest(folder)
-        if tuning and tuning.is_file():
-            files[tuning.name] = tuning.read_bytes()
+        files |= {file: path.read_bytes() for file, path in (companions or {}).items()}
         if weights is not None:
             files[weights_file] = weights.tobytes()
         elif earlier and weights_file in earlier.files and (folder / weights_file).exists():
@@ -53,6 +53,8 @@ def write_folder(
         if not force:
             _refuse_to_overwrite(folder, files | dict.fromkeys(dropped, b""), earlier)
         _replace(folder, files, dropped)
+    except shutil.Error as error:  # it lists each file that could not be copied
+        raise SpecError(f"cannot write {folder}: {error.args[0][0][2]}") from None
     except OSError as error:
         raise SpecError(f"cannot write {folder}: {error.strerror or error}") from None
     return folder
@@ -115,7 +117,7 @@ def _refuse_to_overwrite(folder: Path, files: dict[str, bytes], earlier: Manifes
 
 def _replace(folder: Path, files: dict[str, bytes], dropped: set[str]) -> None:
     """Build the new folder beside the old one, with the user's own files in it, and then swap the two."""
-    folder = folder.resolve()
+    folder = Path(os.path.realpath(folder))
     folder.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
     new, old = staging / "new", staging / "old"

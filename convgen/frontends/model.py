@@ -16,6 +16,6 @@ class Model:
     weights: WeightSource | None
     origin: str  # what errors call it
     folder: Path | None  # where its labels and its tuning file lie
-    imported: bool = False  # its tables were worked out for one input shape
-    source_weights: WeightSource | None = None  # what to read the source with, for another shape
+    # If its tables were worked out for one input shape: the same model, as it was read, for another.
+    resized: "Callable[[InputShapes], Model] | None" = None
     look: Callable[[], object] | None = None  # if the weights stay the source's: changes whenever they do

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from convgen.checkpoint import WeightSource
 from convgen.errors import SpecError
 from convgen.frontends.model import InputShapes, Model
@@ -17,6 +19,9 @@ from convgen.frontends.spec.tables import lower_keys
 def read_source(
     source: object, input: InputShapes | None = None, weights: WeightSource | None = None
 ) -> Model:
+    shapes = input.values() if isinstance(input, Mapping) else [input]
+    if any(getattr(shape, "ndim", 1) > 1 for shape in shapes):
+        raise SpecError("input= takes a shape, not an array; write input=x.shape")
     is_path = isinstance(source, str | os.PathLike)
     if _is_instance(source, "onnx", "ModelProto") or (is_path and str(source).lower().endswith(".onnx")):
         with _extra("onnx"):
@@ -28,9 +33,11 @@ def read_source(
         return read_module(source, input, weights)
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        return Model(with_input(read_tables(path), input), weights, str(path), path.parent)
+        if os.path.isdir(path):
+            raise SpecError(f"{path} is a folder; open a generated one with convgen.load")
+        return Model(with_input(read_tables(path), input), weights, str(path), path.absolute().parent)
     if isinstance(source, Mapping):
-        return Model(with_input(lower_keys(source), input), weights, "spec", None)
+        return Model(with_input(lower_keys(_plain(source)), input), weights, "spec", None)
     raise SpecError(
         f"cannot compile a {type(source).__name__}; give a .toml or .onnx path, a spec as a dict, "
         "an onnx.ModelProto or a torch.nn.Module"
@@ -49,6 +56,15 @@ def with_input(tables: dict[str, Any], input: InputShapes | None) -> dict[str, A
     if unknown := [name for name in shapes if name not in names]:
         raise SpecError(f"the spec has no input {unknown[0]!r}; it has {names}")
     return {**tables, "inputs": {**named, **shapes}} if isinstance(named, Mapping) else {**tables, **shapes}
+
+
+def _plain(value: Any, depth: int = 6) -> Any:
+    """A copy in dicts and lists, as deep as a spec goes, so that the caller may go on changing theirs."""
+    if depth and isinstance(value, Mapping):
+        return {key: _plain(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_plain(item, depth - 1) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

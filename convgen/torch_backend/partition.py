@@ -52,6 +52,8 @@ def _reason_to_stay(node: Any, constants: set[Any]) -> str:
     outputs = [result for result in results_of(node) if torch.is_tensor(result) and result.numel()]
     if not inputs or not all(is_static(value) for value in (*inputs, *outputs)):
         return "this op is not supported"
+    if not all(value.numel() for value in inputs):
+        return "one of its inputs is empty"
     if len({value.device for value in (*inputs, *outputs)}) > 1 or inputs[0].device.type not in (
         "cpu",
         "cuda",

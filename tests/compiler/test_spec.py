@@ -56,11 +56,13 @@ def test_a_file_as_people_save_it_gives_the_clean_graph(tmp_path, content):
     [
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
         (CLEAN.replace('"conv"', "conv").encode(), "not valid TOML.*line 6"),
+        (CLEAN.replace("[[layers]]", "[layers]").encode(), "double brackets"),
+        ((CLEAN + "bias = False").encode(), "lower case"),
         (b"", "layers"),
         (b"a = " + b"[" * 5000, "not valid TOML"),
         (b"#" * (limits.SPEC_BYTES + 1), "limit"),
     ],
-    ids=["UTF-16", "no quotes", "empty", "deep", "huge"],
+    ids=["UTF-16", "no quotes", "single brackets", "Python", "empty", "deep", "huge"],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
     (tmp_path / "bad.toml").write_bytes(content)
@@ -115,6 +117,14 @@ BAD_SPECS = [
     (spec(X, layer("relu"), inputs={"a": X}), "keep one"),
     (spec([1, 0, 8], layer("relu")), "key 'input'"),
     (spec(X), "key 'layers'"),
+    (spec(X, layer("swish")), "did you mean 'silu'"),
+    (spec(X, layer("relu", form="input")), "did you mean 'from'"),
+    (spec(X, layer("elu", alfa=1)), "did you mean 'alpha'"),
+    (spec(X, layer("argmax"), layer("tanh")), "which tanh cannot take"),
+    (spec(X, conv(8, 3, activation=["relu"])), "key 'activation': give a name"),
+    (spec(X, conv(8, 3, outputs=["0"])), "key 'outputs'.*move it above"),
+    (spec(X, layer("batch_norm", num_features=3)), "the input has 4"),
+    (spec(X, layer("relu"), image={"mean": [123.7, 116.3, 103.5]}), "divide mean and std by 255"),
     *[
         (spec(X, layer("relu"), name=name), "key 'name'")
         for name in ("../up", "a b", "x;y", "0", "", "import", "a\n")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -229,6 +230,22 @@ def test_a_net_binds_inputs_and_takes_other_batches_and_sizes():
     net = convgen.compile(model, {"w": WEIGHT}, input=(1, 4, 5, 5), device="emulator")
     for x in (random(3, 4, 5, 5), random(2, 4, 4, 7)):
         assert_close([net(x)], run_onnxruntime(model, [x, WEIGHT]))
+
+
+def test_another_size_needs_neither_the_file_nor_the_callers_weights(tmp_path):
+    model = model_of("(float[N, 4, H, W] x, float[4, 4, 3, 3] w) => (float[] y)", "y = Conv(x, w)")
+    (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString())
+    weight, x = WEIGHT.copy(), random(2, 4, 4, 7)
+    net = convgen.compile(path, {"w": weight}, input=(1, 4, 5, 5), device="emulator")
+    path.unlink()
+    weight += 1
+    for each in (net, pickle.loads(pickle.dumps(net))):
+        assert_close([each(x)], run_onnxruntime(model, [x, WEIGHT]))
+
+
+def test_weights_that_name_nothing_in_the_model_are_reported(caplog):
+    read_source(model_of("(float[N, 4] x) => (float[] y)", "y = Mul(x, k)", k=2.0), weights={"scale": 3.0})
+    assert "they are not used" in caplog.text
 
 
 def test_a_net_with_a_fixed_batch_refuses_another():

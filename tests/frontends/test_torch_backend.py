@@ -65,6 +65,12 @@ def test_changed_weights_are_never_stale():
     assert not ops_in("pytorch")
 
 
+def test_an_empty_batch_stays_in_pytorch():
+    model = block()
+    same(model, compiled(model), torch.randn(0, 3, 5, 5))
+    assert not ops_in("convgen")
+
+
 def test_other_shapes_and_layouts():
     model = block()
     fast = compiled(model)

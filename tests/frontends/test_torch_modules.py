@@ -114,6 +114,8 @@ def test_a_net_follows_its_modules_weights_unless_it_was_given_its_own():
         (Lambda(lambda x: x.half().float()), (2, 4), "gives torch.float16"),
         (Lambda(lambda x: x if x.sum() > 0 else -x), (2, 4), "cannot trace"),
         (nn.Linear(4, 2).double(), (2, 4), "float64"),
+        (nn.LazyLinear(2), (2, 4), "holds no values"),
+        (nn.Linear(4, 2, device="meta"), (2, 4), "holds no values"),
         (nn.ReLU(), None, "input="),
     ],
 )

@@ -9,7 +9,7 @@ from tests.support import layer, spec_of
 BAD_LAYERS = [
     (layer("max_pool", kernel_size=9), "lower kernel_size"),
     (layer("max_pool", kernel_size=300, padding=150), "'kernel_size'.*limit"),
-    (layer("avg_pool", kernel_size=1, stride=2**30, padding=2**30), "'padding'.*limit"),
+    (layer("avg_pool", kernel_size=1, stride=2**30, padding=2**30), "padding.*limit"),
     (layer("avg_pool", kernel_size=[2, 2, 2]), "'kernel_size'.*one for each"),
     (layer("max_pool", kernel_size=2, stride=[]), "'stride'.*one for each"),
     (layer("max_unpool", indices="input"), "'indices'.*no max_pool"),

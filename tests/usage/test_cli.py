@@ -1,3 +1,5 @@
+import errno
+import io
 import json
 import subprocess
 import sys
@@ -8,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convgen import SpecError, pictures
+from convgen import SpecError, __version__, pictures
+from convgen.cli.run_files import read_labels
 from convgen.frontends.spec.header import Image as Preparation
 
 SPECS = Path(__file__).parents[2] / "specs"
@@ -38,6 +41,8 @@ def test_a_bad_spec_exits_2_with_file_layer_key_and_remedy(cli):
     ("arguments", "message"),
     [
         ("check absent.toml", "absent.toml: No such file"),
+        ("check x.npy", "give a .toml spec"),
+        ("run net.toml --input x.npz", ".npy file of its own"),
         ("check .", "manifest.json"),
         ("check net.toml --arch sm_1", "unknown arch"),
         ("check net.toml --input-shape big", "write sizes as in"),
@@ -79,6 +84,87 @@ def test_run_prints_the_top_classes_by_name(cli):
     (top,) = json.loads(cli("run", spec, "--input", "green.png", "--json").out)["outputs"]["1"]["top"]
     assert [entry["label"] for entry in top] == ["[green]", "blue", "red"]
     assert "0.9804      1  [green]" in cli("run", spec, "--input", "green.png").out
+
+
+def test_run_adds_a_missing_batch_at_any_size_and_prints_a_small_result(cli):
+    np.save("x.npy", np.eye(3)[1].reshape(3, 1, 1))
+    layers = '{ op = "global_avg_pool" }', '{ op = "flatten" }', '{ op = "argmax" }'
+    assert cli("run", write_spec(*layers), "--input", "x.npy").out == "2: 1 int32\n[1]\n"
+
+
+def test_run_writes_outputs_of_any_name(cli):
+    np.save("x.npy", np.full((1, 3, 12, 16), -1))
+    spec = write_spec('{ name = "file", op = "relu" }', more='outputs = ["file", "input"]')
+    assert cli("run", spec, "--input", "x.npy", "-o", "y.npz").status == 0
+    with np.load("y.npz") as saved:
+        assert {name: y.max() for name, y in saved.items()} == {"file": 0, "input": -1}
+
+
+def test_a_result_that_cannot_be_encoded_leaves_the_earlier_file(cli):
+    Image.fromarray(PIXELS).save("in.png")
+    Path("y.xbm").write_text("earlier")
+    assert cli("run", write_spec('{ op = "relu" }'), "--input", "in.png", "-o", "y.xbm").status == 2
+    assert Path("y.xbm").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("command", ["run net.toml --input x.npy -o y.npy", "explain net.toml --html y.html"])
+def test_a_full_disk_leaves_the_earlier_file(cli, monkeypatch, command):
+    def fill_the_disk(path, content):
+        path.write_text("cut short")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_spec('{ op = "relu" }')
+    np.save("x.npy", np.zeros((1, 3, 12, 16)))
+    assert cli(*command.split()).status == 0
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    outcome = cli(*command.split())
+    assert outcome.status == 2 and "No space left" in outcome.err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("a.txt", "cat\r\ndog \r\n\r\n \r\n"),
+        ("a.json", '["cat", "dog"]'),
+        ("a.json", '{"id2label": {"1": "dog", "0": "cat"}}'),
+        ("a.json", '{"cat": 0, "dog": 1}'),
+        ("a.json", '{"0": ["n01", "cat"], "1": ["n02", "dog"]}'),
+    ],
+)
+def test_labels_as_people_save_them(tmp_path, file, text):
+    (tmp_path / file).write_text(text)
+    assert read_labels(file, tmp_path, [2]) == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [
+        ("a.txt", "background\ncat\ndog", "names 3 classes from 0, but the net has 2"),
+        ("a.txt", "cat,dog", "names 1 classes"),
+        ("a.json", '{"1": "cat", "2": "dog"}', "names 2 classes from 1"),
+        ("a.json", "[" * 5000, "cannot read class names"),
+    ],
+    ids=["background", "commas", "from 1", "deep"],
+)
+def test_labels_that_would_misname_the_classes_are_refused(tmp_path, file, text, cause):
+    (tmp_path / file).write_text(text)
+    with pytest.raises(SpecError, match=cause):
+        read_labels(file, tmp_path, [2])
+
+
+def test_version_and_short_help(cli):
+    assert cli("--version").out == f"convgen {__version__}\n"
+    assert "--weights" in cli("run", "-h").out
+
+
+def test_a_path_that_the_terminal_cannot_show_is_escaped(cli, monkeypatch):
+    monkeypatch.setattr(
+        sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    )
+    assert cli("build", write_spec('{ op = "relu" }'), "-o", "é").status == 0
+    assert terminal.buffer.getvalue().startswith(rb"wrote \xe9/net")
 
 
 def test_run_writes_a_picture_of_labels(cli):

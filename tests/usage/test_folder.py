@@ -84,6 +84,22 @@ def test_a_tuning_file_travels_with_the_folder_while_the_spec_has_one(cli, folde
     assert not (folder / "tiny.tuning.json").exists()
 
 
+def test_labels_travel_with_the_folder(cli):
+    Path("names.txt").write_text("cat\ndog\n")
+    Path("pets.toml").write_text('input = [1, 2]\nlayers = [{ op = "relu" }]\nimage.labels = "names.txt"')
+    np.save("x.npy", [[0, 1]])
+    assert cli("build", "pets.toml").status == 0
+    Path("names.txt").unlink()
+    assert "1.0000      1  dog" in cli("run", "generated/pets", "--input", "x.npy").out
+    assert cli("build", "generated/pets", "-o", "again").status == 0
+    assert contents(Path("again/pets")) == contents(Path("generated/pets"))
+
+
+def test_an_output_folder_that_links_to_itself_is_refused(cli, folder):
+    Path("loop").symlink_to("loop")
+    assert "cannot write loop/tiny" in cli("build", "tiny.toml", "-o", "loop").err
+
+
 def test_check_passes_until_the_kernel_is_edited_to_skip_a_block(cli, folder):
     assert cli("check", folder).status == 0
     edit(folder / "tiny.cu", FIRST_STATEMENT, "    if (blockIdx.x == 1) return;\n" + FIRST_STATEMENT)

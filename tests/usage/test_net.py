@@ -1,5 +1,7 @@
 import pickle
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
 import ml_dtypes
 import numpy as np
@@ -104,6 +106,20 @@ def test_a_torch_tensor_on_the_host_comes_back_as_one(net):
     assert torch.equal(y, torch.tensor(net(X)))
 
 
+def test_torch_tensors_that_cannot_be_read_or_filled(net, tmp_path):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X)
+    for unreadable in (x.to_sparse(), x.to("meta"), x.to(torch.float8_e4m3fn)):
+        with pytest.raises(SpecError, match="cannot be read as an array"):
+            net(unreadable)
+    with pytest.raises(SpecError, match="share memory"):
+        net(x, out=torch.empty(1, 4, 4, 5).expand(2, -1, -1, -1))
+    quantised = {key: torch.tensor(value).to(torch.float8_e4m3fn) for key, value in WEIGHTS.items()}
+    pytest.importorskip("safetensors.torch").save_file(quantised, tmp_path / "w.safetensors")
+    with pytest.raises(SpecError, match="quantised, as F8_E4M3"):
+        compiled(weights=tmp_path / "w.safetensors")
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -116,6 +132,12 @@ def test_a_torch_tensor_on_the_host_comes_back_as_one(net):
         (lambda net: net(image=X), "takes the inputs"),
         (lambda net: net(X, out=np.zeros((2, 4, 4, 5))), "float32"),
         (lambda net: net(X, out=[]), "must be an array"),
+        (lambda net: net.check(batch=0), "whole number from 1"),
+        (lambda net: net.check(batch=1.5), "whole number from 1"),
+        (lambda net: net.check(X, batch=3), "or inputs"),
+        (lambda net: net.check(batch=2**40), "out of host memory"),
+        (lambda net: compiled(input=X), r"input=x\.shape"),
+        (lambda net: compiled(spec="."), r"convgen\.load"),
         (lambda net: compiled(weights=None)(X), "no weights"),
         (lambda net: compiled(arch="sm_70"), "sm_75"),
         (lambda net: compiled(spec=42), "cannot compile"),
@@ -131,6 +153,14 @@ def test_other_spatial_sizes_specialise_once(net, monkeypatch):
     np.testing.assert_array_equal(net(x), net.reference(X)[:, :, :3, :2])
     monkeypatch.setattr("convgen.api.compile", lambda *_, **__: pytest.fail("compiled again"))
     assert net(x[:1]).shape == (1, 4, 3, 2)
+
+
+def test_another_size_is_the_net_as_it_was_compiled():
+    first = SPEC["layers"][0] | {"kernel_size": np.array([3, 3])}
+    net = compiled(SPEC | {"layers": [MappingProxyType(first)]})
+    first["stride"] = 2
+    for each in (net, pickle.loads(pickle.dumps(net))):
+        np.testing.assert_array_equal(each(X[:, :, :5, :4]), net(X)[:, :, :3, :2])
 
 
 def test_a_size_that_the_weights_do_not_allow_is_refused():
@@ -177,10 +207,25 @@ def test_kernels_describe_each_launch(net):
     assert (kernel.grid, kernel.block, kernel.shared_bytes) == ((1, 1, 1), (256, 1, 1), 0)
 
 
+def test_constants_reach_the_kernel_exactly():
+    values = np.array([0.1, 1 / 3, 2**24 - 1, 1e-45, 3.4028235e38, -0.0, np.inf, -np.inf], np.float32)
+    layers = [layer("constant", name=f"k{i}", value=value) for i, value in enumerate(values)]
+    layers += [layer("mul", "input", f"k{i}", name=f"y{i}") for i in range(len(values))]
+    layers.append(layer("concat", *(f"y{i}" for i in range(len(values)))))
+    y = compiled(spec_of([1, 1], *layers, dtype="float32"), None)([[1]])
+    assert y.tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_kernels_need_no_header_of_a_toolkit(dtype):
+    device_code, guard, _ = compiled(dtype=dtype).source.partition("\n#ifndef __CUDACC_RTC__")
+    assert guard and "__global__" in device_code and "#include" not in device_code
+
+
 def test_names_stay_text():
     names = ["a/b", "a.b", "0", "float", "*/ boom /*", "line\n#error boom\\", "{{ 1 / 0 }}", "é\u202e"]
     net = compiled(spec_of([1, 8], *[layer("tanh", name=name) for name in names], name="float"), None)
-    assert net.source.isascii() and "\n#error" not in net.source
+    assert net.source.isascii() and "\n#error boom" not in net.source
     assert net.check()
 
 
@@ -219,6 +264,7 @@ def test_weights_are_copied_when_compiling():
     [
         ({"c.weight": WEIGHTS["c.weight"]}, "missing 'c.bias'.*bias = false"),
         (WEIGHTS | {"c.bias": np.zeros(5)}, "'c.bias' is 5, but its layer needs 4"),
+        (WEIGHTS | {"c.bias": 1.0}, "'c.bias' is a scalar"),
         (WEIGHTS | {"c.bias": ["a"] * 4}, "real numbers"),
         (WEIGHTS | {"c.weight": WEIGHTS["c.weight"].astype(float) * 1e40}, "too large for float32"),
         ("absent.safetensors", "absent.safetensors"),
@@ -238,6 +284,15 @@ def test_a_truncated_checkpoint_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(SpecError, match=name):
         compiled(weights=path)
+
+
+def test_an_array_that_claims_terabytes_is_refused(tmp_path):
+    header = {"descr": "<f4", "fortran_order": False, "shape": (2**24, 2**24)}
+    np.savez(tmp_path / "w.npz", **{"c.bias": WEIGHTS["c.bias"]})
+    with zipfile.ZipFile(tmp_path / "w.npz", "a") as archive, archive.open("c.weight.npy", "w") as entry:
+        np.lib.format.write_array_header_1_0(entry, header)
+    with pytest.raises(SpecError, match="cannot read the weights"):
+        compiled(weights=tmp_path / "w.npz")
 
 
 def test_loading_weights_never_unpickles(tmp_path):

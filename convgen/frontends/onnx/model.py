@@ -1,8 +1,10 @@
 """A whole ONNX model to a spec: its inputs, its weights and its outputs."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,22 +41,30 @@ def read_onnx(source: Any, input: InputShapes | None = None, weights: WeightSour
         model = load_model(path) if path else source
         opset, graph = opset_of(model), without_functions(model).graph
         constants = _constants(graph, folder, weights)
-        inputs = [info for info in graph.input if info.name not in constants]
-        dtype, shapes = _dtype(inputs, graph.output), _shapes(inputs, input)
+    name = identifier_from(path.stem if path else graph.name)
+    # A copy, since the file or the proto may change before a call asks for another size.
+    inputs = [info for info in graph.input if info.name not in constants]
+    copy = onnx.GraphProto(name=name, node=graph.node, input=inputs, output=graph.output)
+    return _model(origin, folder and folder.absolute(), copy, opset, constants, input)
+
+
+def _model(
+    origin: str,
+    folder: Path | None,
+    graph: onnx.GraphProto,
+    opset: int,
+    constants: dict[str, Array],
+    input: InputShapes | None,
+) -> Model:
+    with located(origin):
+        dtype, shapes = _dtype(graph.input, graph.output), _shapes(graph.input, input)
         batch = (*next(iter(shapes.values())), 1)[0]
-        exported = next((dim.dim_value or None for dim in inputs[0].type.tensor_type.shape.dim), None)
+        exported = next((dim.dim_value or None for dim in graph.input[0].type.tensor_type.shape.dim), None)
         written = write_with_free_batch(
             _Translation(graph, opset, folder, constants, dtype, shapes, exported).write, batch, origin
         )
-    name = identifier_from(path.stem if path else graph.name)
-    return Model(
-        {"name": name, **written.tables},
-        written.weights,
-        origin,
-        folder,
-        imported=True,
-        source_weights=weights,
-    )
+    resized = partial(_model, origin, folder, graph, opset, constants)
+    return Model({"name": graph.name, **written.tables}, written.weights, origin, folder, resized)
 
 
 @dataclass(frozen=True)
@@ -87,12 +97,16 @@ def _constants(graph: onnx.GraphProto, folder: Path | None, weights: WeightSourc
         return constants
     types = {info.name: info.type.tensor_type.elem_type for info in graph.input}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    for name, array in read_tensors(weights, types).items():
+    if not (given := read_tensors(weights, types)) and weights:
+        logging.getLogger("convgen").warning(
+            "convgen: no key of the weights names an input or initializer of the model, so they are not used"
+        )
+    for name, array in given.items():
         if name in constants and array.shape != constants[name].shape:
             raise SpecError(f"weights: {name!r} is {array.shape}, but the model's is {constants[name].shape}")
         if types[name] not in helper.get_all_tensor_dtypes():
             raise SpecError(f"weights: the input {name!r} is no tensor")
-        constants[name] = array.astype(helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
+        constants[name] = array.astype(helper.tensor_dtype_to_np_dtype(types[name]))
     return constants
 
 

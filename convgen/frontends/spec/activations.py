@@ -81,7 +81,9 @@ ACTIVATIONS: dict[str, type[Plain]] = {
 def activation_step(written: object) -> Activation:
     """From a name, or from a table with `op` and its parameters."""
     table = lower_keys(written) if isinstance(written, Mapping) else {"op": written}
-    name = str(table.get("op")).lower()
+    if not isinstance(table.get("op"), str):
+        raise BadKey("activation", 'give a name, or a table as in { op = "elu", alpha = 0.5 }')
+    name = str(table["op"]).lower()
     if name not in ACTIVATIONS:
         raise BadKey("activation", f"{name!r:.80} is unknown; {suggestion(name, ACTIVATIONS)}")
     return parse(ACTIVATIONS[name], table).step()

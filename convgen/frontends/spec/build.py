@@ -19,6 +19,8 @@ from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise, Input
 from convgen.shapes import Shape
 
+_ACTIVATION_LAYER_KEYS = ("name", "from", "activation")
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -46,9 +48,12 @@ def located(place: str) -> Iterator[None]:
 def _graph(header: Header) -> Graph:
     if not 1 <= len(header.layers) <= limits.LAYERS:
         raise BadKey("layers", f"there are {len(header.layers):,}; give from 1 to {limits.LAYERS:,}")
-    shapes = _input_shapes(header)
     tables = [lower_keys(table) for table in header.layers]
-    names = [str(table.get("name", position)) for position, table in enumerate(tables)]
+    # In TOML, a key at the end of the file belongs to the last table.
+    if strays := [key for key in tables[-1] if key in Header.model_fields and key != "name"]:
+        raise BadKey(strays[0], "it belongs to the whole net; move it above the first [[layers]]")
+    shapes = _input_shapes(header)
+    names = [str(position if t.get("name") is None else t["name"]) for position, t in enumerate(tables)]
     batch = next(iter(shapes.values()))[0]
     draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {})
 
@@ -105,9 +110,13 @@ def _parse_layer(table: dict[str, Any]) -> tuple[Layer, tuple[Activation, ...]]:
     op = str(table["op"]).lower()
     own: tuple[Activation, ...] = ()
     if op in ACTIVATIONS:
-        common: dict[str, Any] = {key: table[key] for key in ("name", "from", "activation") if key in table}
-        own = (activation_step({key: value for key, value in table.items() if key not in common}),)
-        op, table = "identity", {**common, "op": "identity"}
+        keys = {key: value for key, value in table.items() if key in ACTIVATIONS[op].model_fields}
+        common = {key: value for key, value in table.items() if key not in keys}
+        if unknown := [key for key in common if key not in _ACTIVATION_LAYER_KEYS]:
+            known = [*ACTIVATIONS[op].model_fields, *_ACTIVATION_LAYER_KEYS]
+            raise BadKey(unknown[0], f"unknown; {suggestion(unknown[0], known)}")
+        own = (activation_step(keys),)
+        op, table = "identity", {**common, "op": op}
     if op not in LAYERS:
         raise BadKey("op", f"{op!r:.80} is unknown; {suggestion(op, [*LAYERS, *ACTIVATIONS])}")
     layer = parse(LAYERS[op], table)

@@ -113,9 +113,12 @@ class MatmulLayer(Layer):
 class BatchNormLayer(Layer):
     eps: Annotated[Finite, Field(ge=0)] = 1e-5
     affine: Flag = True
+    num_features: Positive | None = None
 
     def build(self, scope: Scope) -> Node:
         shape = (scope.shape[scope.axis("from", 1)],)
+        if self.num_features not in (None, *shape):
+            raise BadKey("num_features", f"the input has {shape[0]} channels; write that, or leave it out")
         op = BatchNorm(
             scope.weight("weight", shape, 0.5, 1.5) if self.affine else Weight.full(shape, 1.0),
             scope.weight("bias", shape, -0.5, 0.5) if self.affine else Weight.full(shape, 0.0),

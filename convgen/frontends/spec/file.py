@@ -19,8 +19,15 @@ def read_tables(path: Path) -> dict[str, Any]:
         tables = tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SpecError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise SpecError(f"{path}: not valid TOML: {error}") from None
+        raise SpecError(f"{path}: {_fault(path, error)}") from None
     return {"name": identifier_from(path.stem), **lower_keys(tables)}
+
+
+def _fault(path: Path, error: Exception) -> str:
+    if path.suffix.lower() not in (".toml", ""):
+        return "not a source; give a .toml spec, an .onnx model, or a generated folder as a whole"
+    if isinstance(error, UnicodeDecodeError):
+        return "not UTF-8 text; save it as UTF-8"
+    spelling = "; text goes in quotes, lists in [square brackets], and true and false in lower case"
+    return f"not valid TOML: {error}" + spelling * str(error).startswith("Invalid value")

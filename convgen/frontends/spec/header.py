@@ -37,6 +37,18 @@ def _input_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
+def _layer_list(layers: object) -> object:
+    if isinstance(layers, dict):
+        raise ValueError("use a list: in TOML, each layer starts with [[layers]], in double brackets")
+    return layers
+
+
+def _pixel_mean(mean: float) -> float:
+    if mean > 1:
+        raise ValueError("pixels run from 0 to 1, so divide mean and std by 255")
+    return mean
+
+
 InputShape = Annotated[tuple[Positive, ...], AfterValidator(_input_shape)]
 
 
@@ -49,7 +61,7 @@ class Image(Table):
     ] = None
     crop: OneOrMore[Positive] | None = None
     interpolation: Keyword[Literal["nearest", "bilinear", "bicubic"]] = "bilinear"
-    mean: OneOrMore[Finite] = (0.0,)
+    mean: OneOrMore[Annotated[Finite, AfterValidator(_pixel_mean)]] = (0.0,)
     std: OneOrMore[Annotated[Finite, Field(gt=0)]] = (1.0,)
     labels: str | None = None
 
@@ -63,4 +75,4 @@ class Header(Table):
     layout: Keyword[Layout] = Layout.CHANNELS_FIRST
     fixed_batch: Flag = False
     image: Image = Image()
-    layers: list[dict[str, Any]]
+    layers: Annotated[list[dict[str, Any]], BeforeValidator(_layer_list)]

@@ -123,7 +123,7 @@ class Layer(Table):
     op: Keyword[str]
     name: str | None = None
     sources: OneOrMore[str] | None = Field(None, alias="from")
-    activation: str | dict[str, Any] | None = None
+    activation: Any = None  # read by activation_step
     weights: str | None = None  # the prefix of its keys in the checkpoint; default: its name
 
     @abstractmethod

@@ -25,9 +25,6 @@ class _PoolLayer(Layer):
     def _add(self, scope: Scope, op: Pool) -> Node:
         if not op.is_global(scope.shape):
             _check_taps("kernel_size", op.window)
-        axes = zip(scope.shape[2:], op.window.padding, strict=True)
-        if any(size + sum(pair) > limits.LAUNCH_ELEMENTS for size, pair in axes):
-            raise BadKey("padding", f"a padded axis passes the limit of {limits.LAUNCH_ELEMENTS:,} cells")
         return scope.add(op, scope.input)
 
 

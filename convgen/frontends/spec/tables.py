@@ -12,6 +12,31 @@ from convgen.errors import SpecError
 
 T = TypeVar("T")
 
+# Other libraries' words, where the nearest spelling would mislead or find nothing.
+_SYNONYMS = {
+    "swish": "silu",
+    "dense": "linear",
+    "fc": "linear",
+    "deconv": "conv_transpose",
+    "dropout": "identity",
+    "filters": "out_channels",
+    "units": "out_features",
+    "start_dim": "axis",
+}
+# pydantic's wording, and ours.
+_WORDING = {
+    "Value error, ": "",
+    "Input should be": "use",
+    "use greater": "use a number greater",
+    "use less": "use a number less",
+    "a valid tuple": "a list",
+    "a valid dictionary": "a table",
+    "a valid integer": "an integer",
+    "a valid boolean": "true or false",
+    "a valid string": "text in quotes",
+    "a valid ": "a ",
+}
+
 
 def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
@@ -81,7 +106,8 @@ def lower_keys(table: Mapping[Any, Any]) -> dict[str, Any]:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     choices = list(known)
-    if nearest := difflib.get_close_matches(word[:100], choices, n=1):
+    synonyms = [_SYNONYMS[word]] if _SYNONYMS.get(word) in choices else []
+    if nearest := synonyms or difflib.get_close_matches(word[:100], choices, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(map(repr, choices[:50]))}"
 
@@ -90,6 +116,7 @@ def _explained(fault: Mapping[str, Any]) -> SpecError:
     key = ".".join(part for part in fault["loc"] if isinstance(part, str))
     if fault["type"] == "missing":
         return BadKey(key, "missing; add it")
-    message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "use")
-    message = message.replace("a valid tuple", "a list").replace("a valid ", "a ").replace("a int", "an int")
+    message = fault["msg"]
+    for theirs, ours in _WORDING.items():
+        message = message.replace(theirs, ours)
     return BadKey(key, f"{fault['input']!r:.80} will not do; {message[0].lower()}{message[1:]}")

@@ -45,12 +45,16 @@ def read_module(module: Any, input: InputShapes | None, weights: WeightSource | 
         written = write_with_free_batch(write, next(iter(shapes.values()))[0], origin)
     tables = {"name": identifier_from(origin.lower()), **written.tables}
     look = functools.partial(contents_of, module) if weights is None else None
-    return Model(tables, written.weights, origin, None, imported=True, source_weights=state, look=look)
+    resized = functools.partial(read_module, module, weights=state)
+    return Model(tables, written.weights, origin, None, resized, look)
 
 
 def _state(module: Any, weights: WeightSource | None) -> dict[str, Any]:
     """A copy on the CPU, so that every size of one net is built from the same weights."""
     own = module.state_dict()
+    for key, tensor in own.items():
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise SpecError(f"{key!r} holds no values yet; load the module's weights, or call it once")
     if weights is None:
         return {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
     given = read_tensors(weights, own)

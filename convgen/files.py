@@ -1,0 +1,24 @@
+"""Writing a user's file, so that a failure leaves the earlier one as it was."""
+
+import errno
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from convgen.errors import SpecError
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        if target.exists() and not os.access(target, os.W_OK):  # a rename would not ask
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        draft.write_bytes(content)
+        draft.replace(target)
+    except OSError as error:
+        raise SpecError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

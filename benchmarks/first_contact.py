@@ -21,12 +21,8 @@ from convgen.net import Net
 from convgen.runtime.selection import default_target
 
 DEVICE = "cuda:0"
-# One tile each. In the first, no two axes or sides are alike, so that a swap in a tensor map shows.
-TILES = [
-    Sample("im2col_tile", [1, 64, 7, 9], [conv("wgmma", 64, [2, 3], padding=[[0, 1], [2, 0]])], arch="sm_90"),
-    Sample("wgmma_tile", [1, 64, 8, 8], [conv("wgmma", 64, 1)], arch="sm_90"),
-    Sample("mma_tile", [1, 64, 8, 8], [conv("implicit_gemm", 64, 1)]),
-]
+# Tried first, on integers. In wgmma_im2col no two axes or sides are alike, so a swap in a tensor map shows.
+TILES = [sample for sample in SAMPLES if sample.name in ("gemm_one_step", "wgmma_one_tile", "wgmma_im2col")]
 CHAIN = Sample("chain", [2, 64, 12, 12], [conv("auto", 64, 3, padding=1, activation="relu")] * 3)
 
 

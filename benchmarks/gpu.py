@@ -138,7 +138,8 @@ class Run:
 
     def contact(self) -> list[str]:
         """Gives the samples that passed. A family that passes none is left out of the timings."""
-        steps = [(s, on_integers) for s in TILES] + [(s, against_the_oracle) for s in SAMPLES]
+        steps = [(replace(s, name=f"{s.name}_integers"), on_integers) for s in TILES]
+        steps += [(s, against_the_oracle) for s in SAMPLES]
         nets = [
             (s.name, self.compilers.submit(unvetted, s.spec), test)
             for s, test in steps

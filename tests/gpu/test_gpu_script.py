@@ -56,19 +56,9 @@ def test_a_row_that_hangs_costs_that_row_alone(tmp_path, standin_variables):
 
 @pytest.mark.slow
 def test_a_family_that_fails_first_contact_is_left_out_of_the_timings(tmp_path, standin_variables):
-    options = (
-        "--only",
-        "a_tile",
-        "l_tile",
-        "case",
-        "--steps",
-        "contact",
-        "layers",
-        "tuning",
-        "--minutes",
-        "5",
-    )
+    options = ("--only", "_integers", "case", "--steps", "contact", "layers", "tuning", "--minutes", "5")
     _, result = run_script(tmp_path, standin_variables, Card((90,), faults="_wgmma_"), ["case"], *options)
-    assert result["left_out_families"] == ["wgmma"] and result["first_contact"]["mma_tile"] == "ok"
+    assert result["left_out_families"] == ["wgmma"]
+    assert result["first_contact"]["gemm_one_step_integers"] == "ok"
     assert result["layers"][0]["families"] == ["implicit_gemm"]
     assert result["tuning"][0]["entry"]["family"] == "implicit_gemm"

@@ -1,13 +1,16 @@
 """The one Jinja environment."""
 
+import functools
 import json
 import math
-from functools import cache
+import sys
 from pathlib import Path
 
 import jinja2
 import numpy as np
+from jinja2.bccache import Bucket
 
+from convgen import cache
 from convgen.shapes import show
 
 # A wheel carries the templates inside the package; a checkout has them beside it.
@@ -28,10 +31,26 @@ def float_literal(value: float) -> str:
     return f"__uint_as_float({single.view(np.uint32):#x}u)"
 
 
-@cache
+class _CompiledTemplates(jinja2.BytecodeCache):
+    """Compiling the templates takes far longer than rendering them, so it is cached as kernels are."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.bytecode_from_string(cache.read(self._key(bucket)) or b"")
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        cache.write(self._key(bucket), bucket.bytecode_to_string())
+
+    def _key(self, bucket: Bucket) -> str:
+        # This file holds the options that the code was compiled with.
+        versions = (sys.version, jinja2.__version__, Path(__file__).stat().st_mtime_ns)
+        return cache.key_of("template", *versions, bucket.key, bucket.checksum)
+
+
+@functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDERS),
+        bytecode_cache=_CompiledTemplates(),
         undefined=jinja2.StrictUndefined,
         autoescape=jinja2.select_autoescape(["html.j2"]),
         extensions=["jinja2.ext.do"],

@@ -151,6 +151,7 @@ def test_a_bad_spec_is_refused_with_its_cause(tables, message):
         ({"padding": "same"}, (1, 2), 9),
         ({"padding": "same", "stride": 2}, (1, 2), 5),
         ({"padding": "causal", "dilation": 2}, (6, 0), 9),
+        ({"padding": "causal", "stride": 3}, (1, 0), 3),
         ({"padding": "valid"}, (0, 0), 6),
         ({"padding": [[1, 2]]}, (1, 2), 9),
         ({"padding": "same", "stride": 3, "op": "conv_transpose"}, (0, 1), 27),

@@ -69,6 +69,6 @@ def _same(window: Window, sizes: Shape, causal: bool, transposed: bool) -> Paddi
         before = max(total, 0) // 2
         pairs.append((before, total - before))
     if causal:
-        # No output may see a later input, whatever the stride. A transposed layer crops, so it is mirrored.
-        pairs[0] = (0, sum(pairs[0])) if transposed else (window.reach[0] - 1, 0)
+        # A transposed layer's padding crops its output, so there it all goes after.
+        pairs[0] = (0, sum(pairs[0])) if transposed else (sum(pairs[0]), 0)
     return tuple(pairs)

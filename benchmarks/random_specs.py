@@ -46,17 +46,25 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
             graph, previous = grown, grown[next(iter(grown.outputs))]
             if (remaining := remaining - 1) == 0:
                 break
-    spec["layers"] = _finite_before_convolutions(spec["layers"]) or [{"op": "relu"}]
+    spec["layers"] = _decidable(spec["layers"]) or [{"op": "relu"}]
     if len(named := _named(graph)) > 2 and random.random() < 0.3:
         spec["outputs"] = list(dict.fromkeys([previous.name, random.choice(named).name]))
     return spec
 
 
-def _finite_before_convolutions(layers: list[Table]) -> list[Table]:
-    """Some convolutions may spread a NaN or an infinity within a sample, which the oracle does not."""
+def _decidable(layers: list[Table]) -> list[Table]:
+    """Without the NaNs that a right kernel may or may not give.
+
+    Some convolutions spread a NaN or an infinity within a sample, and rounding decides the sign under a root.
+    """
     last = max((n for n, layer in enumerate(layers) if layer["op"].startswith("conv")), default=0)
-    tamed = [{k: "tanh" if v in ("sqrt", "exp") else v for k, v in layer.items()} for layer in layers[:last]]
-    return tamed + layers[last:]
+    for n, layer in enumerate(layers):
+        risky = ("sqrt", "exp") if n < last else ("sqrt",)
+        if layer["op"] == "sqrt":
+            layer |= {"op": "relu", "activation": "sqrt"}
+        else:
+            layer |= {key: "tanh" for key, value in layer.items() if value in risky}
+    return layers
 
 
 def _is_small(graph: Graph) -> bool:

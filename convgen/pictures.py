@@ -41,8 +41,12 @@ def prepare(path: Path, how: Preparation, shape: Shape) -> Picture:
     box = (left, top, left + crop_width, top + crop_height)
 
     method = Image.Resampling[how.interpolation.upper()]
-    scaled = [Image.fromarray(plane.astype(np.float32)).resize((width, height), method) for plane in planes]
-    cropped = np.stack([np.asarray(plane.crop(box)) for plane in scaled]).clip(0, 1)
+    # An 8-bit picture is resized in 8 bits, as in training. That rounding moves a probability by over 0.01.
+    levels = planes.astype(np.float32) * 255
+    if np.abs(levels - np.rint(levels)).max() < 1e-3:
+        levels = np.rint(levels).astype(np.uint8)
+    scaled = [Image.fromarray(plane).resize((width, height), method) for plane in levels]
+    cropped = (np.stack([np.asarray(plane.crop(box), np.float32) for plane in scaled]) / 255).clip(0, 1)
     mean, std = _per_channel(how, shape[1])
     zoom = (own_size[1] / width, own_size[0] / height) * 2
     x1, y1, x2, y2 = (edge * factor for edge, factor in zip(box, zoom, strict=True))

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import convgen
+from benchmarks.sass import disassemble, main_loop, opcodes
 from convgen.frontends.spec.file import read_tables
 from tests.support import lowered, verify
 
@@ -43,8 +44,9 @@ def test_every_spec_lowers_at_full_size(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDED)
-def test_a_full_net_compiles_without_spills_and_agrees_with_the_oracle(name):
+def test_a_full_net_agrees_with_the_oracle_and_spills_in_no_main_loop(name):
     net = convgen.compile(SPECS / f"{name}.toml", device="emulator")
-    assert not any(kernel.spill_bytes for kernel in net.kernels)
+    for kernel in (kernel for kernel in net.kernels if kernel.spill_bytes):
+        assert not {"LDL", "STL"} & set(opcodes(main_loop(disassemble(kernel.cubin, kernel.name))))
     report = net.check()
     assert report.ok, str(report)

@@ -5,6 +5,7 @@ from math import prod
 from random import Random
 from typing import Any
 
+from convgen.dtypes import DType
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.build import build_spec
@@ -49,7 +50,19 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
     spec["layers"] = _decidable(spec["layers"]) or [{"op": "relu"}]
     if len(named := _named(graph)) > 2 and random.random() < 0.3:
         spec["outputs"] = list(dict.fromkeys([previous.name, random.choice(named).name]))
+    if seed % 25 == 0 and "outputs" not in spec and _can_multiply(previous):
+        spec["layers"] += [
+            {"op": "transpose", "name": "turned", "dim0": -1, "dim1": -2},
+            {"op": "matmul", "from": [previous.name, "turned"]},
+        ]
     return spec
+
+
+def _can_multiply(x: Node) -> bool:
+    """By its own transpose."""
+    return (
+        len(x.shape) > 2 and x.dtype is not DType.INT32 and prod(x.shape[:-1]) * x.shape[-2] <= MOST_ELEMENTS
+    )
 
 
 def _decidable(layers: list[Table]) -> list[Table]:

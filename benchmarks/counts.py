@@ -18,6 +18,7 @@ from convgen.emulator import Counters
 from convgen.emulator.counters import SECTOR
 from convgen.frontends.spec.build import build_spec
 from convgen.kernels import cost
+from convgen.kernels.family import schedule_text
 from convgen.lowering.lower import lower
 from convgen.nvrtc import Binary, compile_cuda
 from convgen.program import Program, Role
@@ -53,9 +54,8 @@ class Counts:
     conflicts: int  # in the main loops of the sampled blocks
 
     def cells(self) -> tuple[str, ...]:
-        schedule = ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in self.schedule.items())
         return (
-            *(self.name, self.arch, self.family, schedule),
+            *(self.name, self.arch, self.family, schedule_text(self.schedule)),
             *map(str, (self.registers, self.spill_bytes, self.shared_bytes)),
             "yes" if self.tensor_cores else "no",
             *(f"{self.floor_us:.1f}", f"{self.sector_use:.0%}", f"{self.traffic:.2f}", str(self.conflicts)),
@@ -69,8 +69,7 @@ def count(spec: dict[str, Any], target: Target) -> Counts:
     binary = compile_cuda(lowered.device_code, target.name)
     usages = [binary.usage(launch.kernel) for launch in group.launches]
 
-    multiply_adds = task.op.multiply_adds(task.output.shape, task.input.shape)
-    sm_count = max(target.sm_count, multiply_adds // WORK_PER_SM)
+    sm_count = max(target.sm_count, task.multiply_adds // WORK_PER_SM)
     counters = _run_sample(program, binary, sm_count)
     touched = used = 0.0
     for launch, counted in zip(group.launches, counters, strict=True):

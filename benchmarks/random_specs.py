@@ -81,7 +81,7 @@ def _decidable(layers: list[Table]) -> list[Table]:
 
 
 def _is_small(graph: Graph) -> bool:
-    work = sum(node.op.multiply_adds(node.shape, *(graph[n].shape for n in node.inputs)) for node in graph)
+    work = sum(map(graph.multiply_adds, graph))
     weights = sum(weight.size for weight in graph.stored_weights.values())
     computed = [node for node in graph if node.inputs]
     return max(work, 10 * weights) <= MOST_MULTIPLY_ADDS and all(

@@ -181,9 +181,7 @@ def _direct_us(gpu: Gpu, trial: Trial) -> float:
 
 
 def _multiply_adds(graph: Graph) -> int:
-    return sum(
-        node.op.multiply_adds(node.shape, *(graph[name].shape for name in node.inputs)) for node in graph
-    )
+    return sum(map(graph.multiply_adds, graph))
 
 
 def _with_ceilings(task: Task[Any], ceilings: Ceilings) -> Task[Any]:

@@ -129,7 +129,6 @@ class Net:
     @property
     def kernels(self) -> list[Kernel]:
         program, binary = self.program, self.binary
-        batch = 1 if program.fixed_batch else min(program.batch, program.max_batch)
         sm_count = (
             target_named(program.arch) if self.device == EMULATOR else gpu_named(self.device)
         ).sm_count
@@ -138,7 +137,7 @@ class Net:
                 launch.kernel,
                 binary.ptx,
                 binary.cubin,
-                (launch.grid(batch, sm_count), 1, 1),
+                (launch.grid(program.launch_batch, sm_count), 1, 1),
                 (launch.threads, 1, 1),
                 launch.shared_bytes,
                 binary.usage(launch.kernel).registers,

@@ -174,6 +174,11 @@ class Program:
         for group in self.groups:
             yield from group.launches
 
+    @property
+    def launch_batch(self) -> int:
+        """The batch that the first launches see when the net runs at the spec's."""
+        return 1 if self.fixed_batch else min(self.batch, self.max_batch)
+
     def extent(self, *roles: Role) -> Count:
         """The bytes from offset 0 to the end of the last buffer in these roles."""
         ends = [(buffer.offset, buffer.size) for buffer in self.buffers.values() if buffer.role in roles]

@@ -12,6 +12,7 @@ from convgen.errors import SpecError
 from convgen.explain.page import page
 from convgen.explain.report import Explanation, explain, short
 from convgen.files import write_whole
+from convgen.kernels.family import schedule_text
 from convgen.nvrtc import compile_cuda
 from convgen.shapes import show
 from convgen.target import PORTABLE, target_named
@@ -68,7 +69,7 @@ def _print(net: Explanation) -> None:
             (
                 index,
                 group.family,
-                ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in group.schedule.items()),
+                schedule_text(group.schedule),
                 *(kernel.blocks, kernel.threads, kernel.registers, kernel.shared_bytes),
                 group.reason,
             )

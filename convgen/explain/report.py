@@ -73,7 +73,6 @@ def explain(graph: Graph, lowered: Lowered, binary: Binary) -> Explanation:
     fields = receptive_fields(graph)
     group_of = {layer: index for index, group in enumerate(program.groups) for layer in group.layers}
     layers = tuple(_layer(graph, node, fields[node.name], group_of.get(node.name)) for node in graph)
-    batch = 1 if program.fixed_batch else min(program.batch, program.max_batch)
     groups = zip(program.groups, lowered.tasks, strict=True)
     return Explanation(
         name=graph.name,
@@ -86,7 +85,7 @@ def explain(graph: Graph, lowered: Lowered, binary: Binary) -> Explanation:
         weights_bytes=program.weights_bytes,
         workspace_bytes=program.workspace_bytes(program.batch),
         layers=layers,
-        groups=tuple(_group(group, task, binary, batch) for group, task in groups),
+        groups=tuple(_group(group, task, binary, program.launch_batch) for group, task in groups),
     )
 
 
@@ -102,7 +101,7 @@ def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> 
         reads=node.reads,
         shape=node.shape,
         parameters=parameters,
-        multiply_adds=node.op.multiply_adds(node.shape, *(graph[name].shape for name in node.inputs)),
+        multiply_adds=graph.multiply_adds(node),
         least_bytes=0 if isinstance(node.op, Input | Constant | View | Concat) else moved,
         receptive_field=field,
         group=group,
@@ -124,7 +123,7 @@ def _group(group: Group, task: Task[Any], binary: Binary, batch: int) -> GroupRe
         family=group.family,
         schedule=group.schedule,
         reason=group.reason,
-        multiply_adds=task.op.multiply_adds(task.output.shape, *(tensor.shape for tensor in task.inputs)),
+        multiply_adds=task.multiply_adds,
         least_bytes=cost.least_bytes(task),
         floor_us=cost.floor_us(task),
         kernels=tuple(kernels),

@@ -99,6 +99,9 @@ class Graph:
                 found.add(node.inputs[0])
         return found
 
+    def multiply_adds(self, node: Node) -> int:
+        return node.op.multiply_adds(node.shape, *(self[name].shape for name in node.inputs))
+
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
         return replace(self, nodes={node.name: node for node in nodes})
 

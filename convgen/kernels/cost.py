@@ -68,8 +68,7 @@ def memory_us(task: Task[Any]) -> float:
 
 def floor_us(task: Task[Any]) -> float:
     """The least time that the target's typical card could take, by its data sheet."""
-    multiply_adds: int = task.op.multiply_adds(task.output.shape, *(tensor.shape for tensor in task.inputs))
-    return max(2 * multiply_adds / (peak_tflops(task) * 1e6), memory_us(task))
+    return max(2 * task.multiply_adds / (peak_tflops(task) * 1e6), memory_us(task))
 
 
 def occupancy(target: Target, threads: int, shared_bytes: int, registers: int) -> int:

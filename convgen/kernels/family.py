@@ -20,7 +20,11 @@ class Schedule:
     """How a task is divided. A family adds its own fields, all ints, so that a tuning file can hold them."""
 
     def __str__(self) -> str:
-        return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in vars(self).items())
+        return schedule_text(vars(self))
+
+
+def schedule_text(fields: Mapping[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in fields.items())
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,11 @@ class Task(Generic[OpT]):
         return self.samples * self.output.pixels
 
     @property
+    def multiply_adds(self) -> int:
+        """At the spec's batch."""
+        return self.op.multiply_adds(self.output.shape, *(tensor.shape for tensor in self.inputs))
+
+    @property
     def operands(self) -> dict[str, Tensor]:
         """The tensors that the epilogue reads, by the names of their parameters."""
         steps = (step for step in self.epilogue if isinstance(step, Combine))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 from convgen.dtypes import DType
@@ -108,7 +109,7 @@ class CuPy(Library):
     @contextmanager
     def using(self, stream: int, ordinal: int) -> Iterator[None]:
         cuda = self._cupy.cuda
-        with cuda.Device(ordinal), cuda.ExternalStream(stream, ordinal):
+        with cuda.Device(ordinal), self._wrapped(stream):
             yield
 
     def empty(self, like: Any, shape: Shape, strides: Shape, dtype: DType) -> tuple[Any, int]:
@@ -123,6 +124,13 @@ class CuPy(Library):
     def copy(self, destination: Any, source: Any) -> None:
         with destination.device:
             self._cupy.copyto(destination, source)
+
+    def _wrapped(self, stream: int) -> Any:
+        """A stream of the current device, as CuPy's own. It does not take the stream over."""
+        cuda = self._cupy.cuda
+        if not hasattr(cuda.Stream, "from_external"):  # before CuPy 14
+            return cuda.ExternalStream(stream)
+        return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
 
 _OTHER = Library()

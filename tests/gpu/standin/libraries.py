@@ -277,11 +277,16 @@ def cupy():
         except Refusal:
             raise MemoryError("Out of memory allocating") from None
 
+    def from_external(stream):
+        version, handle = stream.__cuda_stream__()
+        assert version == 0 and type(handle) is int
+        return library.on(Stream(library.current.ordinal, handle))
+
     library = Library(ndarray)
     cuda = SimpleNamespace(
         alloc=alloc,
         Device=device,
-        ExternalStream=lambda handle, ordinal: library.on(Stream(ordinal, handle)),
+        Stream=SimpleNamespace(from_external=from_external),
         get_current_stream=lambda ordinal: SimpleNamespace(ptr=library.stream(ordinal).handle),
     )
     return library, SimpleNamespace(ndarray=ndarray, cuda=cuda, copyto=library.copy)

@@ -13,6 +13,7 @@ from convgen.frontends.spec.tables import parse
 from convgen.frontends.torch.trace import trace
 from convgen.torch_backend.partition import partition
 from convgen.torch_backend.placements import record
+from convgen.torch_backend.precision import Rounding, rounding
 from convgen.torch_backend.segment import Options
 
 Run = Callable[..., Any]
@@ -34,15 +35,17 @@ class _Dispatcher:
         ]
         switches = (node.args for node in module.graph.nodes if node.target is torch._C._set_grad_enabled)
         self._enables_grad = (True,) in switches
+        self._on_cuda = any(getattr(value, "is_cuda", False) for value in example_inputs)
         self._plans: dict[object, Run] = {}
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
         reason = self._reason_to_stay(arguments)
-        key = reason or tuple(map(_signature, arguments))
+        rounds = rounding(self._options.tfloat32, self._on_cuda)
+        key = reason or (rounds, *map(_signature, arguments))
         with self._lock:
             if key not in self._plans:
-                self._plans[key] = self._in_pytorch(reason) if reason else self._plan(arguments)
+                self._plans[key] = self._in_pytorch(reason) if reason else self._plan(arguments, rounds)
         return self._plans[key](*arguments)
 
     def _reason_to_stay(self, arguments: Sequence[Any]) -> str:
@@ -58,7 +61,7 @@ class _Dispatcher:
         forward: Run = self._module.forward
         return forward
 
-    def _plan(self, arguments: Sequence[Any]) -> Run:
+    def _plan(self, arguments: Sequence[Any], rounds: Rounding) -> Run:
         try:
             traced = trace(self._module, arguments, {})
         except SpecError as error:
@@ -68,7 +71,7 @@ class _Dispatcher:
             # Other arguments may share that memory, and the trace would not know.
             return self._in_pytorch("it writes to one of its inputs")
         weights = [node for node, marked in zip(traced.placeholders, is_weight, strict=True) if marked]
-        partition(traced.module, weights, self._options)
+        partition(traced.module, weights, self._options, rounds)
 
         def run(*arguments: Any) -> Any:
             everything = (*traced.stored.values(), *arguments)

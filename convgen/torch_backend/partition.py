@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -13,10 +13,11 @@ from convgen.errors import SpecError
 from convgen.frontends.torch.walk import DTYPES, Walk, constant_nodes, is_static, op_name, results_of
 from convgen.frontends.writing.writer import Positions, SpecWriter
 from convgen.torch_backend.placements import record
+from convgen.torch_backend.precision import Rounding
 from convgen.torch_backend.segment import Options, Segment
 
 
-def partition(module: Any, weights: Sequence[Any], options: Options) -> None:
+def partition(module: Any, weights: Sequence[Any], options: Options, rounds: Rounding) -> None:
     """Rewrites a traced module in place. `weights` are some of its placeholders."""
     nodes = list(module.graph.nodes)
     constants = constant_nodes(nodes, weights)
@@ -38,12 +39,30 @@ def partition(module: Any, weights: Sequence[Any], options: Options) -> None:
         example = _computed_inputs(_maker(node), constants)[0].meta["val"]
         return example.dtype, example.device
 
-    runs = [list(run) for key, run in groupby(calls, storage) if key]
+    runs = [part for key, run in groupby(calls, storage) if key for part in _by_rounding(run, rounds)]
     # From the last, so that the nodes that a run reads are still the ones that were traced.
     for number, run in reversed(list(enumerate(runs))):
-        _replace(module, f"segment{number}", run, constants, options)
+        own = options.model_copy(update={"tfloat32": any(map(rounds.of, run))})
+        _replace(module, f"segment{number}", run, constants, own)
+    # A kernel of PyTorch's may give other strides than its trace did, which a view would refuse.
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        node.target = torch.ops.aten.reshape.default
     module.graph.eliminate_dead_code()
     module.recompile()
+
+
+def _by_rounding(run: Iterable[Any], rounds: Rounding) -> Iterator[list[Any]]:
+    """A net rounds in all of its products or in none, so a run is cut where that changes."""
+    part: list[Any] = []
+    so_far = None
+    for node in run:
+        if (own := rounds.of(node)) is not None:
+            if so_far not in (None, own):
+                yield part
+                part = []
+            so_far = own
+        part.append(node)
+    yield part
 
 
 def _reason_to_stay(node: Any, constants: set[Any]) -> str:

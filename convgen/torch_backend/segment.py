@@ -14,14 +14,14 @@ from convgen.frontends.torch.contents import Contents
 from convgen.frontends.torch.walk import DTYPES, Walk, op_name
 from convgen.frontends.writing.finish import finish
 from convgen.frontends.writing.writer import SpecWriter
-from convgen.shapes import Layout
+from convgen.shapes import Layout, Shape, strides_of
 from convgen.torch_backend.placements import record
 
 
 class Options(Table):
     device: str | None = None  # default: the GPU that holds the tensors, or "auto" for tensors on the CPU
     arch: str | None = None
-    tfloat32: Flag = False
+    tfloat32: Flag | None = None  # default: as PyTorch's own settings say, on CUDA tensors
     frozen_weights: Flag = False  # a promise, which spares each call the comparison and its wait for the GPU
 
 
@@ -67,10 +67,11 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
             record(ops, str(error))
             return self.module.forward  # type: ignore[no-any-return]
 
+        edges = [*inputs, *(node.meta["val"] for node in self._outputs)]
         net = api.compile(
-            {**written.tables, "name": "segment", "layout": _layout(example)},
+            {**written.tables, "name": "segment", "layout": _layout(edges)},
             written.weights,
-            dtype="tfloat32" if options.tfloat32 and example.dtype is torch.float32 else None,
+            dtype="tfloat32" if options.tfloat32 else None,
             arch=options.arch,
             device=options.device or (str(example.device) if example.is_cuda else "auto"),
         )
@@ -84,14 +85,28 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
         return run
 
 
-def _layout(example: Any) -> Layout:
-    is_last = example.ndim > 2 and example.movedim(1, -1).is_contiguous() and not example.is_contiguous()
-    return Layout.CHANNELS_LAST if is_last else Layout.CHANNELS_FIRST
+def _layout(edges: Sequence[Any]) -> Layout:
+    """The one in which most of the inputs' and results' elements lie already, and so need no copy."""
+    first = sum(edge.numel() for edge in edges if edge.is_contiguous())
+    last = sum(edge.numel() for edge in edges if _is_channels_last(edge))
+    return Layout.CHANNELS_LAST if last > first else Layout.CHANNELS_FIRST
+
+
+def _is_channels_last(tensor: Any) -> bool:
+    order = Layout.CHANNELS_LAST.order(tensor.ndim)
+    return _lies_as(tensor, strides_of(tuple(tensor.shape), order))
+
+
+def _lies_as(tensor: Any, strides: Shape) -> bool:
+    """The stride of an axis of one element moves nothing."""
+    return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))
 
 
 def _as_traced(result: Any, traced: Any) -> Any:
-    """The ops after it were traced with these strides, and a view may need them."""
+    """With the type and the strides that an eager call gives."""
     result = result.reshape(traced.shape)
     if (result.dtype, result.stride()) == (traced.dtype, traced.stride()):
         return result
+    if result.dtype == traced.dtype and _lies_as(result, traced.stride()):
+        return result.as_strided(traced.shape, traced.stride())
     return result.new_empty_strided(traced.shape, traced.stride(), dtype=traced.dtype).copy_(result)

@@ -9,6 +9,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from convgen.errors import SpecError
+from convgen.frontends.torch.eager import as_in_eager
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Trace:
 
 def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Trace:
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with as_in_eager(), torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             exported = torch.export.export(module, tuple(arguments), dict(keywords), strict=False)
             # An empty table decomposes nothing, but takes out the writes in place.
             program = exported.run_decompositions({})

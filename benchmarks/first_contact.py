@@ -5,7 +5,6 @@
 
 import sys
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from benchmarks.families import SAMPLES, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
 from convgen.bench import WrongResult
-from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler import Translation, translate
 from convgen.net import Net
 from convgen.runtime.selection import default_target
@@ -64,66 +62,6 @@ def shrunk(row: Row, dtype: str) -> dict[str, Any]:
         "input": [2, inputs, *small],
         "layers": [{**layer, "out_channels": outputs, "groups": groups}],
     }
-
-
-def with_pytorch() -> None:
-    """Real tensors, streams, threads and captures, against the same net called with NumPy arrays."""
-    import torch
-
-    net, x, expected = _chain()
-    first, second = (torch.from_numpy(each).cuda() for each in x)
-    aligned = first.contiguous(memory_format=torch.channels_last)
-    results = {
-        "in place": net(aligned),
-        "converted": net(first),
-        "out": net(aligned, out=torch.empty_like(first)),
-    }
-    with ThreadPoolExecutor(1) as pool:
-        results["another thread"] = pool.submit(net, aligned).result()
-    torch.cuda._sleep(10**8)  # the copy below is late, and the call has to wait for it
-    results["a chosen stream"] = net(aligned.clone(), stream=torch.cuda.Stream())
-
-    graph, static = torch.cuda.CUDAGraph(), second.clone()
-    with torch.cuda.graph(graph):
-        results["a capture"] = net(static)
-    static.copy_(first)
-    graph.replay()
-    torch.cuda.synchronize()
-    _require_equal({way: y.cpu().numpy() for way, y in results.items()}, expected)
-
-
-def with_cupy() -> None:
-    import cupy
-
-    net, x, expected = _chain()
-    aligned = cupy.asarray(np.ascontiguousarray(x[0].transpose(0, 2, 3, 1))).transpose(0, 3, 1, 2)
-    backwards = cupy.asarray(np.ascontiguousarray(x[0][::-1]))[::-1]
-    results = {"in place": net(aligned), "negative strides": net(backwards)}
-    side = cupy.cuda.Stream(non_blocking=True)
-    results["a chosen stream"] = net(aligned.copy(), stream=side)
-
-    static, results["a capture"] = cupy.zeros_like(aligned), cupy.zeros_like(aligned)
-    with side:
-        side.begin_capture()
-        net(static, out=results["a capture"])
-        graph = side.end_capture()
-    static[...] = aligned
-    graph.launch()
-    cupy.cuda.runtime.deviceSynchronize()
-    _require_equal({way: y.get() for way, y in results.items()}, expected)
-
-
-def _chain() -> tuple[Net, Any, Any]:
-    graph = unvetted(CHAIN.spec).spec.graph
-    net = convgen.compile(CHAIN.spec, seeded_checkpoint(graph.stored_weights, graph.dtype), device=DEVICE)
-    x = np.random.default_rng(0).standard_normal((2, *CHAIN.input)).astype(np.float16)
-    against_the_oracle(net)
-    return net, x, net(x[0])
-
-
-def _require_equal(results: dict[str, Any], expected: Any) -> None:
-    if wrong := [way for way, result in results.items() if not np.array_equal(result, expected)]:
-        raise WrongResult(f"wrong with: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

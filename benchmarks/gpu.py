@@ -22,7 +22,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks import call_overhead, first_contact
+from benchmarks import call_overhead, libraries
 from benchmarks.families import SAMPLES
 from benchmarks.first_contact import DEVICE, TILES, against_the_oracle, on_integers, shrunk, unvetted
 from benchmarks.layers import SUITE, rows, spec_of
@@ -190,10 +190,10 @@ class Run:
 
     def calls(self) -> None:
         if self.pytorch and self.wants("pytorch"):
-            self.record("pytorch", partial(self.call, 90, first_contact.with_pytorch))
+            self.record("pytorch", partial(self.call, 90, libraries.with_pytorch))
             self.record("call overhead", self.time_calls)
         if importlib.util.find_spec("cupy") and self.wants("cupy"):
-            self.record("cupy", partial(self.call, 90, first_contact.with_cupy))
+            self.record("cupy", partial(self.call, 90, libraries.with_cupy))
 
     def time_calls(self) -> None:
         self.result["call_us_with_driver"] = self.call(60, call_overhead.on_gpu)

@@ -1,5 +1,6 @@
 """A model to its program and its CUDA text. Nothing here needs NVRTC, weights or a device."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
@@ -29,9 +30,11 @@ def lower_model(
 ) -> tuple[Spec, Lowered]:
     """With the schedules of the model's tuning file, and without the families in `distrusted`."""
     spec = spec_of(model, dtype)
-    chooser = partial(read_tuning(model.folder, spec.graph.name).choose, distrusted=distrusted)
+    tuning = read_tuning(model.folder, spec.graph.name)
+    if tuning.ignored:
+        warnings.warn(f"the tuning file of {model.origin} is ignored: {tuning.ignored}", stacklevel=2)
     with located(model.origin):
-        return spec, lower(spec.graph, target, chooser)
+        return spec, lower(spec.graph, target, partial(tuning.choose, distrusted=distrusted))
 
 
 def translate(

@@ -1,4 +1,4 @@
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +16,7 @@ from convgen.kernels.family import schedule_text
 from convgen.nvrtc import compile_cuda
 from convgen.shapes import show
 from convgen.target import PORTABLE, target_named
+from convgen.tuning import read_tuning
 
 
 def command(
@@ -33,7 +34,8 @@ def command(
         raise SpecError(f"--html {html}: name a file that ends in .html")
     model = read_model(source, options.input_shapes(input_shape))
     spec, lowered = lower_model(model, dtype, target_named(arch) if arch else PORTABLE)
-    explanation = explain(spec.graph, lowered, compile_cuda(lowered.device_code, lowered.program.arch))
+    binary = compile_cuda(lowered.device_code, lowered.program.arch)
+    explanation = explain(spec.graph, lowered, binary, read_tuning(model.folder, spec.graph.name))
     if html:
         write_whole(html, page(explanation, lowered).encode())
     if json:
@@ -78,6 +80,10 @@ def _print(net: Explanation) -> None:
         ],
         right=("group", *resources),
     )
+    if net.tuning:
+        print(f"\n{net.tuning}")
+        if net.tuning.unused:
+            print_table(("entry", "layer", "why it is not used"), map(astuple, net.tuning.unused), ("entry",))
     print(
         f"\n{net.name}, {net.dtype} for {net.arch}, at {'its fixed ' * net.fixed_batch}batch {net.batch}: "
         f"{net.parameters:,} parameters, {net.multiply_adds:,} multiply-adds, "

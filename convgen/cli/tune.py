@@ -6,14 +6,14 @@ import typer
 from convgen.api import read_model
 from convgen.cli import options
 from convgen.cli.printing import print_json, print_table, printable, progress_bar
-from convgen.compiler import lower_model
+from convgen.compiler import lower_model, spec_of
 from convgen.errors import SpecError
 from convgen.runtime.gpu.fitting import target_for
 from convgen.runtime.selection import require_gpu
 from convgen.target import target_named
 from convgen.trials.trial import convolutions
 from convgen.tune import Outcome, tune
-from convgen.tuning import read_tuning, tuning_path, write_tuning
+from convgen.tuning import add_entry, read_for_update, tuning_path
 from convgen.worker import Worker
 
 
@@ -32,17 +32,17 @@ def command(
         raise SpecError(
             f"{source} has its schedules built in; tune the spec that it came from, and build again"
         )
+    path = tuning_path(model.folder, spec_of(model, dtype).graph.name)
+    read_for_update(path)  # before any time is spent
     gpu = require_gpu(device, "tuning")
     target = target_named(arch) if arch else target_for(gpu)
     graph = lower_model(model, dtype, target)[0].graph
-    path, tuning = tuning_path(model.folder, graph.name), read_tuning(model.folder, graph.name)
     pieces, outcomes = convolutions(graph, target), []
     with Worker() as worker, progress_bar("tuning", len(pieces)) as advance:
         for outcome in tune(pieces, gpu, seconds, worker):
             outcomes.append(outcome)
             if outcome.entry:
-                tuning.entries[outcome.entry.key] = outcome.entry
-                write_tuning(path, tuning)  # each time, so that an interrupted run keeps what it found
+                add_entry(path, outcome.entry)  # each time, so that an interrupted run keeps what it found
             advance(outcome)
 
     saved = any(outcome.entry for outcome in outcomes)

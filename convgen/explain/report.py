@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from convgen.explain.receptive_field import Field, receptive_fields
+from convgen.explain.tuning import TuningReport, tuning_report
 from convgen.ir.epilogue import Activation
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
@@ -15,6 +16,7 @@ from convgen.lowering.lower import Lowered
 from convgen.nvrtc import Binary
 from convgen.program import Group
 from convgen.shapes import Shape
+from convgen.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,10 @@ class Explanation:
     workspace_bytes: int
     layers: tuple[LayerReport, ...]
     groups: tuple[GroupReport, ...]
+    tuning: TuningReport | None  # None if there is no file, or an empty one
 
 
-def explain(graph: Graph, lowered: Lowered, binary: Binary) -> Explanation:
+def explain(graph: Graph, lowered: Lowered, binary: Binary, tuning: Tuning) -> Explanation:
     program = lowered.program
     fields = receptive_fields(graph)
     group_of = {layer: index for index, group in enumerate(program.groups) for layer in group.layers}
@@ -86,6 +89,7 @@ def explain(graph: Graph, lowered: Lowered, binary: Binary) -> Explanation:
         workspace_bytes=program.workspace_bytes(program.batch),
         layers=layers,
         groups=tuple(_group(group, task, binary, program.launch_batch) for group, task in groups),
+        tuning=tuning_report(tuning, lowered),
     )
 
 

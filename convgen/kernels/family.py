@@ -17,7 +17,10 @@ Parameter = Memory | Count | TensorMap[Memory]
 
 @dataclass(frozen=True)
 class Schedule:
-    """How a task is divided. A family adds its own fields, all ints, so that a tuning file can hold them."""
+    """How a task is divided. A family adds its own fields, all ints, so that a tuning file can hold them.
+
+    A field that is added later needs a default that keeps the earlier kernel, which stored entries then get.
+    """
 
     def __str__(self) -> str:
         return schedule_text(vars(self))

@@ -23,6 +23,7 @@ class Combine:
     operator: Operator
     operand: Tensor | float
     swapped: bool = False
+    is_weight: bool = False  # rather than another layer's value
 
     @property
     def per_channel(self) -> bool:
@@ -99,7 +100,7 @@ class Task(Generic[OpT]):
         return replace(self, inputs=inputs, output=view(self.output), epilogue=epilogue)
 
     def describe(self) -> list[str]:
-        """Lines that say all that a schedule depends on, and hold no text of the user's."""
+        """Lines for a comment in CUDA, so they hold no text of the user's."""
         steps = [step.name if isinstance(step, Activation) else _describe(step) for step in self.epilogue]
         return [
             ", then ".join([str(self.op), *steps]),

@@ -1,7 +1,7 @@
 """Which family, and which of its schedules, a task gets."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
 from convgen.errors import SpecError
@@ -50,14 +50,32 @@ def candidates(task: Task[Any]) -> Iterator[Choice]:
 
 def offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -> Choice | None:
     """The candidate that a family's name and a schedule's fields stand for, if there is one."""
-    return next(
-        (c for c in candidates(task) if (c.family.name, asdict(c.schedule)) == (family, schedule)), None
-    )
+    named = (choice for choice in candidates(task) if choice.family.name == family)
+    return next((c for c in named if asdict(c.schedule) == {**_defaults(c.schedule), **schedule}), None)
+
+
+def why_not_offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -> str:
+    """For a family and a schedule that `offered` does not find."""
+    named = next((f for f in FAMILIES if f.name == family and isinstance(task.op, f.ops)), None)
+    if named is None:
+        return f"there is no family {family!r:.80} for this op"
+    if named not in _eligible(task):
+        return f"the spec asks for {_algorithm(task)}"
+    if objection := named.declines(task):
+        return f"{family} cannot take this layer: {objection}"
+    known = {name for each in named.schedules(task) for name in asdict(each)}
+    if unknown := [name for name in schedule if name not in known]:
+        return f"{family}'s schedules have no field {unknown[0]!r:.80}"
+    return f"{family} does not offer this schedule for the layer"
 
 
 def for_any_family(task: Task[Any]) -> Task[Any]:
     """A convolution's task, whatever algorithm its spec asks for."""
     return replace(task, op=replace(task.op, algorithm="auto"))
+
+
+def _defaults(schedule: Schedule) -> dict[str, Any]:
+    return {field.name: field.default for field in fields(schedule) if field.default is not MISSING}
 
 
 def _eligible(task: Task[Any]) -> list[Family[Any, Any]]:

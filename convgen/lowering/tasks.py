@@ -45,7 +45,8 @@ def _epilogue(node: Node, tensors: Mapping[str, Tensor]) -> tuple[Activation | C
             continue
         names.append(name := _parameter_name(step))
         name += str(names.count(name)) if names.count(name) > 1 else ""
-        lowered.append(Combine(name, step.operator, _operand(step.operand, node, tensors), step.swapped))
+        operand, is_weight = _operand(step.operand, node, tensors), isinstance(step.operand, Weight)
+        lowered.append(Combine(name, step.operator, operand, step.swapped, is_weight))
     return tuple(lowered)
 
 

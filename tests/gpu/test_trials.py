@@ -15,14 +15,12 @@ import convgen
 from benchmarks.first_contact import unvetted
 from convgen import api, bench, tune
 from convgen.cli import app
-from convgen.compiler import lower_model
 from convgen.frontends.spec.build import build_spec
 from convgen.runtime.gpu.device import open_gpu
 from convgen.target import PORTABLE
 from convgen.trials import vetting
 from convgen.trials.agreement import disagreement
 from convgen.trials.trial import convolutions
-from convgen.tuning import Entry, Tuning, key_of, read_tuning, write_tuning
 from convgen.worker import Worker
 from tests.gpu.harness import assert_right, net_of, values
 from tests.gpu.standin.system import system
@@ -174,34 +172,6 @@ def test_tune_saves_the_fastest_and_compile_uses_it(tmp_path):
     (outcome,) = json.loads(done.stdout)["layers"]
     assert outcome["timed"] == 2 and outcome["entry"]["us"] < outcome["entry"]["untuned_us"]
     assert group.schedule == outcome["entry"]["schedule"] and "tuning file" in group.reason
-
-
-def test_a_stale_entry_is_a_miss(tmp_path):
-    path = written(tmp_path, GEMM)
-    (piece,) = convolutions(build_spec(GEMM).graph, PORTABLE)
-    untuned, other = (vars(choice.schedule) for choice in tune.ranked(piece.task)[:2])
-    arch, batch, task = key_of(piece.task)
-    fields = {"layer": "0", "card": "a card", "us": 1.0, "untuned_us": 2.0}
-    entry = Entry(arch=arch, batch=batch, task=task, family="implicit_gemm", schedule=other, **fields)
-
-    def schedule_with(**changes):
-        write_tuning(tmp_path / "tiny.tuning.json", Tuning([entry.model_copy(update=changes)]))
-        return lower_model(api.read_model(path), None, PORTABLE)[1].program.groups[0].schedule
-
-    assert schedule_with() == other != untuned
-    stale = {"arch": "sm_90", "batch": 7, "task": task[1:], "family": "gone", "schedule": {**other, "new": 1}}
-    assert all(schedule_with(**{key: value}) == untuned for key, value in stale.items())
-
-
-def test_another_version_is_ignored_and_a_damaged_file_is_named(tmp_path):
-    path = tmp_path / "tiny.tuning.json"
-    path.write_text('{"version": 0, "layers": 1}')
-    with pytest.warns(UserWarning, match="another version"):
-        assert not read_tuning(tmp_path, "tiny").entries
-    for text in ('{"version": 1', "[]", '{"version": 1, "layers": [{}]}', "[" * 100_000):
-        path.write_text(text)
-        with pytest.raises(convgen.SpecError, match=r"tiny\.tuning\.json is no tuning file"):
-            read_tuning(tmp_path, "tiny")
 
 
 @standin

@@ -61,5 +61,5 @@ def _environment() -> jinja2.Environment:
     )
     # `quoted` is how a user's text enters a comment: on one line, in ASCII, and never ending in a backslash.
     environment.filters.update(literal=float_literal, quoted=json.dumps, shape=show)
-    environment.globals.update(zip=zip, prod=math.prod)
+    environment.globals.update(zip=zip, prod=math.prod, gcd=math.gcd)
     return environment

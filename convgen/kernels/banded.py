@@ -14,6 +14,7 @@ from convgen.kernels import cost
 from convgen.kernels.family import NOT_DEPTHWISE, Family, Plan, Schedule
 from convgen.kernels.sizes import SECTOR, WARP
 from convgen.kernels.task import Task
+from convgen.kernels.tensor import Tensor
 from convgen.program import Count, Packed
 from convgen.shapes import ceil_div, round_up
 
@@ -110,14 +111,31 @@ class Tiling:
         return range(lowest, highest + 1)
 
     @property
+    def corner(self) -> int:
+        """The tap at a corner of the first square, where the packed band starts. It is below zero."""
+        return self.first_tap + self.diagonals[0] * BLOCK - (BLOCK - 1)
+
+    @property
+    def band_words(self) -> int:
+        return (len(self.diagonals) + 1) * BLOCK
+
+    @property
     def bands(self) -> Packed:
-        """[channel][filter row][i] holds the taps i and i + 1, counted from a corner of the first square."""
+        """[channel][filter row][i] holds the taps i and i + 1, counted from the corner."""
         op = self.task.op
         rows, columns = op.window.kernel
-        corner = self.first_tap + self.diagonals[0] * BLOCK - (BLOCK - 1)
-        taps = [corner + i + second for i in range((len(self.diagonals) + 1) * BLOCK) for second in (0, 1)]
+        taps = [self.corner + i + second for i in range(self.band_words) for second in (0, 1)]
         with_zero = op.weight.reshape(op.groups, rows, columns).pad(2, 0, 1)
         return Packed(with_zero.take([t if 0 <= t < columns else columns for t in taps], 2), self.task.dtype)
+
+    @property
+    def plain_weights(self) -> Tensor:
+        """The filters, where they lie in the bands."""
+        op, row = self.task.op, 2 * self.band_words
+        strides = (0, op.window.kernel[0] * row, row, 2)
+        return Tensor(
+            self.bands, (1, op.groups, *op.window.kernel), self.task.dtype, strides, -2 * self.corner
+        )
 
     @property
     def blocks_per_sm(self) -> int:
@@ -178,13 +196,18 @@ class Banded(Family[Conv, BandedSchedule]):
             Plan(
                 "banded",
                 task,
-                reads={"input": task.input, "bands": tiling.bands, **task.operands},
+                reads={
+                    "input": task.input,
+                    "bands": tiling.bands,
+                    "plain_weights": tiling.plain_weights,
+                    **task.operands,
+                },
                 writes={"output": task.output},
                 grid=tiling.grid,
                 threads=tiling.threads,
                 shared_bytes=tiling.shared_bytes,
                 blocks_per_sm=tiling.blocks_per_sm,
-                helpers=("shared_memory", "mma", "resident", "cells"),
+                helpers=("shared_memory", "mma", "resident", "cells", "mending"),
                 values={"tiling": tiling},
             )
         ]

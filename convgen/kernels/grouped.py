@@ -9,6 +9,7 @@ from convgen.ir.conv import Conv
 from convgen.kernels import resident
 from convgen.kernels.cost import occupancy
 from convgen.kernels.family import Family, OtherKind, Plan, Schedule
+from convgen.kernels.plain import mending_reads
 from convgen.kernels.resident import MOST_WEIGHT_REGISTERS
 from convgen.kernels.sizes import WARP, in_2d, power_of_two_above
 from convgen.kernels.task import Task
@@ -215,17 +216,18 @@ class Grouped(Family[Conv, GroupedSchedule]):
     def plan(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Plan]:
         walk = Walk(task, schedule)
         weights = resident.packed_filters(walk.matrices(), task.dtype)
+        mending = mending_reads(task, packs_zeros=walk.bundle_groups > 1)
         return [
             Plan(
                 "grouped",
                 task,
-                reads={"input": task.input, "weights": weights, **task.operands},
+                reads={"input": task.input, "weights": weights, **mending, **task.operands},
                 writes={"output": task.output},
                 grid=(task.samples * walk.period).tiles(schedule.rows) * (walk.strips * walk.slabs),
                 threads=WARP * schedule.warps,
                 shared_bytes=walk.shared_bytes,
                 blocks_per_sm=walk.blocks_per_sm,
-                helpers=resident.helpers(task, walk.copies_async),
+                helpers=resident.helpers(task, walk.copies_async, bool(mending)),
                 values={
                     "schedule": schedule,
                     "walk": walk,

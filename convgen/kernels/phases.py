@@ -76,10 +76,6 @@ def merged_phase(task: Task[Conv | ConvTranspose]) -> Phase:
     return _phase(task, tuple(axes))
 
 
-def has_zero_taps(task: Task[Conv | ConvTranspose], merged: Phase) -> bool:
-    return merged.window.taps * prod(merged.spacing) > task.op.window.taps
-
-
 @dataclass(frozen=True)
 class _Axis:
     """Adjacent phases of one axis under one window."""

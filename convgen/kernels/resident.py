@@ -38,7 +38,8 @@ def packed_filters(matrices: Weight, dtype: DType) -> Packed:
     return Packed(registers.reshape(warps, -1, 4, WARP, word).transpose(0, 1, 3, 2, 4), dtype)
 
 
-def helpers(task: Task[Conv], copies_async: bool) -> tuple[str, ...]:
+def helpers(task: Task[Conv], copies_async: bool, mends: bool) -> tuple[str, ...]:
     """The device code that a kernel with resident weights calls."""
     copying = ("cells", "async_copy") if copies_async else ("cells",)
-    return ("shared_memory", "mma", "resident", *copying, *padding_helpers(task.op))
+    mending = ("mending",) if mends else ()
+    return ("shared_memory", "mma", "resident", *copying, *mending, *padding_helpers(task.op))

@@ -46,13 +46,13 @@ def test_31x31_with_a_residual_at_another_batch(arch):
     assert run.counters[0].count("mma") and not run.counters[0].main_loop_bank_conflicts
 
 
-def test_a_nan_stays_in_its_channel_and_sample():
+def test_a_nan_stays_under_its_windows():
     x = np.ones((2, 8, 12, 12), np.float32)
     x[0, 3, 6, 6] = np.nan
     weights = {"0.weight": np.ones((8, 1, 9, 9)), "0.bias": np.zeros(8)}
     y = convgen.compile(spec_of(x.shape, banded(8, 9, padding=4)), weights, device="emulator")(x)
     assert np.isnan(y[0, 3, 2:11, 2:11]).all()
-    assert np.argwhere(np.isnan(y).any(axis=(2, 3))).tolist() == [[0, 3]]
+    assert np.isnan(y).sum() == 9 * 9
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from convgen.kernels.family import Family, Plan
 from convgen.kernels.implicit_gemm.product import ConvTask, Product, products_of
 from convgen.kernels.implicit_gemm.tiling import Tiled, Tiling, rank_tilings
 from convgen.kernels.phases import Phase
+from convgen.kernels.plain import mending_reads
 from convgen.kernels.split_sums import split_scratch
 from convgen.program import Packed
 from convgen.shapes import Shape, ceil_div
@@ -45,6 +46,9 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
         sums=product.positions * tiled.tiles_across * tiling.tile_columns,
         tiles=ceil_div(product.positions, tiling.tile_rows) * tiled.tiles_across,
     )
+    mending = mending_reads(task, product.packs_zeros)
+    if mending and product.source != task.input:
+        mending["plain_input"] = task.input
     helpers = {
         "shared_memory": True,
         "async_copy": product.copies_async,
@@ -54,11 +58,12 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
         "lane_sums": True,
         "mma_operands" if product.on_tensor_cores else "fma_operands": True,
         "split_sums": tiling.splits > 1,
+        "mending": product.packs_zeros,
     }
     return Plan(
         "implicit_gemm/implicit_gemm",
         task,
-        reads={"input": product.source, "weights": Packed(weights, task.dtype), **task.operands},
+        reads={"input": product.source, "weights": Packed(weights, task.dtype), **mending, **task.operands},
         writes={"output": task.output, **scratch},
         grid=(task.samples * product.positions).tiles(tiling.tile_rows)
         * (tiled.tiles_across * tiling.splits),

@@ -10,7 +10,7 @@ from math import gcd, prod
 
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.kernels.cost import on_tensor_cores
-from convgen.kernels.phases import Phase, has_zero_taps, merged_phase, phases_of
+from convgen.kernels.phases import Phase, merged_phase, phases_of
 from convgen.kernels.task import Task
 from convgen.kernels.tensor import Tensor
 from convgen.shapes import Shape, round_up
@@ -82,6 +82,11 @@ class Product:
     @property
     def merged(self) -> bool:
         return self.columns > self.outputs
+
+    @property
+    def packs_zeros(self) -> bool:
+        """Whether real input meets zeros that stand for the taps that a merged phase lacks."""
+        return self.phases[0].weight.size > self.task.op.weight.size
 
     @property
     def padding_mode(self) -> str:
@@ -169,6 +174,6 @@ def products_of(task: ConvTask) -> list[Product]:
     if len(apart.phases) == 1:
         return [apart]
     merged = Product(task, task.input, (merged_phase(task),))
-    if not has_zero_taps(task, merged.phases[0]):
+    if not merged.packs_zeros:
         return [merged] if merged.positions == apart.positions else [merged, apart]
     return [merged, apart] if apart.columns < FEW_COLUMNS else [apart]

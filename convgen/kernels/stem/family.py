@@ -10,6 +10,7 @@ from convgen.kernels.cost import occupancy
 from convgen.kernels.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.implicit_gemm.tiling import Tiling
+from convgen.kernels.plain import mending_reads
 from convgen.kernels.resident import MOST_WEIGHT_REGISTERS
 from convgen.kernels.sizes import WARP, even_share, in_3d
 from convgen.kernels.stem.patch import Patch
@@ -96,20 +97,22 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
     shared_bytes = _patch_bytes(patch, schedule.rows, schedule.columns)
     registers = round_up(patch.chunks * channels // 8 + OTHER_REGISTERS, 32)
     copies_async = task.copies_async(patch.piece)
+    mending = mending_reads(task, packs_zeros=patch.reads_spare_cells)
     return Plan(
         "stem",
         task,
         reads={
             "input": task.input,
             "weights": resident.packed_filters(matrices, task.dtype),
+            **mending,
             **task.operands,
         },
         writes={"output": task.output},
         grid=task.samples * _blocks_per_sample(task, schedule),
         threads=threads,
         shared_bytes=shared_bytes,
-        blocks_per_sm=min(occupancy(task.target, threads, shared_bytes, registers), 6),
-        helpers=resident.helpers(task, copies_async),
+        blocks_per_sm=min(occupancy(task.target, threads, shared_bytes, registers), 8),
+        helpers=resident.helpers(task, copies_async, bool(mending)),
         values={
             "schedule": schedule,
             "patch": patch,

@@ -93,6 +93,11 @@ class Patch:
     def chunks(self) -> int:
         return prod(self.window) // 4
 
+    @property
+    def reads_spare_cells(self) -> bool:
+        op = self.task.op
+        return prod(self.window) * self.word > op.window.taps * op.in_channels
+
     def lines(self, rows: int) -> int:
         return (rows - 1) * in_3d(self.task.op.window.stride)[1] * self.planes + self.window[0]
 

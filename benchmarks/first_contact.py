@@ -13,10 +13,11 @@ import convgen
 from benchmarks.families import SAMPLES, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
-from convgen.bench import WrongResult
+from convgen.bench import WrongResult, against_the_oracle
 from convgen.compiler import Translation, translate
 from convgen.net import Net
 from convgen.runtime.selection import default_target
+from convgen.target import target_named
 
 DEVICE = "cuda:0"
 # Tried first, on integers. In wgmma_im2col no two axes or sides are alike, so a swap in a tensor map shows.
@@ -24,13 +25,15 @@ TILES = [sample for sample in SAMPLES if sample.name in ("gemm_one_step", "wgmma
 CHAIN = Sample("chain", [2, 64, 12, 12], [conv("auto", 64, 3, padding=1, activation="relu")] * 3)
 
 
-def unvetted(spec: object, distrusted: Collection[str] = ()) -> Net:
+def unvetted(spec: object, arch: str | None = None, distrusted: Collection[str] = ()) -> Net:
     """As `compile` gives, but a kernel that is wrong on this GPU stays in, to be found and reported."""
-    return Net(translate(read_model(spec), None, default_target(DEVICE), distrusted), DEVICE, None)
+    target = target_named(arch) if arch else default_target(DEVICE)
+    return Net(translate(read_model(spec), None, target, distrusted), DEVICE, None)
 
 
-def on_integers(net: Net) -> None:
+def on_integers(spec: object, arch: str) -> None:
     """Small integers sum exactly in any order, so the GPU, the emulator and the oracle must be equal."""
+    net = unvetted(spec, arch)
     random, graph = np.random.default_rng(0), net.spec.graph
     weights = {key: random.integers(-2, 3, weight.shape) for key, weight in graph.stored_weights.items()}
     x = random.integers(-2, 3, graph.inputs[0].shape)
@@ -42,9 +45,8 @@ def on_integers(net: Net) -> None:
             raise WrongResult(f"{len(wrong)} elements differ from {witness}'s, first {found} at {wrong[0]}")
 
 
-def against_the_oracle(net: Net) -> None:
-    if not (report := net.check()):
-        raise WrongResult(report.verdict)
+def on_seeded_data(spec: object, arch: str | None = None) -> None:
+    against_the_oracle(unvetted(spec, arch))
 
 
 def shrunk(row: Row, dtype: str) -> dict[str, Any]:
@@ -67,5 +69,5 @@ def shrunk(row: Row, dtype: str) -> dict[str, Any]:
 if __name__ == "__main__":
     for sample in SAMPLES:
         if sample.name in sys.argv[1:]:
+            on_seeded_data(sample.spec)
             print(sample.name, flush=True)
-            against_the_oracle(unvetted(sample.spec))

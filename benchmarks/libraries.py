@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import convgen
-from benchmarks.first_contact import CHAIN, DEVICE, against_the_oracle, unvetted
-from convgen.bench import WrongResult
+from benchmarks.first_contact import CHAIN, DEVICE, unvetted
+from convgen.bench import WrongResult, against_the_oracle
 from convgen.checkpoint import seeded_checkpoint
 from convgen.net import Net
 

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ from convgen.cli.nets import open_net
 from convgen.cli.printing import print_json, print_table, printable, progress_bar
 from convgen.errors import Error
 from convgen.runtime.selection import require_gpu
+from convgen.trials.ceilings import memory_rates, with_matrix_rates
 from convgen.worker import Worker
 
 SECONDS = 600  # for one source
@@ -32,11 +34,14 @@ def command(
         entrants = [
             bench.enter(open_net(source, None, gpu.name, arch, dtype, input_shape)) for source in sources
         ]
-        pytorch = cudnn and worker.call(SECONDS, bench.has_pytorch)
-        ceilings = worker.call(SECONDS, bench.measure_ceilings, gpu.ordinal, pytorch)
+        call: bench.Call = partial(worker.call, SECONDS)
+        pytorch, ceilings = cudnn and call(bench.has_pytorch), call(memory_rates, gpu.ordinal)
+        if pytorch:
+            ceilings = call(with_matrix_rates, gpu.ordinal, ceilings)
         for entrant in entrants:
             try:
-                rows.append(worker.call(SECONDS, bench.measure, entrant, ceilings, pytorch, compiled))
+                alone = bench.measure(entrant, ceilings, call)
+                rows.append(bench.beside_pytorch(alone, entrant, call, compiled) if pytorch else alone)
             except Error as error:
                 rows.append(bench.Measurement(entrant.net.name, error=str(error)))
             advance(entrant)

@@ -1,23 +1,34 @@
 """A trial on the GPU, with its buffers."""
 
-import functools
 import zlib
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 
 from convgen.dtypes import Array, DType
 from convgen.program import Role
-from convgen.runtime.executor import Chunk
 from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.replay import Replay, Script
-from convgen.runtime.gpu.timing import Contender
-from convgen.shapes import ceil_div
+from convgen.runtime.gpu.steps import KernelStep
+from convgen.runtime.gpu.timing import Contender, laps
+from convgen.shapes import Shape, ceil_div
 from convgen.trials.trial import Trial
 
 PERIOD = 1_000_003  # of the random values; a prime, so that no stride lands on the same value again
 MOST_COPIES = 256
+
+
+@dataclass(frozen=True)
+class Result:
+    """A tensor on the GPU."""
+
+    address: int
+    shape: Shape
+    strides: Shape  # in elements
+    dtype: DType
 
 
 class Rig(ExitStack):
@@ -28,14 +39,16 @@ class Rig(ExitStack):
         self._gpu, self._trial, self._batch = gpu, trial, batch or trial.batch
         self._executor = GpuExecutor(trial.program, trial.binary, trial.weights, gpu)
 
-    def result(self) -> Array:
+    def result(self) -> Result:
         """What the last group gives, from random inputs and a poisoned workspace."""
         program, edges = self._trial.program, self._edges()
         workspace = self._workspace()
         with self._gpu.current():
             self._executor.script(self._batch, self._in_order(edges), workspace).enqueue(self._gpu.stream)
         self._gpu.wait()
-        return self._executor.read(program.groups[-1].result, Chunk(self._batch, edges))
+        region = program.groups[-1].result
+        shape = region.shape if program.fixed_batch else (self._batch, *region.shape[1:])
+        return Result(edges[region.start.buffer] + region.start.offset, shape, region.strides, region.dtype)
 
     def copies(self) -> int:
         """Enough sets of inputs, outputs and weights to push each out of L2 before its next run."""
@@ -55,6 +68,17 @@ class Rig(ExitStack):
             replay = Replay(self._gpu, script)
         self.callback(replay.close)
         return Contender(lambda: replay.launch(self._gpu.stream, []), copies)
+
+    def launch_times(self) -> list[float]:
+        """The microseconds of each launch within a run, which leaves it what the ones before put in L2."""
+        with self._gpu.current():
+            script = self._executor.script(self._batch, self._in_order(self._edges()), self._workspace())
+        times = laps(
+            self._gpu, [partial(step.enqueue, self._gpu.stream) for step in script.steps], self.contender(1)
+        )
+        kernels = [us for us, step in zip(times, script.steps, strict=True) if isinstance(step, KernelStep)]
+        count = sum(1 for _ in self._trial.program.launches)
+        return [sum(kernels[launch::count]) for launch in range(count)]  # over the batch's chunks
 
     def _allocate(self, size: int) -> int:
         address = self._gpu.allocate(size)
@@ -89,7 +113,7 @@ class Rig(ExitStack):
             filled *= 2
 
 
-@functools.lru_cache(8)
+@lru_cache(8)
 def _random_bytes(name: str, dtype: DType) -> Array:
     random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
     return dtype.operand(random.standard_normal(PERIOD, np.float32)).view(np.uint8)

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import time
 import warnings
+from contextlib import ExitStack
+from operator import call
 
-import ml_dtypes
 import numpy as np
 import pytest
 import tomli_w
@@ -15,11 +17,14 @@ import convgen
 from benchmarks.first_contact import unvetted
 from convgen import api, bench, tune
 from convgen.cli import app
+from convgen.dtypes import DType
 from convgen.frontends.spec.build import build_spec
 from convgen.runtime.gpu.device import open_gpu
 from convgen.target import PORTABLE
 from convgen.trials import vetting
 from convgen.trials.agreement import disagreement
+from convgen.trials.ceilings import Ceilings
+from convgen.trials.rig import Result
 from convgen.trials.trial import convolutions
 from convgen.worker import Worker
 from tests.gpu.harness import assert_right, net_of, values
@@ -28,6 +33,7 @@ from tests.support import conv, layer, spec_of
 
 standin = pytest.mark.standin
 GEMM = spec_of((1, 16, 4, 4), conv(16, 1, algorithm="implicit_gemm"), name="tiny")
+MEETING = ["trial_implicit_gemm_0", "trial_direct_0", "compare", "compare"]
 
 
 class SameProcess(Worker):
@@ -50,17 +56,29 @@ def written(folder, spec):
     return path
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@standin
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16])
 def test_one_wrong_element_or_nan_disagrees_and_rounding_does_not(dtype):
-    expected = values(shape=(3, 50, 70), dtype=dtype).transpose(0, 2, 1)
-    neighbours = (expected.view(f"u{expected.itemsize}") + 1).view(dtype)
-    assert disagreement(neighbours, expected) is None
-    for wrong in (expected[-1, -1, -1].astype(np.float32) + 0.05, np.nan, np.inf):
-        actual = expected.copy("K")
-        actual[-1, -1, -1] = wrong
-        assert disagreement(actual, expected).startswith("1 of 10,500 elements differ")
-    unwritten = np.full(4, np.nan, dtype)
-    assert disagreement(unwritten, unwritten).startswith("4 of 4")
+    gpu, memory = open_gpu(0), values(shape=(3, 5, 80), dtype=dtype.numpy)
+    memory[:, :, 70:] = np.nan  # a concat's other part, which nothing wrote
+
+    def verdict(*buffers):
+        with ExitStack() as owned:
+            results = []
+            for buffer in buffers:
+                results.append(Result(gpu.allocate(buffer.nbytes), (3, 70, 5), (400, 1, 80), dtype))
+                owned.callback(gpu.free, results[-1].address)
+                gpu.write(results[-1].address, buffer.view(np.uint8))
+            return disagreement(gpu, *results)
+
+    assert verdict((memory.view(f"u{dtype.bytes}") + 1).view(dtype.numpy), memory) is None
+    for wrong in (memory[-1, -1, 69].astype(np.float32) + 0.05, np.nan, np.inf):
+        actual = memory.copy()
+        actual[-1, -1, 69] = wrong
+        assert re.fullmatch("1 of 1,050 elements differ .* at offset 1,189", verdict(actual, memory))
+    assert verdict(actual, actual).startswith("1 of 1,050")
+    unwritten = np.full_like(memory, np.nan)
+    assert verdict(unwritten, unwritten).startswith("1,050 of 1,050")
 
 
 def test_a_worker_is_replaced_after_an_error_a_hang_or_a_crash():
@@ -85,11 +103,11 @@ def test_a_kernel_meets_a_gpu_once_and_never_inside_a_call_or_for_a_folder(tmp_p
         api.load(tmp_path / "tiny")
         assert not system.ran
         net = net_of(GEMM)
-        assert system.ran == ["trial_implicit_gemm_0", "trial_direct_0"]
+        assert system.ran == MEETING
         net_of(GEMM), net_of({**GEMM, "name": "twin"})
-        assert len(system.ran) == 2
+        assert system.ran == MEETING
         net(values(shape=(1, 16, 5, 3)))
-        assert not any(name.startswith("trial") for name in system.ran[2:])
+        assert not any(name.startswith("trial") for name in system.ran[len(MEETING) :])
 
 
 @standin(writes_nothing="implicit_gemm")
@@ -100,7 +118,7 @@ def test_a_kernel_that_disagrees_gives_way_to_the_next_family():
         for _ in range(2):
             with pytest.warns(UserWarning, match=r"the implicit_gemm kernel failed on Stand-in.*256 of 256"):
                 net = net_of(GEMM)
-    assert len(system.ran) == 2, "the verdict is cached"
+    assert system.ran == MEETING, "the verdict is cached"
     (group,) = net.program.groups
     assert group.family == "direct" and "not implicit_gemm: it failed on this GPU" in group.reason
     assert_right(net, x := values(shape=GEMM["input"]), net(x))
@@ -124,27 +142,30 @@ def test_a_convolution_inside_a_net_is_tried_alone_with_its_residual_and_its_con
         layer("add", "b", "input", name="sum"),
         layer("concat", "a", "sum"),
     )
-    measured = bench.measure(entrant := bench.enter(unvetted(spec)), bench.Ceilings(1.0), pytorch=False)
+    measured = bench.measure(entrant := bench.enter(unvetted(spec)), Ceilings(1.0), call)
     assert len(entrant.pairs) == len(measured.checked) == 2
     assert measured.convgen_us > 0 and measured.direct_us is measured.cudnn_us is None
+    assert [(kernel.family, kernel.us > 0) for kernel in measured.kernels] == [("implicit_gemm", True)] * 2
 
 
 @standin(writes_nothing="implicit_gemm")
 def test_a_wrong_result_is_never_timed():
-    with pytest.raises(bench.WrongResult, match="differ from direct's"):
-        bench.measure(bench.enter(unvetted(GEMM)), bench.Ceilings(1.0), pytorch=False)
+    with pytest.raises(bench.FamilyFailure, match=r"implicit_gemm kernel failed.*differ from direct's"):
+        bench.measure(bench.enter(unvetted(GEMM)), Ceilings(1.0), call)
     assert not system.calls["cuEventElapsedTime"]
 
 
 def test_the_summary_names_losses_and_failures():
     rows = [
-        bench.Measurement("won", 1, 4),
+        bench.Measurement("won", 1, 4, bare_us=2, failed_families={"wgmma": "wrong"}),
         bench.Measurement("lost", 4, 1),
         bench.Measurement("bad", error="hung"),
     ]
     assert bench.summary(rows) == [
-        "geometric mean of cuDNN's time over convgen's: 1.00, on 2 of 3 rows",
+        "geometric mean of cuDNN's time over convgen's: 1.00, on 2 of 3 rows; "
+        "with no bias or activation on cuDNN's side: 2.00, on 1",
         "slower than cuDNN on 1: lost (0.25x)",
+        "FAILED won on wgmma: wrong",
         "FAILED bad: hung",
     ]
 
@@ -153,7 +174,9 @@ def test_the_summary_names_losses_and_failures():
 def test_the_tuner_rejects_a_wrong_candidate_however_fast():
     (piece,) = convolutions(build_spec(GEMM).graph, PORTABLE)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tune, "ranked", lambda task, ranked=tune.ranked: [ranked(task)[0], tune.DIRECT])
+        patch.setattr(
+            tune, "ranked", lambda task, distrusted, ranked=tune.ranked: [ranked(task)[0], tune.DIRECT]
+        )
         (outcome,) = tune.tune([piece], open_gpu(0), 0, SameProcess())
     assert (outcome.entry.family, outcome.entry.untuned_us, len(outcome.rejected)) == ("direct", None, 1)
 
@@ -165,7 +188,9 @@ def test_tune_saves_the_fastest_and_compile_uses_it(tmp_path):
         patch.setattr("convgen.cli.tune.Worker", SameProcess)
         patch.setattr(vetting, "Worker", SameProcess)
         # The model's choice is made the slower one: the stand-in's clock counts instructions.
-        patch.setattr(tune, "ranked", lambda task, ranked=tune.ranked: [ranked(task)[n] for n in (-1, 0)])
+        patch.setattr(
+            tune, "ranked", lambda task, distrusted, ranked=tune.ranked: [ranked(task)[n] for n in (-1, 0)]
+        )
         patch.setattr("convgen.runtime.gpu.timing.ROUNDS", 1)
         done = CliRunner().invoke(app, ["tune", str(path), "--json"], catch_exceptions=False)
         (group,) = convgen.compile(path).program.groups

@@ -34,7 +34,7 @@ def target_for(gpu: Gpu) -> Target:
 
 
 def binary_for(gpu: Gpu, program: Program, source: str) -> Binary:
-    """A cubin for the GPU's real architecture, or PTX alone if the GPU is newer than NVRTC."""
+    """Refuses a program that was planned for a GPU with more than this one has."""
     misfit = (
         f"{program.name} was planned for {program.arch}, and {gpu.card} is sm_{gpu.capability}: {{}}; "
         f"plan it again with `convgen build SOURCE --arch {target_for(gpu).name}`, or compile(..., arch=None)"
@@ -43,15 +43,20 @@ def binary_for(gpu: Gpu, program: Program, source: str) -> Binary:
     if shared_bytes > gpu.shared_bytes:
         raise DeviceError(misfit.format(f"it needs {shared_bytes:,} bytes of shared memory for a block"))
 
+    try:
+        return native_binary(gpu, source, f"{program.name}.cu")
+    except CompileError as error:
+        compile_cuda(source, program.arch, f"{program.name}.cu")  # raises if the fault is the source's own
+        raise DeviceError(misfit.format("it uses instructions that this GPU lacks")) from error
+
+
+def native_binary(gpu: Gpu, source: str, file_name: str) -> Binary:
+    """A cubin for the GPU's real architecture, or PTX alone if the GPU is newer than NVRTC."""
     known = nvrtc.capabilities()
     native = gpu.capability in known
     require_driver(exactly=not native)
     capability = gpu.capability if native else max(c for c in known if c < gpu.capability and c != _HOPPER)
-    try:
-        binary = compile_cuda(source, f"sm_{capability}", f"{program.name}.cu")
-    except CompileError as error:
-        compile_cuda(source, program.arch, f"{program.name}.cu")  # raises if the fault is the source's own
-        raise DeviceError(misfit.format("it uses instructions that this GPU lacks")) from error
+    binary = compile_cuda(source, f"sm_{capability}", file_name)
     return binary if native else replace(binary, cubin=b"")
 
 

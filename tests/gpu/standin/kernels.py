@@ -84,6 +84,8 @@ def launch_of(function, geometry, pointers):
     for word in (int.from_bytes(value[8:16], "little") for value in parameters if len(value) == 128):
         require(bool(word & LARGE_TENSOR_BIT) == word & 1, "INVALID_VALUE", "a tensor map's bit 21 is wrong")
 
+    allocations = [system.holding(address, 1, module.ordinal) for address in addresses]
+
     def run():
         def planted(text):
             return text and text in function.name
@@ -93,11 +95,14 @@ def launch_of(function, geometry, pointers):
             time.sleep(3600)
         if planted(system.card.faults):
             raise KernelFault("a planted fault")
-        if not planted(system.card.writes_nothing):
+        if planted(system.card.writes_nothing):
+            for held in allocations:  # a later kernel reads what lay there, as on a card, and does not fault
+                system.machine.write(held.address, system.machine.read(held.address, held.size))
+        else:
             counters = system.machine.launch(module.ptx, function.name, grid, block, parameters, shared)
             system.clock += sum(counters.instructions.values())
 
-    return Work(run, (module, *(system.holding(a, 1, module.ordinal) for a in addresses)), function.name)
+    return Work(run, (module, *allocations), function.name)
 
 
 def require_overlap(function):

@@ -1,0 +1,74 @@
+"""Samples that crowd a whole card, one for each tile shape that the suite picks for a persistent kernel.
+
+In those of families.py no block takes a second tile on a real GPU. Here each takes several, so its rings
+wrap from one tile to the next, and both consumers have turns. The oracle is too slow, so `direct` judges.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from benchmarks.first_contact import DEVICE
+from benchmarks.layers import Row, spec_of
+from convgen.bench import WrongResult
+from convgen.frontends.spec.build import build_spec
+from convgen.lowering.choice import Choice, choose, offered
+from convgen.lowering.lower import Piece, lower_piece
+from convgen.program import Count
+from convgen.runtime.selection import gpu_named
+from convgen.target import Target
+from convgen.trials.agreement import compare
+from convgen.trials.trial import DIRECT, convolutions, trial_of
+
+TILES_PER_BLOCK = 4  # two for each consumer
+
+
+@dataclass(frozen=True)
+class Crowded:
+    name: str
+    spec: dict[str, Any]  # a row's layer, with a residual
+    target: Target
+    family: str
+    schedule: dict[str, int]
+    batch: int = 1
+
+    def planned(self) -> tuple[Piece, Choice]:
+        piece = _piece(self.spec, self.target)
+        choice = offered(piece.task, self.family, self.schedule)
+        assert choice, "a residual takes no schedule away"
+        return piece, choice
+
+    def grid(self) -> Count:
+        return next(lower_piece(*self.planned()).program.launches).grid
+
+
+def samples(rows: Iterable[Row], target: Target, sm_count: int) -> Iterator[Crowded]:
+    seen = set()
+    for row in rows:
+        task = (piece := _piece(spec := spec_of(row), target)).task
+        choice = choose(task)
+        shape = choice.family.name, str(choice.schedule)
+        if shape in seen or not next(lower_piece(piece, choice).program.launches).grid.per_sm:
+            continue
+        seen.add(shape)
+        inputs = {"input": spec.pop("input"), "residual": list(task.output.shape)}
+        layers = [{**spec["layers"][0], "from": "input"}, {"op": "add", "from": ["layer", "residual"]}]
+        spec |= {"inputs": inputs, "layers": layers}
+        sample = Crowded(f"crowded_{row['name']}", spec, target, choice.family.name, vars(choice.schedule))
+        tiles = replace(grid := sample.grid(), per_sm=0)
+        yield replace(
+            sample, batch=next(n for n in count(1) if tiles(n, 0) > TILES_PER_BLOCK * grid.per_sm * sm_count)
+        )
+
+
+def against_direct(sample: Crowded) -> None:
+    gpu, (piece, choice) = gpu_named(DEVICE), sample.planned()
+    if cause := compare(
+        gpu.ordinal, trial_of(piece, choice, gpu), trial_of(piece, DIRECT, gpu), sample.batch
+    ):
+        raise WrongResult(cause)
+
+
+def _piece(spec: dict[str, Any], target: Target) -> Piece:
+    return convolutions(build_spec(spec).graph, target)[0]

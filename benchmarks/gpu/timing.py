@@ -1,0 +1,190 @@
+"""`time`: the layer suite and ResNet-50, beside cuDNN. Every core compiles, and one worker times."""
+
+import multiprocessing
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from benchmarks import call_overhead
+from benchmarks.first_contact import shrunk, unvetted
+from benchmarks.gpu.run import CORES, NOT_RUN, REPLACEABLE, ROOT, Run, one_of_each_first, text_of
+from benchmarks.layers import Row, spec_of
+from convgen import bench
+from convgen.api import read_model
+from convgen.bench import Entrant, FamilyFailure, Measurement
+from convgen.cli.bench import print_measurements
+from convgen.errors import Error, KernelFault
+from convgen.net import Net
+from convgen.target import PORTABLE
+from convgen.trials.ceilings import Ceilings, memory_rates, with_matrix_rates
+from convgen.worker import Worker
+
+PORTABLE_TABLE = f"layers_{PORTABLE.name}"
+TABLES = ("float32", PORTABLE_TABLE, "networks", "layers")  # as printed: the headline comes last
+PARTS = {"ceilings": None, "call_us_with_driver": None, **{table: [] for table in TABLES}}
+
+
+@dataclass(frozen=True)
+class Job:
+    table: str
+    kind: str
+    spec: dict[str, Any]
+    small: dict[str, Any] | None = None  # the same layer on `direct`, small enough for the oracle
+    arch: str | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.spec["name"])
+
+
+def main(run: Run) -> bool:
+    measured = {table: {row["name"]: row for row in run.results[table]} for table in TABLES}
+    jobs = [
+        job
+        for job in _jobs(run)
+        if run.wants(job.name, job.kind, job.table)
+        and measured[job.table].get(job.name, {"error": NOT_RUN})["error"] == NOT_RUN
+    ]
+
+    def record(job: Job, row: Measurement) -> None:
+        measured[job.table][job.name] = asdict(row)
+        run.results.put(job.table, list(measured[job.table].values()))
+
+    for job in jobs:
+        record(job, Measurement(job.name, error=NOT_RUN))
+    compilers = ProcessPoolExecutor(max(CORES - 1, 1), multiprocessing.get_context("spawn"))
+    try:
+        with Worker() as worker, suppress(TimeoutError):
+            prepared = [compilers.submit(_prepare, job, set(run.results.left_out)) for job in jobs]
+            timer = _Timer(run, worker)
+            for job, compiling in zip(jobs, prepared, strict=True):
+                began = time.monotonic()
+                for row in timer.measurements(job, compiling):
+                    record(job, row)
+                outcome = row.error or f"{row.convgen_us:.1f} us, cuDNN {row.cudnn_us or float('nan'):.1f}"
+                print(f"{job.table} {job.name} [{time.monotonic() - began:.0f} s]: {outcome}", flush=True)
+            timer.time_calls()
+    finally:
+        compilers.shutdown(cancel_futures=True)
+
+    print(f"\n{run.gpu.card}: {run.results['ceilings']}")
+    tables = {table: [Measurement(**row) for row in run.results[table]] for table in TABLES}
+    for table, rows in tables.items():
+        if rows:
+            print(f"\n{table}, timed, in microseconds")
+            print_measurements(rows)
+    return any(row.error or row.failed_families for rows in tables.values() for row in rows)
+
+
+def _jobs(run: Run) -> list[Job]:
+    """What matters most comes first: one row of each family, and ResNet-50."""
+
+    def job(table: str, row: Row, dtype: str = "float16", arch: str | None = None) -> Job:
+        return Job(table, row["family"], spec_of(row, dtype), None if arch else shrunk(row, dtype), arch)
+
+    resnet = read_model(ROOT / "specs/resnet50.toml").tables | {"layout": "channels_last"}
+    networks = [resnet | {"name": f"resnet50_batch{n}", "input": [n, 3, 224, 224]} for n in (128, 1)]
+    firsts, rest = one_of_each_first(run.rows, lambda row: row["family"])
+    portable = [*firsts, *rest] if run.target.capability > PORTABLE.capability else []
+    return [
+        *(job("layers", row) for row in firsts),
+        *(Job("networks", "network", spec) for spec in networks),
+        *(job("layers", row) for row in rest),
+        *(job(PORTABLE_TABLE, row, arch=PORTABLE.name) for row in portable),
+        *(job("float32", row, "float32") for row in run.rows if row["family"] == "dense"),
+    ]
+
+
+def _prepare(job: Job, distrusted: Collection[str]) -> tuple[Entrant, Net | None]:
+    return bench.enter(unvetted(job.spec, job.arch, distrusted)), unvetted(job.small) if job.small else None
+
+
+def _pytorch_versions() -> dict[str, str]:
+    from convgen.trials.cudnn import versions
+
+    return versions()
+
+
+class _Timer:
+    def __init__(self, run: Run, worker: Worker) -> None:
+        self.run, self.worker = run, worker
+        self.pytorch, self.ceilings = False, Ceilings(**run.results["ceilings"] or {})
+        call = self._calling(2)
+        try:
+            if not self.ceilings.copy_gb_per_s:
+                self.ceilings = call(memory_rates, run.gpu.ordinal)
+        except (Error, RuntimeError) as error:
+            print(f"the memory's rates were not measured: {text_of(error)}")
+        try:
+            self.pytorch = call(bench.has_pytorch)
+            if self.pytorch:
+                run.results.add("versions", call(_pytorch_versions))
+            if self.pytorch and not self.ceilings.float16_tflops:
+                self.ceilings = call(with_matrix_rates, run.gpu.ordinal, self.ceilings)
+        except (Error, RuntimeError) as error:
+            print(f"PyTorch gave no matrix rates: {text_of(error)}")
+        run.results.put("ceilings", asdict(self.ceilings))
+
+    def measurements(self, job: Job, compiling: Future[tuple[Entrant, Net | None]]) -> Iterator[Measurement]:
+        """The row, each time that more of it is known."""
+        failed: dict[str, str] = {}
+        try:
+            alone, entrant = self._alone(job, compiling.result(self.run.left()), failed)
+        except TimeoutError:
+            raise
+        except Exception as error:  # whatever goes wrong costs this row alone
+            yield Measurement(job.name, failed_families=failed, error=text_of(error))
+            return
+        if job.table == PORTABLE_TABLE:  # cuDNN's work is that of the row in `layers`
+            twin = next((row for row in self.run.results["layers"] if row["name"] == job.name), {})
+            yield replace(alone, cudnn_us=twin.get("cudnn_us"), bare_us=twin.get("bare_us"))
+        elif self.pytorch:
+            yield replace(alone, error=NOT_RUN)
+            compiled = job.table == "networks" and self.run.options.torch_compile
+            yield bench.beside_pytorch(
+                alone, entrant, self._calling(10 if compiled else _patience(job)), compiled
+            )
+        else:
+            yield alone
+
+    def time_calls(self) -> None:
+        if (
+            self.pytorch
+            and self.run.wants("call_us_with_driver")
+            and not self.run.results["call_us_with_driver"]
+        ):
+            self.run.results.put("call_us_with_driver", self._calling(2)(call_overhead.on_gpu))
+
+    def _alone(
+        self, job: Job, prepared: tuple[Entrant, Net | None], failed: dict[str, str]
+    ) -> tuple[Measurement, Entrant]:
+        """A family that fails gives way to the next, and `failed` says why."""
+        (entrant, small), call, checked = prepared, self._calling(_patience(job)), []
+        if small:
+            call(bench.against_the_oracle, small)
+            checked.append("direct against the oracle, at a small size")
+        while True:
+            left_out = self.run.results.left_out | failed
+            if distrusted := left_out.keys() & {group.family for group in entrant.net.program.groups}:
+                failed |= {family: left_out[family] for family in distrusted}
+                entrant = bench.enter(unvetted(job.spec, job.arch, left_out))
+            try:
+                row = bench.measure(entrant, self.ceilings, call, with_direct=job.table == "layers")
+                return replace(row, checked=row.checked + checked, failed_families=failed), entrant
+            except FamilyFailure as failure:
+                if failure.family not in REPLACEABLE:
+                    raise
+                failed[failure.family] = str(failure.cause)
+                if isinstance(failure.cause, KernelFault):
+                    self.run.leave_out([failure.family], f"{job.name}: {failure.cause}")
+
+    def _calling(self, patience: float) -> bench.Call:
+        return partial(self.run.call, self.worker, patience * self.run.options.row_seconds)
+
+
+def _patience(job: Job) -> float:
+    return 3 if job.table == "networks" else 1

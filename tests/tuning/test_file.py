@@ -32,6 +32,14 @@ def test_every_phrase_of_version_1_finds_its_layer_and_survives_writing(phrases,
         write_tuning(PHRASES, read_tuning(Path(), "phrases"))
 
 
+def test_the_keys_that_version_2_first_wrote_still_find_their_layers(phrases):
+    shutil.copy(Path(__file__).with_name("version_2") / PHRASES, PHRASES)
+    tuned, unused = outcome("phrases.toml")
+    assert unused == [] and set(tuned) == {
+        entry["layer"] for entry in json.loads(PHRASES.read_text())["layers"]
+    }
+
+
 def test_a_new_timing_takes_the_place_of_the_migrated_one(phrases):
     new = next(entry for entry in entries_for("phrases.toml", family="direct") if entry.layer == "biased")
     add_entry(PHRASES, new)

@@ -10,6 +10,26 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 from convgen.cli import main
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail a test or a module that would be skipped.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refusing_skips((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refusing_skips((yield), item.config)
+
+
+def _refusing_skips(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr}"
+    return report
+
+
 @dataclass
 class Outcome:
     status: int

@@ -104,7 +104,7 @@ def convolve(x, w, before, after, stride, dilation):
 )
 def test_cutlass_convolves_through_im2col_copies(build, image, taps, before, after, stride, dilation):
     options = "-DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL", "-shared", "-Xcompiler=-fPIC", "-Xlinker=-Bsymbolic"
-    folder = build("cutlass_fprop", f"-DAXES={len(image)}", *options)
+    folder = build("cutlass_fprop", f"-DAXES={len(image)}", "-DCUTLASS_ENABLE_GDC_FOR_SM90", *options)
     x, w = integers("fp16", 3, *image, 72), integers("fp16", 80, *taps, 72)
     expected = convolve(x, w, before, after, stride, dilation)
     residual = integers("fp16", *expected.shape)
@@ -119,8 +119,15 @@ def test_cutlass_convolves_through_im2col_copies(build, image, taps, before, aft
     *grid, threads, shared, size = figures
 
     ptx = (folder / "cutlass_fprop.ptx").read_text()
-    counters = machine.launch(ptx, "fprop", grid, threads, [packed.raw[:size]], shared)
+    counters = machine.launch(ptx, "fprop", grid, threads, [packed.raw[:size]], shared, overlaps=True)
     result = machine.read(addresses[-1], residual.nbytes).view(np.float16).reshape(expected.shape)
     assert np.array_equal(result, expected + residual)
-    for opcode in (".im2col.", ".im2col_no_offs.", "elect.sync", "wgmma.mma_async", "stmatrix"):
+    for opcode in (
+        ".im2col.",
+        ".im2col_no_offs.",
+        "elect.sync",
+        "wgmma.mma_async",
+        "stmatrix",
+        "griddepcontrol.wait",
+    ):
         assert any(opcode in name for name, count in counters.instructions.items() if count), opcode

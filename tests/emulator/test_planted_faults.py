@@ -7,7 +7,9 @@ import textwrap
 import pytest
 
 from convgen.emulator import kernel, scalars, tensor_map
-from convgen.emulator.instructions import convert, matrix, warp, wgmma
+from convgen.emulator.barriers import BlockBarrier
+from convgen.emulator.global_memory import GlobalMemory
+from convgen.emulator.instructions import convert, matrix, synchronise, warp, wgmma
 from convgen.emulator.tensor_map import TensorMap
 from convgen.errors import KernelFault
 from tests.emulator.witnesses import WITNESSES
@@ -65,6 +67,18 @@ FAULTS = [
         "self.lower[::-1], self.upper[::-1]",
         "im2col-swizzle-128",
     ),
+    (synchronise.block_barrier, '"arrive", "red")', '"arrive", "red").replace("arrive", "sync")', "arrival"),
+    (BlockBarrier.settle, "present == self._expected", "present >= WARP", "arrival"),
+    (
+        synchronise.block_barrier,
+        "number = d.source(operands[0]",
+        "number = d.source(operands[-1]",
+        "counted-votes",
+    ),
+    (synchronise.block_barrier, "ayes == voters", "ayes == lanes.shape[1]", "counted-votes"),
+    (synchronise.block_barrier, "ayes > 0", "ayes > 1", "counted-votes"),
+    (synchronise.wait_for_earlier_launches, "Kind.GRID_WAIT", "Kind.DEVICE_FENCE", "dependent-launch"),
+    (GlobalMemory.load, " and allocation.written_by_a_kernel", "", "dependent-launch"),
 ]
 
 

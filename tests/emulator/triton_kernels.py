@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -68,3 +69,13 @@ def sum_by_last_block(x, partial, counter, y, N: tl.constexpr):
         for row in range(tl.num_programs(0)):
             total += tl.load(partial + row * N + columns)
         tl.store(y + columns, total)
+
+
+@triton.jit
+def add_to_earlier_launch(weights, x, y, N: tl.constexpr):
+    """It fetches its weights while the launch before it may still be writing x."""
+    offsets = tl.program_id(0) * N + tl.arange(0, N)
+    early = tl.load(weights + offsets)
+    gdc_wait()
+    gdc_launch_dependents()
+    tl.store(y + offsets, early + tl.load(x + offsets))

@@ -5,45 +5,18 @@ Each is a function that runs the kernel and asserts. They use small integers, so
 
 import functools
 import itertools
-import re
-import warnings
 
 import ml_dtypes
 import numpy as np
-import pytest
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
 
 from convgen.emulator import Machine, launch
 from tests.emulator import gluon_kernels, triton_kernels
+from tests.emulator.compilers import compile_kernel, compile_llvm
 from tests.emulator.support import upload
 
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
 MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9}
 SCRATCH = [np.uint64(0), np.uint64(0)]  # two pointers that Triton appends to every kernel
-
-
-@functools.cache
-def _compile(kernel, signature, constants, capability, warps):
-    aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(signature) if kind[0] in "*u"}
-    types = dict(zip(kernel.arg_names, (*signature, *["constexpr"] * len(constants)), strict=True))
-    values = dict(zip(kernel.arg_names[len(signature) :], constants, strict=True))
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, values, aligned)
-    with warnings.catch_warnings(action="ignore"):
-        return triton.compile(
-            source, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": 3}
-        )
-
-
-def compile_kernel(kernel, signature, constants, capability, opcodes, warps=4):
-    """`opcodes` are patterns that the PTX must have, or the witness says nothing about them."""
-    compiled = _compile(kernel, tuple(signature), tuple(constants), capability, warps)
-    for opcode in opcodes:
-        if not re.search(opcode, compiled.asm["ptx"]):
-            pytest.fail(f"Triton emitted no {opcode}")
-    return compiled.asm["ptx"], compiled.metadata
 
 
 def integers(dtype, *shape):
@@ -181,6 +154,33 @@ def sum_by_last_block():
     assert np.array_equal(y, x.sum(axis=0))
 
 
+def arrival():
+    ptx = compile_llvm("barriers.ll", [r"bar\.arrive\s+1, 96"])
+    x, y = np.arange(1, 65, dtype=np.int32), np.zeros(64, np.int32)
+    launch(ptx, "hand_over", 1, 128, [x, y])
+    assert np.array_equal(y, x[::-1])
+
+
+def counted_votes():
+    ptx = compile_llvm("barriers.ll", [rf"bar\.red\.{kind}\S*\s.*, 64," for kind in ("popc", "or", "and")])
+    for ayes in ((0, 1), (64, 63), (17, 64)):
+        votes = (np.arange(64)[::-1] < np.array(ayes)[:, None]).astype(np.int32)
+        y = np.full((2, 64, 3), -1, np.int32)
+        launch(ptx, "vote_by_halves", 1, 128, [votes, y])
+        assert y.tolist() == [[[count, count > 0, count == 64]] * 64 for count in ayes]
+
+
+def dependent_launch():
+    opcodes = [r"griddepcontrol\.wait", r"griddepcontrol\.launch_dependents"]
+    ptx, meta = compile_kernel(triton_kernels.add_to_earlier_launch, ["*fp32"] * 3, [256], 90, opcodes)
+    machine, weights = Machine(), integers("fp32", 512)
+    constants, between, last = upload(machine, weights), machine.allocate(2048), machine.allocate(2048)
+    for x, y in ((constants, between), (between, last)):
+        params = [np.uint64(address).tobytes() for address in (constants, x, y, *SCRATCH)]
+        machine.launch(ptx, "add_to_earlier_launch", 2, 128, params, meta.shared, overlaps=True)
+    assert np.array_equal(machine.read(last, 2048).view(np.float32), 3 * weights)
+
+
 COPIES = [r"cp\.async\.cg", r"cp\.async\.wait_group"]
 TMA = [r"tensor\.2d\.shared", r"tensor\.2d\.global", r"mbarrier\.try_wait", r"fence\.proxy\.async"]
 WITNESSES = {
@@ -216,4 +216,7 @@ WITNESSES = {
     "specialised-warps": specialised_warps,
     "shuffles": softmax,
     "acquire-release": sum_by_last_block,
+    "arrival": arrival,
+    "counted-votes": counted_votes,
+    "dependent-launch": dependent_launch,
 }

@@ -42,12 +42,19 @@ class Allocation:
     def read(self, offset: int, size: int) -> Array:
         return self._data[offset : offset + size] ^ self.background
 
-    def write(self, offset: int, data: Array) -> None:
-        np.bitwise_xor(data, self.background, out=self._data[offset : offset + data.size])
+    def read_rows(self, offset: int, pitch: int, count: int, width: int) -> Array:
+        rows: Array = np.ndarray((count, width), np.uint8, self._data, offset, (pitch, 1))
+        return rows ^ self.background
+
+    def write_rows(self, offset: int, pitch: int, data: Array) -> None:
+        def rows(memory: Array) -> Array:
+            return np.ndarray(data.shape, np.uint8, memory, offset, (pitch, 1))
+
+        np.bitwise_xor(data, self.background, out=rows(self._data))
         if data.size == self.size:
             self._defined, self.written_by_a_kernel = None, False
         elif self._defined is not None:
-            self._defined[offset : offset + data.size] = 1
+            rows(self._defined)[...] = 1
 
     def fill(self, offset: int, size: int, byte: int, defined: bool) -> None:
         if size == self.size:

@@ -49,16 +49,22 @@ class Machine:
     def free(self, address: int) -> None:
         self._heap.free(address)
 
-    @_reporting("write")
     def write(self, address: int, data: bytes | Array) -> None:
-        raw = _as_bytes(data)
-        allocation = self._heap.find(address, raw.size)
-        allocation.write(address - allocation.base, raw)
+        self.write_rows(address, 0, _as_bytes(data)[None])
+
+    def read(self, address: int, nbytes: int) -> Array:
+        return self.read_rows(address, 0, 1, nbytes).reshape(-1)
+
+    @_reporting("write")
+    def write_rows(self, address: int, pitch: int, data: Array) -> None:
+        """Each row of bytes starts `pitch` after the last."""
+        allocation = self._heap.find(address, (len(data) - 1) * pitch + data.shape[1])
+        allocation.write_rows(address - allocation.base, pitch, data)
 
     @_reporting("read")
-    def read(self, address: int, nbytes: int) -> Array:
-        allocation = self._heap.find(address, nbytes)
-        return allocation.read(address - allocation.base, nbytes)
+    def read_rows(self, address: int, pitch: int, count: int, width: int) -> Array:
+        allocation = self._heap.find(address, (count - 1) * pitch + width)
+        return allocation.read_rows(address - allocation.base, pitch, count, width)
 
     @_reporting("fill")
     def fill(self, address: int, byte: int, nbytes: int) -> None:

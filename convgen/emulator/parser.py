@@ -3,6 +3,8 @@
 import re
 import struct
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 from convgen.emulator.syntax import (
     Address,
@@ -71,26 +73,42 @@ class Scope:
         return Symbol(name)
 
 
-def parse(ptx: str, kernel_name: str) -> Entry:
+class Module(NamedTuple):
+    text: str  # without its comments
+    headers: dict[str, tuple[re.Match[str], int]]  # of each kernel, with the line on which it ends
+    variables: list[str]
+
+
+@lru_cache(maxsize=4)
+def _module(ptx: str) -> Module:
+    """All that costs a pass over the whole text, so that a net's many kernels share it."""
     text = COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), ptx)
-    headers = {header[1]: header for header in HEADER.finditer(text)}
+    headers, line, counted = {}, 1, 0
+    for header in HEADER.finditer(text):
+        line, counted = line + text.count("\n", counted, header.end()), header.end()
+        headers[header[1]] = header, line
+    return Module(text, headers, MODULE_VARIABLE.findall(text))
+
+
+def parse(ptx: str, kernel_name: str) -> Entry:
+    text, headers, variables = _module(ptx)
     if kernel_name not in headers:
         raise KernelFault(f"the PTX has no kernel {kernel_name!r}; it has {', '.join(headers) or 'none'}")
-    header = headers[kernel_name]
+    header, line = headers[kernel_name]
     try:
         parameters = [_variable(part) for part in (header[2] or "").split(",") if part.strip()]
-        entry = Entry(kernel_name, parameters, [_variable(part) for part in MODULE_VARIABLE.findall(text)])
+        entry = Entry(kernel_name, parameters, [_variable(part) for part in variables])
         for limit, extents in re.findall(r"\.(maxntid|reqntid)([\d\s,]+)", header[3]):
             entry.block_limits[limit] = tuple(_integer(extent) for extent in extents.split(","))
     except Malformed as error:
         raise KernelFault(f"kernel {kernel_name}: {error}") from None
-    _read_body(entry, text, header.end())
+    _read_body(entry, text, header.end(), line)
     return entry
 
 
-def _read_body(entry: Entry, text: str, position: int) -> None:
+def _read_body(entry: Entry, text: str, position: int, line: int) -> None:
     scope: Scope | None = Scope(None, "")
-    line, counted = 1, 0
+    counted = position
     source_lines: tuple[int, ...] = ()
     callers: dict[tuple[str, ...], tuple[int, ...]] = {}
     # Operands wait until the end, because a branch may name a label further down.

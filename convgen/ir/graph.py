@@ -73,6 +73,10 @@ class Graph:
         return self.inputs[0].shape[0]
 
     @cached_property
+    def positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.nodes)}
+
+    @cached_property
     def flow(self) -> "nx.DiGraph[str]":
         """An edge from each node to each that reads it."""
         flow: nx.DiGraph[str] = nx.DiGraph()

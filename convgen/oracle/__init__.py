@@ -6,6 +6,6 @@ It reads the spec's graph before any pass, and does its own index arithmetic.
 # Importing a file of ops registers their rules.
 from convgen.oracle import detection, pooling, products, rearranging, reductions, resampling  # noqa: F401
 from convgen.oracle.comparison import Comparison, Expected, compare
-from convgen.oracle.walk import evaluate, expect
+from convgen.oracle.walk import evaluate, expect, rearranged
 
-__all__ = ["Comparison", "Expected", "compare", "evaluate", "expect"]
+__all__ = ["Comparison", "Expected", "compare", "evaluate", "expect", "rearranged"]

@@ -33,6 +33,11 @@ def expect(
     return _walk(graph, [name], known, checkpoint, bounded=True, rewrites_weights=rewrites_weights)[name]
 
 
+def rearranged(graph: Graph, name: str, known: Mapping[str, Array]) -> Array:
+    """A node that views and concats make from known values, in the type that those have."""
+    return _walk(graph, [name], known, {}, bounded=False, widen=False)[name].value
+
+
 def _walk(
     graph: Graph,
     wanted: Iterable[str],
@@ -40,6 +45,7 @@ def _walk(
     checkpoint: Mapping[str, Array],
     bounded: bool,
     rewrites_weights: bool = False,
+    widen: bool = True,
 ) -> dict[str, Expected]:
     uses = Counter(wanted)
     pending = list(uses)
@@ -53,9 +59,10 @@ def _walk(
     batch = len(next(iter(known.values())))
     values: dict[str, Expected] = {}
     with np.errstate(all="ignore"):
-        for node in (node for node in graph if node.name in uses):
+        for node in (graph[name] for name in sorted(uses, key=graph.positions.__getitem__)):
             if node.name in known:
-                values[node.name] = Expected.exactly(_widened(node, known[node.name]))
+                value = known[node.name]
+                values[node.name] = Expected.exactly(_widened(node, value) if widen else value)
                 continue
             context = Context(graph, node, batch, checkpoint, rewrites_weights)
             result = _compute(context, values, _with_bound if bounded else _without_bound)

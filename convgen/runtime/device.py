@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from convgen.dtypes import Array
 from convgen.nvrtc import Binary
 from convgen.program import Launch, Pointer, Program, TensorMap
+from convgen.runtime.rows import Rows
 
 
 class Device(Protocol):
@@ -20,6 +21,11 @@ class Device(Protocol):
     def write(self, address: int, data: Array) -> None: ...
 
     def read(self, address: int, size: int) -> Array: ...
+
+    def write_rows(self, address: int, rows: Rows, data: Array) -> None: ...
+
+    def read_rows(self, address: int, rows: Rows) -> Array:
+        """Bytes, as [rows.count, rows.width]."""
 
     def zero(self, address: int, size: int) -> None: ...
 

@@ -7,6 +7,7 @@ from convgen.dtypes import Array
 from convgen.emulator import Counters, Machine
 from convgen.nvrtc import Binary
 from convgen.program import Launch, Pointer, Program, Role, TensorMap
+from convgen.runtime.rows import Rows
 
 
 class EmulatedDevice:
@@ -33,6 +34,12 @@ class EmulatedDevice:
 
     def read(self, address: int, size: int) -> Array:
         return self._machine.read(address, size)
+
+    def write_rows(self, address: int, rows: Rows, data: Array) -> None:
+        self._machine.write_rows(address, rows.pitch, data)
+
+    def read_rows(self, address: int, rows: Rows) -> Array:
+        return self._machine.read_rows(address, rows.pitch, rows.count, rows.width)
 
     def zero(self, address: int, size: int) -> None:
         self._machine.fill(address, 0, size)

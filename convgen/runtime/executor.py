@@ -13,6 +13,8 @@ from convgen.dtypes import Array
 from convgen.nvrtc import Binary
 from convgen.program import Argument, Buffer, Count, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
+from convgen.runtime.rows import Rows
+from convgen.shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -84,27 +86,43 @@ class Executor:
             if buffer.role is Role.ZEROED:
                 device.zero(chunk.addresses[buffer.name], buffer.size(chunk.batch, 0))
         for index, group in enumerate(self.program.groups):
-            for launch in group.launches:
-                parameters = [self._encode(argument, chunk) for argument in launch.arguments]
-                device.launch(self._module, launch, launch.grid(chunk.batch, device.sm_count), parameters)
+            self.run_group(group, chunk, device.sm_count)
             if observe:
                 observe(group, lambda: self.read(group.result, chunk))  # noqa: B023
             for buffer in self._dying[index]:
                 device.retire(chunk.addresses[buffer.name], buffer.size(chunk.batch, 0))
 
-    def read(self, region: Region, chunk: Chunk) -> Array:
-        size = self.program.buffers[region.start.buffer].size(chunk.batch, 0)
-        memory = self.device.read(chunk.addresses[region.start.buffer], size)
-        shape = region.shape if self.program.fixed_batch else (chunk.batch, *region.shape[1:])
-        strides = [stride * region.dtype.bytes for stride in region.strides]
-        return np.ndarray(shape, region.dtype.numpy, memory, region.start.offset, strides)
+    def run_group(self, group: Group, chunk: Chunk, sm_count: int) -> None:
+        """Persistent kernels are launched as if the device had `sm_count` SMs."""
+        for launch in group.launches:
+            parameters = [self._encode(argument, chunk, sm_count) for argument in launch.arguments]
+            self.device.launch(self._module, launch, launch.grid(chunk.batch, sm_count), parameters)
 
-    def _encode(self, argument: Argument, chunk: Chunk) -> bytes:
+    def read(self, region: Region, chunk: Chunk) -> Array:
+        address, shape = self._locate(region, chunk)
+        if chunk.batch == 0:
+            return np.empty(shape, region.dtype.numpy)
+        rows = Rows.covering(region, shape)
+        return rows.tensor(self.device.read_rows(address, rows), region, shape)
+
+    def write(self, region: Region, chunk: Chunk, values: Array) -> None:
+        """What lies in the region's gaps stays."""
+        address, shape = self._locate(region, chunk)
+        rows = Rows.covering(region, shape)
+        data = self.device.read_rows(address, rows)
+        rows.tensor(data, region, shape)[...] = region.dtype.store(values)
+        self.device.write_rows(address, rows, data)
+
+    def _locate(self, region: Region, chunk: Chunk) -> tuple[int, Shape]:
+        shape = region.shape if self.program.fixed_batch else (chunk.batch, *region.shape[1:])
+        return chunk.addresses[region.start.buffer] + region.start.offset, shape
+
+    def _encode(self, argument: Argument, chunk: Chunk, sm_count: int) -> bytes:
         if isinstance(argument, Count):
-            return struct.pack("<i", argument(chunk.batch, self.device.sm_count))
+            return struct.pack("<i", argument(chunk.batch, sm_count))
         if isinstance(argument, Pointer):
             return struct.pack("<Q", chunk.addresses[argument.buffer] + argument.offset)
-        sizes = [size(chunk.batch, self.device.sm_count) for size in argument.sizes]
+        sizes = [size(chunk.batch, sm_count) for size in argument.sizes]
         return self.device.encode(
             argument, chunk.addresses[argument.base.buffer] + argument.base.offset, sizes
         )

@@ -17,8 +17,10 @@ from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.driver import call, cuda
 from convgen.runtime.gpu.steps import KernelStep
 from convgen.runtime.gpu.tensor_maps import MAP_BYTES, MapEncoder, aligned_memory
+from convgen.runtime.rows import Rows
 
 POISON = 0xFF  # NaN in every float type
+_HOST, _DEVICE = cuda.CUmemorytype.CU_MEMORYTYPE_HOST, cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
 
 
 @dataclass
@@ -98,6 +100,25 @@ class Gpu:
         data = np.empty(size, np.uint8)
         if size:
             self._finish(cuda.cuMemcpyDtoHAsync, data, address, size)
+        return data
+
+    def write_rows(self, address: int, rows: Rows, data: Array) -> None:
+        if rows.count == 1:
+            return self.write(address, data)
+        copy = cuda.CUDA_MEMCPY2D()
+        copy.srcMemoryType, copy.srcHost, copy.srcPitch = _HOST, data.ctypes.data, rows.width
+        copy.dstMemoryType, copy.dstDevice, copy.dstPitch = _DEVICE, address, rows.pitch
+        copy.WidthInBytes, copy.Height = rows.width, rows.count
+        self._finish(cuda.cuMemcpy2DAsync, copy)
+
+    def read_rows(self, address: int, rows: Rows) -> Array:
+        if rows.count == 1:
+            return self.read(address, rows.width)[None]
+        data, copy = np.empty((rows.count, rows.width), np.uint8), cuda.CUDA_MEMCPY2D()
+        copy.srcMemoryType, copy.srcDevice, copy.srcPitch = _DEVICE, address, rows.pitch
+        copy.dstMemoryType, copy.dstHost, copy.dstPitch = _HOST, data.ctypes.data, rows.width
+        copy.WidthInBytes, copy.Height = rows.width, rows.count
+        self._finish(cuda.cuMemcpy2DAsync, copy)
         return data
 
     def copy(self, destination: int, source: int, size: int) -> None:

@@ -101,7 +101,7 @@ class GpuExecutor(Executor):
 
     def _add(self, script: Script, launch: Launch, chunk: Chunk) -> None:
         gpu = self.gpu
-        parameters = [self._encode(argument, chunk) for argument in launch.arguments]
+        parameters = [self._encode(argument, chunk, gpu.sm_count) for argument in launch.arguments]
         blocks = launch.grid(chunk.batch, gpu.sm_count)
         step = KernelStep(gpu.function(self._module, launch), launch, blocks, parameters)
         script.steps.append(step)

@@ -59,3 +59,14 @@ class MemsetNode(Structure):
         *(("address", Address), ("pitch", c_size_t), ("value", c_uint), ("element", c_uint)),
         *(("width", c_size_t), ("height", c_size_t)),
     )
+
+
+class CopySide(Structure):
+    _fields_ = (
+        *(("x", c_size_t), ("y", c_size_t), ("memory", c_int), ("host", Address), ("device", Address)),
+        *(("array", Handle), ("pitch", c_size_t)),
+    )
+
+
+class Copy2D(Structure):
+    _fields_ = (("source", CopySide), ("target", CopySide), ("width", c_size_t), ("height", c_size_t))

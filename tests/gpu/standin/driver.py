@@ -4,10 +4,13 @@ import ctypes
 import threading
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint8, c_uint64
 
+import numpy as np
+
 from tests.gpu.standin import kernels
 from tests.gpu.standin.abi import (
     CONTEXTS,
     Address,
+    Copy2D,
     Handle,
     Handles,
     Ints,
@@ -146,6 +149,24 @@ def cuMemcpyDtoHAsync(host: Address, address: Address, size: c_size_t, stream: H
         ctypes.memmove(host, system.machine.read(address, size).tobytes(), size)
 
     system.enqueue(system.own_stream(stream), _transfer(run, size, address))
+
+
+@exported
+def cuMemcpy2DAsync(pointer: POINTER(Copy2D), stream: Handle):
+    copy = Copy2D.from_buffer_copy(pointer.contents)
+    host, device = sorted((copy.source, copy.target), key=lambda side: side.memory)
+    require((host.memory, device.memory) == (1, 2), "NOT_SUPPORTED", "a copy that is not to or from the host")
+    require(host.pitch == copy.width <= device.pitch < 2**31, "INVALID_VALUE", "the pitches")
+    rows = np.ctypeslib.as_array(ctypes.cast(host.host, POINTER(c_uint8)), (copy.height, copy.width))
+
+    def run():
+        if copy.source.memory == host.memory:
+            system.machine.write_rows(device.device, device.pitch, rows)
+        else:
+            rows[...] = system.machine.read_rows(device.device, device.pitch, *rows.shape)
+
+    span = (copy.height - 1) * device.pitch + copy.width
+    system.enqueue(system.own_stream(stream), _transfer(run, span, device.device))
 
 
 @exported

@@ -3,14 +3,15 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from convgen import oracle
-from convgen.check import Report, check, require_memory, seeded_inputs
-from convgen.checkpoint import Checkpoint, pack_weights, seeded_checkpoint
+from convgen.check import Report, examine, require_memory
+from convgen.checkpoint import Checkpoint, pack_weights
 from convgen.compiler import Translation
 from convgen.dtypes import Array
 from convgen.errors import SpecError
@@ -108,23 +109,31 @@ class Net:
     def check(
         self, *arrays: Any, batch: int | None = None, progress: Progress | None = None, **named: Any
     ) -> Report:
-        """Each fused group against the oracle. Inputs and weights that were not given are seeded."""
+        """Each fused group against the oracle, in the net and alone. What was not given is seeded."""
         if batch is not None and (arrays or named or not isinstance(batch, Integral) or batch < 1):
             raise SpecError("batch= is the size of the seeded inputs: give a whole number from 1, or inputs")
+        net, inputs, samples = self, None, batch or self.spec.graph.batch
         if arrays or named:
             inputs = self._on_host(self._bind(arrays, named))
-        else:
-            require_memory(self.spec.graph, batch or self.spec.graph.batch)
-            inputs = seeded_inputs(self.spec.graph, batch)
-        net = self._for_shapes({name: array.shape for name, array in inputs.items()})
-        graph, checkpoint, samples = net.spec.graph, net._checkpoint, len(next(iter(inputs.values())))
+            net = self._for_shapes({name: array.shape for name, array in inputs.items()})
+            samples = min(len(next(iter(inputs.values()))), net.program.max_batch)
+        elif batch:
+            net = self._for_shapes({n.name: (batch, *n.shape[1:]) for n in self.spec.graph.inputs})
         if samples == 0:
             raise SpecError("a batch of 0 checks nothing; give at least one sample")
-        require_memory(graph, min(samples, net.program.max_batch))
-        if checkpoint is None:
-            checkpoint = seeded_checkpoint(graph.stored_weights, graph.dtype)
-        executor = net._load(net.device, pack_weights(net.program, checkpoint))
-        return check(graph, executor, checkpoint, inputs, progress or (lambda group: None))
+        require_memory(net.spec.graph, samples)
+        weights = net._packed if net._checkpoint is None else net._checkpoint
+        load = partial(net._load, net.device)
+        return examine(
+            net.spec.graph,
+            net.program,
+            net.source,
+            load,
+            weights,
+            inputs,
+            batch,
+            progress or (lambda _: None),
+        )
 
     @property
     def kernels(self) -> list[Kernel]:

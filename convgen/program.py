@@ -154,6 +154,14 @@ class Group:
     result: Region
     launches: tuple[Launch, ...]
 
+    @property
+    def buffers(self) -> set[str]:
+        """Those that its launches point into."""
+        arguments = (argument for launch in self.launches for argument in launch.arguments)
+        return {
+            (a if isinstance(a, Pointer) else a.base).buffer for a in arguments if not isinstance(a, Count)
+        }
+
 
 @dataclass(frozen=True)
 class Program:

@@ -6,11 +6,18 @@ import typer
 from convgen.cli import options
 from convgen.cli.nets import open_net
 from convgen.cli.printing import print_json, print_table, progress_bar
+from convgen.cli.run_files import input_paths, read_input
+from convgen.errors import SpecError
+from convgen.pictures import Picture
 
 
 def command(
     source: options.Source,
     weights: options.Weights = None,
+    input: Annotated[
+        list[str] | None,
+        typer.Option("--input", "-i", help="Your own input, as `run` takes it. An overflow on it fails."),
+    ] = None,
     arch: options.Arch = None,
     dtype: options.DType = None,
     input_shape: options.InputShape = None,
@@ -20,8 +27,13 @@ def command(
 ) -> None:
     """Run the kernels against the float64 oracle, element by element. Weights not given are seeded."""
     net = open_net(source, weights, device, arch, dtype, input_shape)
-    with progress_bar("checking", len(net.program.groups)) as advance:
-        report = net.check(batch=batch, progress=advance)
+    if input and batch:
+        raise SpecError("--batch is the size of the seeded inputs; give it or --input")
+    paths = input_paths(net, input) if input else {}
+    given = (read_input(net, name, paths[name]) for name in net.program.inputs if name in paths)
+    arrays = [each.tensor if isinstance(each, Picture) else each for each in given]
+    with progress_bar("checking", 2 * len(net.program.groups)) as advance:
+        report = net.check(*arrays, batch=batch, progress=advance)
     if json:
         print_json({"ok": report.ok, "verdict": report.verdict, **asdict(report)})
     else:

@@ -1,0 +1,124 @@
+"""Values past their dtype's largest number. A kernel is right to give an infinity, but the net is not."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise, takewhile
+
+import numpy as np
+
+from convgen import oracle
+from convgen.check.known import Known, ancestry
+from convgen.check.report import GroupReport
+from convgen.dtypes import Array, DType
+from convgen.ir.epilogue import Activation, Binary, Step
+from convgen.ir.graph import Graph, Node
+from convgen.oracle.rounding import largest
+from convgen.program import Group, Program
+
+# Between these, no one step of float32 arithmetic on two numbers overflows or is flushed to zero.
+_SAFE_LEAST, _SAFE_MOST = 2.0**-60, 2.0**60
+
+
+def overflowing_inputs(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[GroupReport]:
+    for name, given in inputs.items():
+        dtype = graph[name].dtype
+        if (lost := np.isfinite(given) & ~np.isfinite(dtype.store(given))).any():
+            detail = _complaint(f"the input {name!r}", dtype, np.abs(given[lost].astype(np.float64)).max())
+            yield GroupReport(name, (name,), "input", False, None, detail)
+
+
+def agrees_and_fits(known: Known, group: Group, actual: Array) -> GroupReport:
+    """The judge for a user's own weights and input."""
+    expected = known.expect(group.holds, group.rewrites_weights)
+    verdict = oracle.compare(actual, expected)
+    lost = ~np.isfinite(actual) & (np.isfinite(expected.value) | _passes_float64(known, group))
+    layers = [known.graph[name] for name in group.layers]
+
+    def peak(node: Node) -> float:
+        size = np.abs(known.expect(node.name).value)
+        counts = ~np.isnan(size) if _passes_float64(known, group) else np.isfinite(size)
+        return float(size.max(where=counts, initial=0))
+
+    def beyond(node: Node) -> bool:
+        return peak(node) > largest(node.dtype)
+
+    # Between steps a value stays in float32, where it may pass the limit and come back. A product's input
+    # is rounded even inside a kernel, and a later step may hide what that did.
+    rounded = [node for node, reader in pairwise(layers) if known.graph.multiply_adds(reader)]
+    culprits = [node for node in rounded if beyond(node)]
+    if not culprits and lost.any():
+        culprits = list(takewhile(beyond, reversed(layers)))[::-1] or list(filter(beyond, layers))
+    if not culprits and verdict.ok and np.isinf(actual[lost]).any():  # only a partial sum was too large
+        culprits = layers[:1]
+    if not culprits:
+        return GroupReport.compared(group, verdict)
+    complaint = _complaint(f"the layer {culprits[0].name!r}", culprits[0].dtype, peak(culprits[0]))
+    return GroupReport.failed(group, complaint if verdict.ok else f"{complaint}; {verdict}")
+
+
+def fits(program: Program, packed: Array, known: Known, group: Group, actual: Array) -> GroupReport:
+    """The judge for packed weights, which the oracle cannot read. `known` has stand-ins for them.
+
+    A result has overflowed where it is not finite, but would be with any other finite weights.
+    """
+    steps = list(_steps(known.graph, group))
+    lost = np.isinf(actual) if Activation("sqrt") in steps else ~np.isfinite(actual)
+    may_divide_by_zero = any(isinstance(s, Binary) and s.operator == "div" and s.swapped for s in steps)
+    if (
+        group.layers
+        and lost.any()
+        and not may_divide_by_zero
+        and _has_finite_weights(program, packed, group)
+        and (_passes_float64(known, group) or np.isfinite(known.expect(group.holds).value[lost]).any())
+    ):
+        first, *fused = group.layers
+        subject = f"the layer {first!r}" + (", or one that is fused with it," if fused else "")
+        return GroupReport.failed(group, _complaint(subject, group.result.dtype))
+    return GroupReport(group.name, group.layers, group.family, True, None, "nothing overflows")
+
+
+def out_of_range(known: Known, group: Group) -> Array:
+    """The elements of a result that depend on a value, inside the group, that a kernel may fail to hold."""
+    graph, spoilt = known.graph, dict[str, Array]()
+    for node in ancestry(graph, group.holds, known.values):
+        size = np.abs(known.expect(node.name).value)
+        spoilt[node.name] = np.zeros(size.shape, bool)
+        if node.name in known.values:
+            continue
+        if any(spoilt[name].any() for name in node.reads):
+            marked = {name: np.where(spoilt[name], np.nan, 1.0) for name in node.reads}
+            spoilt[node.name] = np.isnan(oracle.expect(graph, node.name, marked, known.checkpoint).value)
+        if node.name != group.holds:
+            most = min(largest(node.dtype), _SAFE_MOST)
+            # A kernel's own errors may take it past the limit from just below.
+            spoilt[node.name] |= (size > most / 2) | ((size > 0) & (size < _SAFE_LEAST))
+    return spoilt[group.holds]
+
+
+def _complaint(subject: str, dtype: DType, peak: float = np.inf) -> str:
+    reaches = f"reaches {peak:,.6g}, and " if largest(dtype) < peak < np.inf else ""
+    remedy = "compile with the dtype bfloat16 or float32, or " if dtype is DType.FLOAT16 else ""
+    return (
+        f"{subject} overflows: it {reaches}passes the largest {dtype}, {largest(dtype):,.6g}; "
+        f"{remedy}scale down the weights or the input"
+    )
+
+
+def _passes_float64(known: Known, group: Group) -> bool:
+    """Whether an infinity of the oracle's may be an overflow too, as exp(1000) is."""
+    if Activation("exp") not in _steps(known.graph, group):
+        return False
+    nodes = ancestry(known.graph, group.holds, known.values)
+    return all(np.isfinite(known.values.get(node.name, 0)).all() for node in nodes)
+
+
+def _steps(graph: Graph, group: Group) -> Iterator[Step]:
+    return (step for name in group.layers for step in graph[name].epilogue)
+
+
+def _has_finite_weights(program: Program, packed: Array, group: Group) -> bool:
+    for name in group.buffers & program.weights.keys():
+        buffer = program.buffers[name]
+        held = packed[buffer.offset.constant :][: buffer.size.constant]
+        if not np.isfinite(held.view(program.weights[name].dtype.numpy)).all():
+            return False
+    return True

@@ -1,0 +1,114 @@
+"""What to try on each distinct kernel: how many samples, of what kinds, and on how many SMs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+from convgen.check.known import ancestry
+from convgen.check.values import Mixture
+from convgen.ir.conv import ConvTranspose
+from convgen.ir.graph import Graph, Node
+from convgen.ir.resampling import Upsample
+from convgen.program import Count, Group, Program
+from convgen.shapes import ceil_div
+
+EVERY_KIND = 9  # samples
+# A large layer has every scale within one sample. Only a sum of products can do without the other kinds.
+FEWEST_FOR_PRODUCTS, FEWEST_OTHERWISE = 2, 5
+# No more samples than the fewest are drawn past these.
+MOST_MULTIPLY_ADDS, MOST_ELEMENTS = 2**25, 2**20
+# A small layer gets more, until it has this many results.
+ENOUGH_RESULTS, MOST_SAMPLES = 2**12, 64
+# A batch past this is split into rounds, to save memory.
+ROUND_ELEMENTS = 2**25
+# Tiles for each block of a persistent kernel: enough for its rings and their phases to wrap.
+LAPS = 9
+
+
+@dataclass(frozen=True)
+class Diet:
+    """What a probe is fed. Probes with the same one share their inputs."""
+
+    mixture: Mixture
+    batch: int  # of each launch
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    group: Group
+    sources: tuple[Node, ...]  # the inputs and the other groups' results that it is computed from
+    holders: tuple[Group, ...]  # the earlier groups whose results it reads, in place or as a copy
+    diet: Diet
+    spreads_nans: bool  # within a sample
+
+    def sm_count(self, present: int) -> int:
+        """So few that the blocks of a persistent kernel take tile after tile, as they do at a large batch."""
+        grids = [launch.grid for launch in self.group.launches if launch.grid.per_sm]
+        enough = [replace(grid, per_sm=0)(self.diet.batch, 0) // (grid.per_sm * LAPS) for grid in grids]
+        return max(min([present, *enough]), 1)
+
+
+def probes_of(graph: Graph, program: Program, source: str) -> Iterator[Probe]:
+    """Groups that launch the same kernels in the same way have one probe between them."""
+    stored = {node.name for node in graph.inputs}
+    holders: dict[str, list[Group]] = {}
+    seen = set()
+    # The kernels of 0.1.0 lack this parameter, by which later ones mend a NaN that has spread.
+    mended = "plain_weights" in source
+    for group in program.groups:
+        if (signature := _signature(group)) not in seen:
+            seen.add(signature)
+            nodes = ancestry(graph, group.holds, stored)
+            earlier = (holder for node in nodes for holder in holders.get(node.name, ()))
+            buffers = group.buffers
+            yield Probe(
+                group,
+                tuple(node for node in nodes if node.name in stored),
+                tuple(holder for holder in earlier if holder.result.start.buffer in buffers),
+                _diet(graph, program, group, nodes),
+                not mended and _packs_zeros(group, graph),
+            )
+        holders.setdefault(group.holds, []).append(group)
+        if group.layers:
+            stored.add(group.holds)
+
+
+def _packs_zeros(group: Group, graph: Graph) -> bool:
+    transposed = any(isinstance(graph[name].op, ConvTranspose | Upsample) for name in group.layers)
+    return group.family in ("banded", "grouped", "stem", *("implicit_gemm", "im2col") * transposed)
+
+
+def _signature(group: Group) -> object:
+    return tuple(
+        (launch.kernel, launch.grid, *(each for each in launch.arguments if isinstance(each, Count)))
+        for launch in group.launches
+    )
+
+
+def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Diet:
+    layers = [graph[name] for name in group.layers]
+    mixture = Mixture.suiting(layers, graph.dtype)
+    elements = max(
+        *(prod(node.shape[1:]) for node in nodes),
+        *(program.buffers[name].size.per_sample // graph.dtype.bytes for name in group.buffers),
+    )
+    multiply_adds = sum(graph.multiply_adds(node) // node.shape[0] for node in layers)
+    affordable = min(MOST_MULTIPLY_ADDS // max(multiply_adds, 1), MOST_ELEMENTS // elements)
+    desired = min(max(EVERY_KIND, ENOUGH_RESULTS // prod(group.result.shape[1:])), MOST_SAMPLES)
+    if mixture.score_threshold is not None:  # only a rare pair of boxes lies near a threshold
+        desired = MOST_SAMPLES
+    samples = max(min(desired, affordable), FEWEST_FOR_PRODUCTS if multiply_adds else FEWEST_OTHERWISE)
+    if program.fixed_batch:
+        return Diet(mixture, 1, ceil_div(min(samples, EVERY_KIND), min(node.shape[0] for node in nodes)))
+
+    grids = [launch.grid for launch in group.launches if launch.grid.per_sample]
+    # Where a tile holds several samples, as a linear layer's does, the batch must reach into a second.
+    wanted = max([samples, *(grid.divisor // grid.per_sample + 1 for grid in grids)])
+    wanted = max(range(wanted, wanted + 4), key=lambda batch: _partial_tiles(grids, batch))
+    batch = min(wanted, max(ROUND_ELEMENTS // elements, 2), program.max_batch)
+    return Diet(mixture, batch, ceil_div(samples, batch))
+
+
+def _partial_tiles(grids: list[Count], batch: int) -> int:
+    return sum((grid.per_sample * batch + grid.constant) % grid.divisor > 0 for grid in grids)

@@ -1,0 +1,152 @@
+"""The inputs and weights that a check draws."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from math import ceil, isfinite, log2, prod
+
+import numpy as np
+
+from convgen.checkpoint import Checkpoint, seeded_checkpoint
+from convgen.dtypes import Array, DType
+from convgen.ir.conv import BatchNorm
+from convgen.ir.detection import BOX_FIELDS, Nms
+from convgen.ir.epilogue import Activation, Binary
+from convgen.ir.graph import Graph, Node
+from convgen.ir.reductions import GroupNorm, LayerNorm
+from convgen.shapes import Shape, ceil_div, round_up
+from convgen.weight import Weight
+
+# Scales are powers of two. These are the usual exponents, and the farthest that a layer's numbers move them.
+_USUAL = (-10, 14)
+_FARTHEST = {DType.FLOAT16: (-20, 14)}
+_FARTHEST_OTHERWISE = (-40, 40)
+_PATCHES = 8  # along one axis, at most
+
+# Turns a sample of normal noise into one of its kind.
+Kind = Callable[[np.random.Generator, Array], Array]
+
+
+def seeded_inputs(graph: Graph, batch: int | None = None, seed: int = 0) -> dict[str, Array]:
+    random = np.random.default_rng(seed)
+    shapes = {node.name: (batch or node.shape[0], *node.shape[1:]) for node in graph.inputs}
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def probing_checkpoint(graph: Graph) -> Checkpoint:
+    """Seeded scales and slopes are all positive and near 1. These have either sign, and some are large."""
+    checkpoint, random = (
+        seeded_checkpoint(graph.stored_weights, graph.dtype, seed=1),
+        np.random.default_rng(0),
+    )
+    gains: dict[Weight, tuple[int, ...]] = {}
+    for node in graph:
+        if isinstance(node.op, BatchNorm):
+            gains[node.op.weight] = (1, -1)  # no larger, as it may be folded into 16-bit weights
+        for step in node.epilogue:
+            if isinstance(step, Binary) and isinstance(step.operand, Weight):
+                gains[step.operand] = (1, -1, 4, -4)
+    for key, choices in {
+        s.key: choices for weight, choices in gains.items() for s in weight.sources()
+    }.items():
+        checkpoint[key] = checkpoint[key] * random.choice(
+            np.array(choices, np.float32), checkpoint[key].shape
+        )
+    return checkpoint
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The kinds of sample that take some fused layers through every branch of their arithmetic."""
+
+    lowest: int  # exponent of a scale
+    highest: int
+    convolves: bool
+    score_threshold: float | None  # if the samples are boxes
+
+    @classmethod
+    def suiting(cls, layers: list[Node], dtype: DType) -> "Mixture":
+        # A limit of 1e6 is reached only from that far up, and a factor of 1e6 needs inputs that far down.
+        octaves = sum(abs(log2(abs(x))) for node in layers for x in _numbers(node) if x and isfinite(x))
+        further, (floor, ceiling) = round_up(ceil(octaves), 8), _FARTHEST.get(dtype, _FARTHEST_OTHERWISE)
+        return cls(
+            max(_USUAL[0] - further, floor),
+            min(_USUAL[1] + further, ceiling),
+            any(node.op.mixes_channels for node in layers),
+            next((node.op.score_threshold for node in layers if isinstance(node.op, Nms)), None),
+        )
+
+    def kinds(self, count: int) -> list[Kind]:
+        """The last is always ordinary, since it meets the partial tile, and so shows the smallest errors."""
+        if count < 5:
+            return [
+                lambda random, x: self._holed(random, self._patchy(random, x)),
+                *[self._plain] * (count - 1),
+            ]
+        kinds: list[Kind] = [self._patchy, _tied, self._holed, partial(_scaled, self.lowest)]
+        kinds += [partial(_negative, self.highest), _far_from_zero]
+        ladder = np.linspace(self.lowest, self.highest, max(count // 3, 2) + 1)[1:]
+        kinds += [partial(_scaled, exponent) for exponent in ladder]
+        return kinds[: count - 1] + [self._plain] * max(count - len(kinds), 1)
+
+    def _plain(self, random: np.random.Generator, x: Array) -> Array:
+        if self.score_threshold is None or x.size % BOX_FIELDS:
+            return x
+        return _boxes(random, x.size // BOX_FIELDS, self.score_threshold).reshape(x.shape)
+
+    def _patchy(self, random: np.random.Generator, x: Array) -> Array:
+        """Every scale in one sample. A sum sees mostly its largest terms, so neighbours share one."""
+        cuts = [min(ceil_div(size, 4), _PATCHES) for size in x.shape]
+        if self.convolves and cuts:
+            cuts[0] = 1
+        exponents = random.permutation(np.linspace(self.highest, self.lowest, prod(cuts))).reshape(cuts)
+        patch = np.ix_(*(np.arange(size) * count // size for size, count in zip(x.shape, cuts, strict=True)))
+        return np.asarray((x + random.choice([0, 0, -2, 2], cuts)[patch]) * np.exp2(exponents)[patch])
+
+    def _holed(self, random: np.random.Generator, x: Array) -> Array:
+        """Summing a filter's taps ahead of time may rightly change what an infinity gives."""
+        holes = [np.nan] if self.convolves else [np.nan, np.inf, -np.inf]
+        cells = random.integers(x.size, size=1 if self.convolves else 2 + x.size // 64)
+        holed = np.array(x)
+        holed.flat[cells] = np.resize(holes, len(cells))
+        return holed
+
+
+def draw(random: np.random.Generator, kinds: Iterable[Kind], shape: Shape, most: float) -> Array:
+    """A sample of each kind, with no number larger than `most`."""
+    samples = np.stack([kind(random, random.standard_normal(shape, np.float32)) for kind in kinds])
+    return np.where(np.isfinite(samples), np.clip(samples, -most, most), samples)
+
+
+def _numbers(node: Node) -> Iterable[float]:
+    if isinstance(node.op, LayerNorm | GroupNorm):
+        yield node.op.eps**0.5
+    for step in node.epilogue:
+        if isinstance(step, Activation):
+            yield from step.parameters
+        elif isinstance(step.operand, int | float):
+            yield step.operand
+
+
+def _tied(random: np.random.Generator, x: Array) -> Array:
+    return np.round(np.clip(x, -2, 1))
+
+
+def _scaled(exponent: float, random: np.random.Generator, x: Array) -> Array:
+    return np.asarray(x * 2.0**exponent)
+
+
+def _negative(exponent: float, random: np.random.Generator, x: Array) -> Array:
+    return np.asarray(-(1 + np.abs(x)) * 2.0**exponent)
+
+
+def _far_from_zero(random: np.random.Generator, x: Array) -> Array:
+    return x + 100
+
+
+def _boxes(random: np.random.Generator, count: int, score_threshold: float) -> Array:
+    """They overlap by every amount, few share a class, and any share of them pass the threshold."""
+    corners = (0, 0, 1, 1) + random.uniform(-0.5, 0.5, (count, 4)) * random.random((count, 1))
+    scores = score_threshold + np.round(random.random(count) - min(random.uniform(0, 1.3), 0.95), 2)
+    classes = random.integers(random.integers(1, count // 4 + 2), size=count)
+    return np.column_stack([corners, scores, classes])

@@ -1,0 +1,86 @@
+"""One run of a net: each fused group against the oracle, on the inputs that the device really gave it."""
+
+import os
+from collections.abc import Callable, Mapping
+from math import prod
+
+from convgen import oracle
+from convgen.check.known import Known
+from convgen.check.report import GroupReport, Progress, Report
+from convgen.checkpoint import Checkpoint
+from convgen.dtypes import Array
+from convgen.errors import KernelFault, SpecError
+from convgen.ir.graph import Graph
+from convgen.program import Group
+from convgen.runtime.executor import Executor
+
+# At the least, in float64: a value, its bound, the kernel's value and their difference.
+_BYTES_AN_ELEMENT = 32
+
+# Says how a group's result stands, from what the groups before it gave.
+Judge = Callable[[Known, Group, Array], GroupReport]
+
+
+def require_memory(graph: Graph, batch: int) -> None:
+    """The system would sooner kill the process than refuse it the memory."""
+    first = 0 if graph.fixed_batch else 1
+    largest = max(prod(node.shape[first:]) for node in graph) * (1 if graph.fixed_batch else batch)
+    needed, present = _BYTES_AN_ELEMENT * largest, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise SpecError(
+            f"the oracle would run out of host memory: it needs over {needed / 1e9:,.0f} GB of "
+            f"{present / 1e9:,.0f}; check a smaller batch or input, with batch= or --batch"
+        )
+
+
+def agrees(known: Known, group: Group, actual: Array) -> GroupReport:
+    expected = known.expect(group.holds, group.rewrites_weights)
+    return GroupReport.compared(group, oracle.compare(actual, expected))
+
+
+def check(
+    graph: Graph,
+    executor: Executor,
+    checkpoint: Checkpoint,
+    inputs: Mapping[str, Array],
+    progress: Progress = lambda group: None,
+    judge: Judge = agrees,
+) -> Report:
+    """`graph` is the spec's own, before any pass. Each chunk of a large batch is checked in turn."""
+    program = executor.program
+    batch = len(next(iter(inputs.values())))
+    step = batch if program.fixed_batch else program.max_batch
+    reports: list[GroupReport] = []
+    for first in range(0, batch, step):
+        part = inputs if step >= batch else {name: x[first : first + step] for name, x in inputs.items()}
+        reports = _check_chunk(Known(graph, checkpoint), executor, part, progress, judge)
+        if not all(report.ok for report in reports):
+            break
+    return Report(executor.device.name, tuple(reports))
+
+
+def _check_chunk(
+    known: Known, executor: Executor, inputs: Mapping[str, Array], progress: Progress, judge: Judge
+) -> list[GroupReport]:
+    for name, value in inputs.items():
+        known.learn(name, value)
+    reports: list[GroupReport] = []
+
+    def observe(group: Group, read: Callable[[], Array]) -> None:
+        actual = read()
+        reports.append(judge(known, group, actual))
+        known.learn(group.holds, actual)
+        progress(group)
+
+    groups = executor.program.groups
+    try:
+        outputs = executor.run_host(inputs, observe)
+    except KernelFault as fault:
+        return [*reports, GroupReport.failed(groups[min(len(reports), len(groups) - 1)], str(fault))]
+
+    # A concat has no kernel, and a later kernel could have overwritten a result that was right.
+    for name, actual in outputs.items():
+        verdict = oracle.compare(actual, known.expect(known.graph.outputs[name]))
+        if not verdict.ok:
+            reports.append(GroupReport(name, (name,), "output", False, verdict.worst, str(verdict)))
+    return reports

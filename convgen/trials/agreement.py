@@ -68,6 +68,6 @@ def _tally(gpu: Gpu, actual: Result, expected: Result, slack: float) -> _Tally:
         values = {"dtype": dtype, "element_types": {dtype.cuda}, "has_tensor_maps": False}
         with probe(gpu, "compare", elements, parameters, most_axes=_MOST_AXES, **values) as enqueue:
             enqueue()
-            return _Tally(*_TALLY.unpack(gpu.read(tally, _TALLY.size)))
+            return _Tally(*_TALLY.unpack(gpu.read(tally, _TALLY.size).tobytes()))
     finally:
         gpu.free(start)

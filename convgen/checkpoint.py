@@ -39,6 +39,12 @@ _UNREADABLE = (
 )
 
 
+class WeightOverflow(SpecError):
+    """A packed array does not fit its type."""
+
+    keys: frozenset[str]  # of the tensors that all such arrays are made from
+
+
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
     """Copies of the wanted tensors, so that the caller may go on changing theirs."""
     with _opened(source) as (origin, keys, read):
@@ -73,18 +79,31 @@ def seeded_checkpoint(wanted: Mapping[str, Weight], dtype: DType, seed: int = 0)
 
 
 def pack_weights(program: Program, checkpoint: Checkpoint) -> Array:
-    """The bytes that the program's kernels read their weights from."""
+    """The bytes that the program's kernels read their weights from, in one piece."""
     packed = np.zeros(program.weights_bytes, np.uint8)
+    for name, data in pack_buffers(program, checkpoint):
+        packed[program.buffers[name].offset.constant :][: data.size] = data
+    return packed
+
+
+def pack_buffers(program: Program, checkpoint: Checkpoint) -> Iterator[tuple[str, Array]]:
+    """The bytes of each of the program's buffers of weights."""
+    overflowing = []
     for name, array in program.weights.items():
         exact = array.recipe.evaluate(checkpoint)
         rounded = np.ascontiguousarray(array.dtype.operand(exact))
         if not np.isfinite(rounded).all() and (np.isfinite(exact) != np.isfinite(rounded)).any():
-            keys = _some([source.key for source in array.recipe.sources()]) or "a constant"
-            remedy = "use bfloat16 or float32" if array.dtype is DType.FLOAT16 else "scale it down"
-            raise SpecError(f"{keys}: a value is too large for {array.dtype}; {remedy}")
-        start = program.buffers[name].offset.constant
-        packed[start : start + rounded.nbytes] = rounded.reshape(-1).view(np.uint8)
-    return packed
+            overflowing.append(array)
+        yield name, rounded.reshape(-1).view(np.uint8)
+    if overflowing:
+        keys = [list(dict.fromkeys(source.key for source in array.recipe.sources())) for array in overflowing]
+        dtype = overflowing[0].dtype
+        remedy = "use bfloat16 or float32" if dtype is DType.FLOAT16 else "scale it down"
+        error = WeightOverflow(
+            f"{_some(keys[0]) or 'a constant'}: a value is too large for {dtype}; {remedy}"
+        )
+        error.keys = frozenset().union(*keys)
+        raise error
 
 
 @contextmanager

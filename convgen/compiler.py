@@ -1,17 +1,22 @@
 """A model to its program and its CUDA text. Nothing here needs NVRTC, weights or a device."""
 
 import warnings
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
+from convgen.checkpoint import WeightOverflow
 from convgen.export.text import cuda_text
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec, build_spec, located
+from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.lowering.lower import Lowered, lower
 from convgen.program import Program
 from convgen.target import Target
 from convgen.tuning import read_tuning
+
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -42,3 +47,18 @@ def translate(
 ) -> Translation:
     spec, lowered = lower_model(model, dtype, target, distrusted)
     return Translation(spec, lowered.program, cuda_text(lowered.program, lowered.device_code))
+
+
+def without_overflowing_folds(build: Callable[[Model], Built], model: Model, dtype: str | None) -> Built:
+    """`build` translates a model and packs its weights. Only packing shows which folds must not be made."""
+    try:
+        return build(model)
+    except WeightOverflow as error:
+        graph = spec_of(model, dtype).graph
+        products = (node for node in graph if isinstance(node.op, Conv | ConvTranspose | Linear))
+        spoilt = {
+            n.name for n in products if any(s.key in error.keys for w in n.op.weights() for s in w.sources())
+        }
+        if spoilt <= graph.unfolded:
+            raise
+    return build(replace(model, tables={**model.tables, "unfolded": sorted(spoilt | graph.unfolded)}))

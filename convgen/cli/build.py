@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,12 +9,14 @@ from convgen.api import read_model
 from convgen.checkpoint import load_checkpoint, pack_weights
 from convgen.cli import options
 from convgen.cli.printing import print_json
-from convgen.compiler import translate
+from convgen.compiler import Translation, translate, without_overflowing_folds
+from convgen.dtypes import Array
 from convgen.export.folder import write_folder
+from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec
 from convgen.frontends.spec.tables import lower_keys
 from convgen.nvrtc import compile_cuda
-from convgen.target import PORTABLE, target_named
+from convgen.target import PORTABLE, Target, target_named
 from convgen.tuning import tuning_path
 
 
@@ -29,11 +32,9 @@ def command(
 ) -> None:
     """Write a folder of CUDA, a C header and a Python module, and compile it to prove it. Needs no GPU."""
     model = read_model(source, options.input_shapes(input_shape), weights)
-    translation = translate(model, dtype, target_named(arch) if arch else PORTABLE)
+    target = target_named(arch) if arch else PORTABLE
+    translation, packed = without_overflowing_folds(partial(_packed, dtype, target), model, dtype)
     spec, program = translation.spec, translation.program
-    packed = None
-    if model.weights is not None:
-        packed = pack_weights(program, load_checkpoint(model.weights, spec.graph.stored_weights))
     compile_cuda(translation.source, program.arch, f"{program.name}.cu")
     tables, companions = _with_companions(spec, model.folder or Path())
     folder = write_folder(output, tables, program, translation.source, packed, companions, force)
@@ -57,6 +58,14 @@ def command(
         f"{program.weights_bytes:,} bytes of weights, {workspace:,} bytes of workspace at "
         f"{'the fixed ' * program.fixed_batch}batch {program.batch}"
     )
+
+
+def _packed(dtype: str | None, target: Target, model: Model) -> tuple[Translation, Array | None]:
+    translation = translate(model, dtype, target)
+    if model.weights is None:
+        return translation, None
+    checkpoint = load_checkpoint(model.weights, translation.spec.graph.stored_weights)
+    return translation, pack_weights(translation.program, checkpoint)
 
 
 def _with_companions(spec: Spec, beside: Path) -> tuple[dict[str, Any], dict[str, Path]]:

@@ -57,6 +57,7 @@ class Graph:
     fixed_batch: bool  # then the first axis may differ from node to node
     nodes: Mapping[str, Node]  # in the order in which they run
     outputs: Mapping[str, str]  # the name that the caller sees, and its node
+    unfolded: frozenset[str] = frozenset()  # layers on whose weights no pass may do arithmetic
 
     def __getitem__(self, name: str) -> Node:
         return self.nodes[name]

@@ -10,7 +10,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
     nodes: dict[str, Node] = {}
     for node in graph:
         nodes[node.name] = node
-        if not isinstance(node.op, BatchNorm):
+        if not isinstance(node.op, BatchNorm) or not graph.unfolded.isdisjoint(nodes[node.inputs[0]].layers):
             continue
         producer = nodes[node.inputs[0]]
         op = producer.op

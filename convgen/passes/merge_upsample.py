@@ -21,7 +21,7 @@ def merge_upsample(graph: Graph) -> Graph:
     nodes: dict[str, Node] = {}
     for node in graph:
         nodes[node.name] = node
-        if not isinstance(node.op, Conv):
+        if not isinstance(node.op, Conv) or not graph.unfolded.isdisjoint(node.layers):
             continue
         enlarged = nodes[node.inputs[0]]
         factors = _whole_factors(graph, enlarged)

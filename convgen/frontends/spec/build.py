@@ -74,7 +74,8 @@ def _graph(header: Header) -> Graph:
     if not outputs or len(set(outputs)) < len(outputs):
         raise BadKey("outputs", "name at least one layer, and each only once")
     results = {name: draft.node("outputs", name).name for name in outputs}
-    return Graph(header.name, draft.dtype, header.layout, header.fixed_batch, draft.nodes, results)
+    unfolded = frozenset(draft.node("unfolded", name).name for name in header.unfolded)
+    return Graph(header.name, draft.dtype, header.layout, header.fixed_batch, draft.nodes, results, unfolded)
 
 
 def _input_shapes(header: Header) -> dict[str, Shape]:

@@ -74,5 +74,6 @@ class Header(Table):
     dtype: Keyword[Literal["float32", "tfloat32", "float16", "bfloat16"]] = "float32"
     layout: Keyword[Layout] = Layout.CHANNELS_FIRST
     fixed_batch: Flag = False
+    unfolded: OneOrMore[str] = ()
     image: Image = Image()
     layers: Annotated[list[dict[str, Any]], BeforeValidator(_layer_list)]

@@ -1,4 +1,4 @@
-"""Writing a user's file, so that a failure leaves the earlier one as it was."""
+"""A user's paths and files."""
 
 import errno
 import os
@@ -9,7 +9,14 @@ from pathlib import Path
 from convgen.errors import SpecError
 
 
+def path_of(argument: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in (text := os.fsdecode(value)):
+        raise SpecError(f"{argument}: give a path, not {value!r:.80}")
+    return Path(text)
+
+
 def write_whole(path: Path, content: bytes) -> None:
+    """A failure leaves the earlier file as it was."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -11,7 +11,7 @@ _SCHEME = "hf://"
 def local_path(name: str | os.PathLike[str], default_file: str, folder: Path | None = None) -> Path:
     """A path as it is, or a file of the Hub once it is downloaded."""
     if not (isinstance(name, str) and name.startswith(_SCHEME)):
-        return Path(folder or "", name)
+        return Path(folder or "", os.fsdecode(name))
     try:
         from huggingface_hub import hf_hub_download
     except ModuleNotFoundError:

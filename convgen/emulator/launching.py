@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from convgen.emulator import shared
 from convgen.emulator.cohort import Cohort, Extents, Launch
@@ -25,7 +25,7 @@ COHORT_BYTES = 8 << 20
 
 
 def extents(what: str, given: int | Sequence[int], limits: Extents) -> Extents:
-    sizes = [int(size) for size in given] if isinstance(given, Sequence) else [int(given)]
+    sizes = [int(size) for size in given] if isinstance(given, Iterable) else [int(given)]
     if not 1 <= len(sizes) <= 3 or not all(
         1 <= size <= most for size, most in zip(sizes, limits, strict=False)
     ):

@@ -1,6 +1,6 @@
 """The emulator as a device: memory, tensor maps and launches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -195,6 +195,17 @@ def launch(
     traffic: bool = False,
 ) -> Counters:
     """Runs one kernel. A NumPy array is a pointer, changed in place; a NumPy scalar or bytes is a value."""
+    for name, given, kind, suits in (
+        ("ptx", ptx, "text", isinstance(ptx, str)),
+        ("kernel_name", kernel_name, "text", isinstance(kernel_name, str)),
+        ("grid", grid, "one to three whole numbers", _is_whole(grid) or _are_whole(grid)),
+        ("block", block, "one to three whole numbers", _is_whole(block) or _are_whole(block)),
+        ("args", args, "a list", isinstance(args, Sequence)),
+        ("shared_bytes", shared_bytes, "a whole number", _is_whole(shared_bytes)),
+        ("blocks", blocks, "a list of whole numbers", blocks is None or _are_whole(blocks)),
+    ):
+        if not suits:
+            raise KernelFault(f"{name} is {given!r:.80}, not {kind}")
     machine = Machine()
     arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray)}
     addresses = {key: machine._upload(array) for key, array in arrays.items()}
@@ -218,6 +229,15 @@ def launch(
                 raise KernelFault(f"kernel {kernel_name}: it writes to a read-only array")
             array[...] = after.view(array.dtype).reshape(array.shape)
     return counters
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, int | np.integer)
+
+
+def _are_whole(values: object) -> bool:
+    items = values.tolist() if isinstance(values, np.ndarray) else values
+    return isinstance(items, Sequence | Set) and all(map(_is_whole, items))
 
 
 def parameter_sizes(ptx: str, kernel_name: str) -> list[int]:

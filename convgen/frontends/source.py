@@ -11,6 +11,7 @@ import numpy as np
 
 from convgen.checkpoint import WeightSource
 from convgen.errors import SpecError
+from convgen.files import path_of
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.spec.file import read_tables
 from convgen.frontends.spec.tables import lower_keys
@@ -22,7 +23,8 @@ def read_source(
     shapes = input.values() if isinstance(input, Mapping) else [input]
     if any(getattr(shape, "ndim", 1) > 1 for shape in shapes):
         raise SpecError("input= takes a shape, not an array; write input=x.shape")
-    is_path = isinstance(source, str | os.PathLike)
+    if is_path := isinstance(source, str | os.PathLike):
+        source = path_of("source", source)
     if _is_instance(source, "onnx", "ModelProto") or (is_path and str(source).lower().endswith(".onnx")):
         with _extra("onnx"):
             from convgen.frontends.onnx import read_onnx
@@ -31,11 +33,10 @@ def read_source(
         from convgen.frontends.torch import read_module
 
         return read_module(source, input, weights)
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        if os.path.isdir(path):
-            raise SpecError(f"{path} is a folder; open a generated one with convgen.load")
-        return Model(with_input(read_tables(path), input), weights, str(path), path.absolute().parent)
+    if isinstance(source, Path):
+        if os.path.isdir(source):
+            raise SpecError(f"{source} is a folder; open a generated one with convgen.load")
+        return Model(with_input(read_tables(source), input), weights, str(source), source.absolute().parent)
     if isinstance(source, Mapping):
         return Model(with_input(lower_keys(_plain(source)), input), weights, "spec", None)
     raise SpecError(

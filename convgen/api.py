@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from convgen.checkpoint import Checkpoint, WeightSource, load_checkpoint
-from convgen.compiler import Translation, translate
+from convgen.checkpoint import Checkpoint, WeightOverflow, WeightSource, load_checkpoint
+from convgen.compiler import Translation, translate, without_overflowing_folds
+from convgen.errors import SpecError
 from convgen.export.folder import read_folder, read_packed_weights
 from convgen.export.manifest import read_manifest
-from convgen.following import FollowingNet
+from convgen.files import path_of
+from convgen.following import FollowingNet, Leader
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.source import read_source, with_input
 from convgen.frontends.spec.build import build_spec
 from convgen.net import Net
 from convgen.runtime.selection import EMULATOR, default_target, gpu_named, resolve_device
+from convgen.runtime.sharing import shared
 from convgen.shapes import Shape
 from convgen.target import Target, target_named
 from convgen.trials.vetting import vetted
@@ -38,28 +41,41 @@ def compile(
     model = read_source(source, input, weights)
     device = resolve_device(str(device).lower())
     target = default_target(device) if arch is None else target_named(arch)
-    translator = partial(translate, model, dtype_name(dtype), target)
-    translation, distrusted = (
-        (translator(), ()) if device == EMULATOR else vetted(translator, gpu_named(device))
-    )
-    checkpoint = _checkpoint(model, translation)
-    resized = model.resized or partial(_resized_spec, replace(model, weights=checkpoint))
-    again = _Again(resized, translation.spec.graph.dtype, target, device, distrusted)
-    if model.look:
+    name = dtype_name(dtype)
+
+    def build(model: Model) -> Net:
+        translator = partial(translate, model, name, target)
+        translation, distrusted = (
+            (translator(), ()) if device == EMULATOR else vetted(translator, gpu_named(device))
+        )
+        checkpoint = _checkpoint(model, translation)
+        resized = model.resized or partial(_resized_spec, replace(model, weights=checkpoint))
+        again = _Again(resized, translation.spec.graph.dtype, target, device, distrusted)
+        net = Net(translation, device, checkpoint, specialiser=again)
+        if not model.look:
+            return net
         afresh = replace(again, read=partial(read_source, source))
-        return FollowingNet(translation, device, checkpoint, again, model.look, afresh)
-    return Net(translation, device, checkpoint, specialiser=again)
+        return FollowingNet(net, Leader(model.look, afresh, model.look()))
+
+    return without_overflowing_folds(build, model, name)
 
 
 def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *, device: str = "auto") -> Net:
     """Compile the .cu that lies in a generated folder. Without `weights`, the folder's own are used."""
-    manifest, source = read_folder(Path(folder))
-    spec = build_spec(manifest.spec, str(folder))
+    path = path_of("folder", folder)
+    manifest, source = read_folder(path)
+    spec = build_spec(manifest.spec, str(path))
     translation = Translation(spec, manifest.program, source)
     device = resolve_device(str(device).lower())
     if weights is None:
-        return Net(translation, device, None, read_packed_weights(Path(folder), manifest))
-    return Net(translation, device, load_checkpoint(weights, spec.graph.stored_weights))
+        return Net(translation, device, None, read_packed_weights(path, manifest))
+    try:
+        return Net(translation, device, load_checkpoint(weights, spec.graph.stored_weights))
+    except WeightOverflow as error:
+        if not any(group.rewrites_weights for group in manifest.program.groups):
+            raise
+        remedy = "build the folder again with --weights, which leaves out the folds that overflow"
+        raise SpecError(f"{error}; or {remedy}") from None
 
 
 def read_model(
@@ -77,8 +93,10 @@ def dtype_name(dtype: object) -> str | None:
 
 
 def _checkpoint(model: Model, translation: Translation) -> Checkpoint | None:
-    wanted = translation.spec.graph.stored_weights
-    return None if model.weights is None else load_checkpoint(model.weights, wanted)
+    if model.weights is None:
+        return None
+    loaded = load_checkpoint(model.weights, translation.spec.graph.stored_weights)
+    return {key: shared(array) for key, array in loaded.items()}
 
 
 def _resized_spec(model: Model, shapes: InputShapes) -> Model:
@@ -97,7 +115,9 @@ class _Again:
 
     def __call__(self, shapes: dict[str, Shape]) -> Net:
         """This happens inside a call, where no kernel is tried on the GPU, so earlier verdicts stand."""
-        model = self.read(shapes)
+        return without_overflowing_folds(self._build, self.read(shapes), dtype_name(self.dtype))
+
+    def _build(self, model: Model) -> Net:
         translation = translate(model, dtype_name(self.dtype), self.target, self.distrusted)
-        again = replace(self, read=model.resized or self.read)
+        again = replace(self, read=model.resized) if model.resized else None
         return Net(translation, self.device, _checkpoint(model, translation), specialiser=again)

@@ -1,7 +1,10 @@
 """A compiled net: what `convgen.compile` and a generated folder's `load` return."""
 
+import io
+import pickle
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
@@ -11,17 +14,19 @@ import numpy as np
 
 from convgen import oracle
 from convgen.check import Report, examine, require_memory
-from convgen.checkpoint import Checkpoint, pack_weights
+from convgen.checkpoint import Checkpoint, pack_buffers
 from convgen.compiler import Translation
 from convgen.dtypes import Array
 from convgen.errors import SpecError
 from convgen.host_arrays import in_library_of, to_numpy, writable
 from convgen.program import Group, Region
-from convgen.runtime.executor import Executor
+from convgen.runtime.executor import Executor, PackedWeights
 from convgen.runtime.gpu.calls import Calls
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import library_of
+from convgen.runtime.recent import Recent
 from convgen.runtime.selection import EMULATOR, compile_for, gpu_named, load_on
+from convgen.runtime.sharing import shared
 from convgen.shapes import Shape, show
 from convgen.target import target_named
 
@@ -58,14 +63,17 @@ class Net:
         """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
         self.spec, self.program, self.source = translation.spec, translation.program, translation.source
         self.name, self.device = self.program.name, device
-        self.binary = compile_for(device, self.program, self.source)
         if checkpoint is None and not self.spec.graph.stored_weights:
             checkpoint = {}
         self._checkpoint = checkpoint
-        self._packed = packed if checkpoint is None else pack_weights(self.program, checkpoint)
+        self._packed = packed
+        self._weights: PackedWeights | None = packed
+        if checkpoint is not None:
+            self._weights = {name: shared(data) for name, data in pack_buffers(self.program, checkpoint)}
+        self.binary = compile_for(device, self.program, self.source)
         self._specialiser = specialiser
         self._start_afresh()
-        if device != EMULATOR and self._packed is not None:
+        if device != EMULATOR and self._weights is not None:
             self._executor(device)  # now, so that a first call inside a capture has nothing to load
 
     def __call__(self, /, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
@@ -80,8 +88,11 @@ class Net:
         progress: Progress | None = None,
     ) -> Any:
         """A call with its inputs in a mapping. `progress` hears of each group as it ends."""
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):  # the first test is the quick one
+            raise SpecError(f"run takes a mapping from names to arrays, not {type(inputs).__name__}")
         if self.device != EMULATOR and (library := library_of(next(iter(inputs.values()), None))):
             return self._returned(self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu))
+        _check_progress(progress)
         arrays = self._on_host(inputs)
         net = self._for_shapes({name: array.shape for name, array in arrays.items()})
         batch = len(next(iter(arrays.values())))
@@ -97,7 +108,7 @@ class Net:
             {name: in_library_of(example, y) for name, y in results.items()} | self._outs(out)
         )
 
-    def reference(self, *arrays: Any, **named: Any) -> Any:
+    def reference(self, /, *arrays: Any, **named: Any) -> Any:
         """The float64 oracle's result, from the inputs as the net's dtype holds them."""
         if self._checkpoint is None:
             raise SpecError(f"the oracle for {self.name} needs weights; pass weights= as a mapping or a file")
@@ -112,6 +123,8 @@ class Net:
         """Each fused group against the oracle, in the net and alone. What was not given is seeded."""
         if batch is not None and (arrays or named or not isinstance(batch, Integral) or batch < 1):
             raise SpecError("batch= is the size of the seeded inputs: give a whole number from 1, or inputs")
+        _check_progress(progress)
+        batch = batch and int(batch)
         net, inputs, samples = self, None, batch or self.spec.graph.batch
         if arrays or named:
             inputs = self._on_host(self._bind(arrays, named))
@@ -160,7 +173,9 @@ class Net:
 
     def workspace_bytes(self, batch: int | None = None) -> int:
         """The device memory that a call needs beside its inputs, outputs and weights."""
-        return self.program.workspace_bytes(self.program.batch if batch is None else batch)
+        if batch is not None and (not isinstance(batch, Integral) or batch < 0):
+            raise SpecError(f"batch: give a whole number from 0, not {batch!r:.80}")
+        return self.program.workspace_bytes(self.program.batch if batch is None else int(batch))
 
     def __repr__(self) -> str:
         graph, count = self.spec.graph, sum(1 for _ in self.program.launches)
@@ -168,32 +183,42 @@ class Net:
 
     def __getstate__(self) -> dict[str, Any]:
         """What lives on a device stays behind. The copy loads itself again when it is first called."""
-        local = ("_lock", "_emulated", "_on_gpus", "_calls", "_variants")
-        return {name: value for name, value in vars(self).items() if name not in local}
+        local = ("_lock", "_on_gpus", "_calls", "_twins")
+        state = {name: value for name, value in vars(self).items() if name not in local}
+        if cause := why_unpicklable(self._specialiser):
+            state["_specialiser"] = partial(_refuse_without_source, cause)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_afresh()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Net":
+        """Nothing can change a net, so it serves as its own copy."""
+        return self
+
+    def __copy__(self) -> "Net":
+        return self
+
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._emulated = threading.local()  # an emulator serves one thread
         self._on_gpus: dict[str, Executor] = {}
         self._calls = Calls()
-        self._variants: dict[tuple[Shape, ...], Net] = {}
+        self._twins: Recent[Net] = Recent()
 
     def _executor(self, device: str) -> Executor:
-        if self._packed is None:
+        if self._weights is None:
             raise SpecError(
                 f"{self.name} has no weights; pass weights= or --weights to run it, or only check it"
             )
-        loaded: dict[str, Executor] = vars(self._emulated) if device == EMULATOR else self._on_gpus
+        if device == EMULATOR:  # it serves one thread, and loading it costs little beside a run
+            return self._load(device, self._weights)
         with self._lock:
-            if device not in loaded:
-                loaded[device] = self._load(device, self._packed)
-        return loaded[device]
+            if device not in self._on_gpus:
+                self._on_gpus[device] = self._load(device, self._weights)
+        return self._on_gpus[device]
 
-    def _load(self, device: str, packed: Array) -> Executor:
+    def _load(self, device: str, packed: PackedWeights) -> Executor:
         """A GPU may be another than the net was compiled on: the input's own, or one in another process."""
         binary = self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
         return load_on(device, self.program, binary, packed)
@@ -236,15 +261,32 @@ class Net:
         complaint = self._mismatch(changed[0], shapes[changed[0]])
         if any(shapes[name][:2][first:] != program.inputs[name].shape[:2][first:] for name in changed):
             raise SpecError(complaint)
-        resized = {name: (program.inputs[name].shape[0], *shape[1:]) for name, shape in shapes.items()}
-        key = tuple(resized.values())
-        with self._lock:
-            if key not in self._variants:
-                try:
-                    self._variants[key] = self._specialiser(resized)
-                except SpecError as error:
-                    raise SpecError(f"{complaint}, and does not allow this size: {error}") from None
-            return self._variants[key]
+        try:
+            with self._lock:
+                return self._twin(self._specialiser, shapes)
+        except SpecError as error:
+            raise SpecError(f"{complaint}, and does not allow this size: {error}") from None
+
+    def _twin(self, specialiser: Specialiser, shapes: dict[str, Shape]) -> "Net":
+        """Planned for this net's batch, unless the model ties its batch down at that size."""
+
+        def kept_or_built(wanted: dict[str, Shape]) -> Net:
+            if twin := self._twins.get(tuple(wanted.values())):
+                return twin
+            twin = specialiser(wanted)
+            if list(twin.program.outputs) != list(self.program.outputs):
+                raise SpecError(f"its outputs would be {list(twin.program.outputs)}")
+            self._twins.add(tuple(wanted.values()), twin)
+            # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.
+            self._calls.forget()
+            return twin
+
+        usual = {name: (self.program.inputs[name].shape[0], *shape[1:]) for name, shape in shapes.items()}
+        if usual != shapes and not self._twins.get(tuple(shapes.values())):
+            with suppress(SpecError):
+                if not (twin := kept_or_built(usual)).program.fixed_batch:
+                    return twin
+        return kept_or_built(shapes)
 
     def _mismatch(self, name: str, shape: Shape) -> str:
         wanted = self.program.inputs[name].shape
@@ -268,3 +310,28 @@ class Net:
 
     def _returned(self, results: dict[str, Any]) -> Any:
         return results if self.spec.named_outputs else next(iter(results.values()))
+
+
+def _check_progress(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise SpecError(f"progress: give a function, not {type(progress).__name__}")
+
+
+def why_unpicklable(value: object) -> str:
+    """Empty if it pickles."""
+
+    class Trial(pickle.Pickler):
+        def persistent_id(self, held: object) -> str | None:
+            return "a net" if isinstance(held, Net) else None  # which may be the one that asks
+
+    try:
+        Trial(io.BytesIO()).dump(value)
+    except Exception as error:  # the value's own code runs here
+        return repr(error)
+    return ""
+
+
+def _refuse_without_source(cause: str, shapes: dict[str, Shape]) -> Net:
+    raise SpecError(
+        f"it was pickled without its module, which does not pickle ({cause}); compile a net for this size"
+    )

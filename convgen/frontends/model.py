@@ -18,4 +18,4 @@ class Model:
     folder: Path | None  # where its labels and its tuning file lie
     # If its tables were worked out for one input shape: the same model, as it was read, for another.
     resized: "Callable[[InputShapes], Model] | None" = None
-    look: Callable[[], object] | None = None  # if the weights stay the source's: changes whenever they do
+    look: Callable[[], object] | None = None  # if the net follows its source: changes whenever that does

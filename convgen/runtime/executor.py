@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from convgen.dtypes import Array
+from convgen.errors import SpecError
 from convgen.nvrtc import Binary
 from convgen.program import Argument, Buffer, Count, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
 from convgen.runtime.rows import Rows
+from convgen.runtime.sharing import Upload, uploaded
 from convgen.shapes import Shape
 
 
@@ -25,6 +27,9 @@ class Chunk:
     addresses: Mapping[str, int]
 
 
+# In one piece, or by buffer. Executors that are given the same array for a buffer share it on the device.
+PackedWeights = Array | Mapping[str, Array]
+
 # Called after each group, with a function that reads the group's result.
 Observer = Callable[[Group, Callable[[], Array]], None]
 
@@ -32,18 +37,19 @@ Observer = Callable[[Group, Callable[[], Array]], None]
 class Executor:
     """A program whose kernels and weights are on a device, until nothing refers to it any more."""
 
-    def __init__(self, program: Program, binary: Binary, weights: Array, device: Device) -> None:
+    def __init__(self, program: Program, binary: Binary, weights: PackedWeights, device: Device) -> None:
         self.program, self.device = program, device
         self._weights = {}
         self._dying: dict[int, list[Buffer]] = defaultdict(list)
         with ExitStack() as owned:
             self._module = device.load(binary)
             owned.callback(device.unload, self._module)
+            uploads: list[Upload] = []
+            owned.callback(uploads.clear)  # only after a GPU's executor has waited for its queued work
             for buffer in program.buffers.values():
                 if buffer.role is Role.WEIGHTS:
-                    self._weights[buffer.name] = address = device.allocate(buffer.size.constant)
-                    owned.callback(device.free, address)
-                    device.write(address, weights[buffer.offset.constant :][: buffer.size.constant])
+                    uploads.append(uploaded(_bytes_of(buffer, weights), device))
+                    self._weights[buffer.name] = uploads[-1].address
                 elif buffer.role is Role.WORKSPACE:
                     self._dying[buffer.last_group].append(buffer)
             self._owned = owned.pop_all()
@@ -51,9 +57,9 @@ class Executor:
         weakref.finalize(self, self._owned.close).atexit = False
 
     def run_host(self, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[str, Array]:
-        """Host arrays of the right shapes in, and new host arrays out."""
+        """Host arrays in, and new host arrays out."""
         program, device = self.program, self.device
-        batch = 1 if program.fixed_batch else len(next(iter(inputs.values())))
+        batch = launch_batch(program, {name: array.shape for name, array in inputs.items()})
         with ExitStack() as cleanup:
             edges = {}
             for region in (*program.inputs.values(), *program.outputs.values()):
@@ -126,3 +132,19 @@ class Executor:
         return self.device.encode(
             argument, chunk.addresses[argument.base.buffer] + argument.base.offset, sizes
         )
+
+
+def launch_batch(program: Program, shapes: Mapping[str, Shape]) -> int:
+    """The batch of the launches on such inputs. Kernels trust their sizes, so any other input is refused."""
+    batch = 1 if program.fixed_batch else (*next(iter(shapes.values())), 1)[0]
+    for name, region in program.inputs.items():
+        wanted = region.shape if program.fixed_batch else (batch, *region.shape[1:])
+        if shapes[name] != wanted:
+            raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
+    return batch
+
+
+def _bytes_of(buffer: Buffer, weights: PackedWeights) -> Array:
+    if isinstance(weights, Mapping):
+        return weights[buffer.name]
+    return weights[buffer.offset.constant :][: buffer.size.constant]

@@ -4,12 +4,11 @@ import functools
 import logging
 import re
 
-from convgen.dtypes import Array
 from convgen.errors import DeviceError, SpecError
 from convgen.nvrtc import Binary, compile_cuda
 from convgen.program import Program
 from convgen.runtime.emulated import EmulatedDevice
-from convgen.runtime.executor import Executor
+from convgen.runtime.executor import Executor, PackedWeights
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.device import Gpu, open_gpu
 from convgen.runtime.gpu.executor import GpuExecutor
@@ -62,7 +61,7 @@ def compile_for(device: str, program: Program, source: str) -> Binary:
     return binary_for(gpu_named(device), program, source)
 
 
-def load_on(device: str, program: Program, binary: Binary, weights: Array) -> Executor:
+def load_on(device: str, program: Program, binary: Binary, weights: PackedWeights) -> Executor:
     if device == EMULATOR:
         return Executor(program, binary, weights, EmulatedDevice(EMULATED_SMS))
     return GpuExecutor(program, binary, weights, gpu_named(device))

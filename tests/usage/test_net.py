@@ -141,11 +141,27 @@ def test_torch_tensors_that_cannot_be_read_or_filled(net, tmp_path):
         (lambda net: compiled(weights=None)(X), "no weights"),
         (lambda net: compiled(arch="sm_70"), "sm_75"),
         (lambda net: compiled(spec=42), "cannot compile"),
+        (lambda net: compiled(spec="a\0.onnx"), "source: give a path"),
+        (lambda net: convgen.load(None), "folder: give a path, not None"),
+        (lambda net: net.run([X]), "takes a mapping"),
+        (lambda net: net.run({"input": X}, progress=5), "give a function"),
+        (lambda net: net.workspace_bytes("2"), "whole number from 0"),
+        (lambda net: net.workspace_bytes(-1), "whole number from 0"),
+        (lambda net: net._executor("emulator").run_host({"input": X[..., 1:]}), r"give \(2, 3, 6, 7\)"),
     ],
 )
 def test_a_bad_call_names_the_cause(net, call, message):
     with pytest.raises(SpecError, match=message):
         call(net)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"ptx": None}, {"grid": None}, {"block": [1.5]}, {"args": 5}, {"shared_bytes": "0"}, {"blocks": 1}],
+)
+def test_the_emulator_names_an_argument_of_the_wrong_type(wrong):
+    with pytest.raises(convgen.KernelFault, match=f"^{next(iter(wrong))} is"):
+        convgen.emulator.launch(**{"ptx": "", "kernel_name": "k", "grid": 1, "block": 1, "args": [], **wrong})
 
 
 def test_other_spatial_sizes_specialise_once(net, monkeypatch):

@@ -1,16 +1,22 @@
 """Whether weights have changed. A write through .data leaves no mark, so only their bytes can tell."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+
+_kept: weakref.WeakValueDictionary[int, "Contents"] = weakref.WeakValueDictionary()
 
 
 class Contents:
     """A copy of some tensors' bytes, in one piece for each device."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        flat = [tensor.detach().contiguous().reshape(-1).view(torch.uint8) for tensor in tensors]
+        flat = [tensor.detach().contiguous().reshape(-1) for tensor in tensors]
+        flat = [
+            part.as_strided(part.shape, (1,)).view(torch.uint8) for part in flat
+        ]  # a lone element has any stride
         devices = dict.fromkeys(part.device for part in flat)
         self._pieces = {on: torch.cat([part for part in flat if part.device == on]) for on in devices}
 
@@ -21,6 +27,7 @@ class Contents:
             and all(torch.equal(piece, other._pieces[on]) for on, piece in self._pieces.items())
         )
 
-
-def contents_of(module: Any) -> Contents:
-    return Contents([*module.parameters(), *module.buffers()])
+    def shared(self) -> "Contents":
+        """An equal copy that is being kept already, or else this one."""
+        others = (reference() for reference in _kept.valuerefs())
+        return next((other for other in others if other == self), None) or _kept.setdefault(id(self), self)

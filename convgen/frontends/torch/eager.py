@@ -10,7 +10,8 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch.backends import cudnn, mkldnn
 
-_lock = threading.RLock()  # PyTorch's switches are global
+# PyTorch's switches are global, and a module holds stand-ins for its tensors while it is traced.
+TRACING = threading.RLock()
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def as_in_eager() -> Iterator[None]:
     keeps the wrong copies. And the switch reads and writes TF32 by the old API, which raises if the user
     chose the new. cuDNN does stay off, or batch norm would be traced as its own op.
     """
-    with _lock:
+    with TRACING:
         has_cudnn, determine = cudnn.enabled, torch._C._conv_determine_backend_memory_format
 
         def memory_format(x: Any, weight: Any, backend: Any) -> Any:

@@ -1,19 +1,23 @@
 """A whole module to a spec."""
 
 import functools
+import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from convgen.checkpoint import WeightSource, read_tensors
+from convgen.dtypes import DType
 from convgen.errors import SpecError
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
-from convgen.frontends.torch.contents import contents_of
-from convgen.frontends.torch.trace import trace
+from convgen.frontends.torch.eager import TRACING
+from convgen.frontends.torch.state import Snapshot, look_at
+from convgen.frontends.torch.trace import Trace, trace
 from convgen.frontends.torch.walk import DTYPES, Walk
 from convgen.frontends.writing.batch import write_with_free_batch
 from convgen.frontends.writing.finish import Written, finish
@@ -30,58 +34,105 @@ def read_module(module: Any, input: InputShapes | None, weights: WeightSource | 
         shapes = given_shapes(input, list(input) if isinstance(input, Mapping) else ["input"])
         if not shapes:
             raise SpecError("a module does not know its input's shape; give it, as in input=(1, 3, 224, 224)")
-        state = _state(module, weights)
-        example = next((t for t in module.state_dict().values() if t.is_floating_point()), torch.empty(0))
-        if example.dtype not in DTYPES:
-            raise SpecError(f"its weights are {example.dtype}; convert it with float(), half() or bfloat16()")
-        # Tracing is slow, and a fixed batch is found only after a try with a free one.
-        traced = functools.cache(lambda batch: _traced(module, example, with_batch(shapes, batch)))
-
-        def write(batch: int, fixed: bool) -> Written:
-            return _write(
-                traced(batch), state, example.dtype, with_batch(shapes, batch), None if fixed else batch
-            )
-
-        written = write_with_free_batch(write, next(iter(shapes.values()))[0], origin)
-    tables = {"name": identifier_from(origin.lower()), **written.tables}
-    look = functools.partial(contents_of, module) if weights is None else None
-    resized = functools.partial(read_module, module, weights=state)
-    return Model(tables, written.weights, origin, None, resized, look)
+        with TRACING:
+            snapshot = Snapshot(module, _replacements(module, weights))
+        written = _written(snapshot, origin, shapes)
+    resized = _Resized(snapshot, origin, shapes, "fixed_batch" in written.tables, _fingerprint(written))
+    look = functools.partial(look_at, module) if weights is None else None
+    return replace(_model(origin, written), resized=resized, look=look)
 
 
-def _state(module: Any, weights: WeightSource | None) -> dict[str, Any]:
-    """A copy on the CPU, so that every size of one net is built from the same weights."""
-    own = module.state_dict()
+@dataclass(frozen=True)
+class _Resized:
+    """Traces the module as it was when it was first read, so that a net is one function at all sizes."""
+
+    snapshot: Snapshot
+    origin: str
+    shapes: dict[str, Shape]  # this and the rest are of the first reading
+    fixed_batch: bool
+    fingerprint: bytes
+
+    def __call__(self, input: InputShapes) -> Model:
+        with located(self.origin):
+            written = _written(self.snapshot, self.origin, given_shapes(input, list(self.shapes)))
+            # No snapshot holds all that Python code can read, so the first reading has to come out again.
+            batch = None if self.fixed_batch else next(iter(self.shapes.values()))[0]
+            if (
+                _fingerprint(_write(*_traced(self.snapshot, self.shapes), self.shapes, batch))
+                != self.fingerprint
+            ):
+                raise SpecError(
+                    "it computes another function than when it was compiled, since something that it reads "
+                    "has changed, such as a global; compile it again"
+                )
+        return _model(self.origin, written)
+
+
+def _model(origin: str, written: Written) -> Model:
+    return Model({"name": identifier_from(origin.lower()), **written.tables}, written.weights, origin, None)
+
+
+def _fingerprint(written: Written) -> bytes:
+    digest = hashlib.sha256(repr(written.tables).encode(errors="replace"))
+    for array in written.weights.values():
+        digest.update(array.tobytes())
+    return digest.digest()
+
+
+def _replacements(module: Any, weights: WeightSource | None) -> dict[int, Any]:
+    """Copies of the given weights, by the ids of the module's tensors that they stand for."""
+    tensors = dict(module.named_parameters(remove_duplicate=False))
+    tensors |= module.named_buffers(remove_duplicate=False)
+    own = {key: tensors[key] for key in module.state_dict(keep_vars=True) if key in tensors}
     for key, tensor in own.items():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise SpecError(f"{key!r} holds no values yet; load the module's weights, or call it once")
     if weights is None:
-        return {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
-    given = read_tensors(weights, own)
+        return {}
+    given, replacements = read_tensors(weights, own), {}
     for key, tensor in own.items():
-        if tensor.is_floating_point() and (key not in given or given[key].shape != tuple(tensor.shape)):
+        if key in given and given[key].shape == tuple(tensor.shape):
+            exact = in_library_of(torch.empty(0), given[key].copy())
+            replacements[id(tensor)] = rounded = exact.to(tensor.dtype)
+            if (exact.isfinite() & ~rounded.isfinite()).any():
+                raise SpecError(
+                    f"weights: {key!r} has a value that is too large for the module's {tensor.dtype}"
+                )
+        elif tensor.is_floating_point():
             raise SpecError(f"weights: {key!r} is missing, or is not {tuple(tensor.shape)}")
-    return {key: in_library_of(torch.empty(0), given[key].copy()).to(own[key].dtype) for key in given}
+    return replacements
 
 
-def _traced(module: Any, example: Any, shapes: dict[str, Shape]) -> Any:
-    inputs = {name: example.new_empty(shape) for name, shape in shapes.items()}
-    return (
-        trace(module, list(inputs.values()), {}) if list(inputs) == ["input"] else trace(module, (), inputs)
-    )
+def _written(snapshot: Snapshot, origin: str, shapes: dict[str, Shape]) -> Written:
+    # Tracing is slow, and a fixed batch is found only after a try with a free one.
+    traced = functools.cache(lambda batch: _traced(snapshot, with_batch(shapes, batch)))
+
+    def write(batch: int, fixed: bool) -> Written:
+        return _write(*traced(batch), with_batch(shapes, batch), None if fixed else batch)
+
+    return write_with_free_batch(write, next(iter(shapes.values()))[0], origin)
 
 
-def _write(
-    traced: Any, state: dict[str, Any], dtype: Any, shapes: dict[str, Shape], batch: int | None
-) -> Written:
+def _traced(snapshot: Snapshot, shapes: dict[str, Shape]) -> tuple[Trace, DType]:
+    with snapshot.restored() as module:
+        weights = (t for t in module.state_dict().values() if torch.is_tensor(t) and t.is_floating_point())
+        example = next(weights, torch.empty(0))
+        if example.dtype not in DTYPES:
+            raise SpecError(f"its weights are {example.dtype}; convert it with float(), half() or bfloat16()")
+        inputs = {name: example.new_empty(shape) for name, shape in shapes.items()}
+        arguments, keywords = ([inputs["input"]], {}) if list(inputs) == ["input"] else ([], inputs)
+        return trace(module, arguments, keywords), DTYPES[example.dtype]
+
+
+def _write(traced: Trace, dtype: DType, shapes: dict[str, Shape], batch: int | None) -> Written:
     leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(traced.results, traced.structure))
     outputs = {
         ".".join(str(step).strip("[].'") for step in path): node for path, node in leaves if node is not None
     }
-    writer = SpecWriter(DTYPES[dtype], batch, outputs)
+    writer = SpecWriter(dtype, batch, outputs)
     walk, placeholders = Walk(writer), iter(traced.placeholders)
     for (key, tensor), node in zip(traced.stored.items(), placeholders, strict=False):
-        walk.bind(node, state[key].to(tensor.device) if key in state else tensor, key)
+        walk.bind(node, tensor, key)
     for (name, shape), node in zip(shapes.items(), placeholders, strict=True):
         walk.values[node] = writer.input(name, shape)
     walk.run(traced.module.graph.nodes)

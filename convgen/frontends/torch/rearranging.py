@@ -8,7 +8,7 @@ from convgen.frontends.writing import rearranging, windows
 from convgen.frontends.writing.writer import Value
 
 
-@converts("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
+@converts("view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
 def _reshape(call: Call, x: Value, *how: Any) -> Value:
     return x.reshape(call.shape)
 

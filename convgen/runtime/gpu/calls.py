@@ -8,6 +8,7 @@ from typing import Any
 from convgen.dtypes import DType
 from convgen.errors import SpecError
 from convgen.program import Region
+from convgen.runtime.executor import launch_batch
 from convgen.runtime.gpu import dlpack
 from convgen.runtime.gpu.dlpack import Form
 from convgen.runtime.gpu.executor import GpuExecutor
@@ -27,6 +28,12 @@ class Calls:
 
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], _Call] = {}
+        # A caller's graph may be replayed at any time, so what it launches stays for as long as this does.
+        self.captured: set[GpuExecutor] = set()
+
+    def forget(self) -> None:
+        """Lets go of the other executors. The next call of each kind asks for its own again."""
+        self._known.clear()
 
     def run(
         self,
@@ -64,13 +71,18 @@ class Calls:
         scratch: list[Any] = []
         if chosen is None or chosen == current:
             results, captured = call.run(library, arrays, addresses, current, scratch, library.knows_captures)
-            if library.orders_reuse and (library.knows_captures or not captured):
+            if library.orders_reuse and not captured:
                 return results
+            is_held = library.orders_reuse and library.knows_captures
         else:
             follow(executor.gpu, chosen, current)
             with library.using(chosen, executor.gpu.ordinal):
-                results, _ = call.run(library, arrays, addresses, chosen, scratch, False)
-        executor.keeper.keep(chosen or current, (arrays, capsules), scratch)
+                results, captured = call.run(library, arrays, addresses, chosen, scratch, False)
+            is_held = False
+        if captured:
+            self.captured.add(executor)
+        if not is_held:
+            executor.keeper.keep(chosen or current, (arrays, capsules), scratch)
         return results
 
 
@@ -87,9 +99,10 @@ class _Call:
     def __init__(self, inputs: list[str], outs: list[str], forms: list[Form], find: ExecutorFinder) -> None:
         if len(ordinals := {form.ordinal for form in forms}) > 1:
             raise SpecError(f"the arrays lie on the GPUs {sorted(ordinals)}; move them to one")
-        self.executor = find({name: form.shape for name, form in zip(inputs, forms, strict=False)}, *ordinals)
+        shapes = {name: form.shape for name, form in zip(inputs, forms, strict=False)}
+        self.executor = find(shapes, *ordinals)
         program = self.executor.program
-        self._batch = 1 if program.fixed_batch else forms[0].shape[0]
+        self._batch = launch_batch(program, shapes)
 
         def edge(name: str, region: Region, given: int | None) -> _Edge:
             shape = region.shape if program.fixed_batch else (self._batch, *region.shape[1:])

@@ -3,10 +3,9 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from convgen.dtypes import Array
 from convgen.nvrtc import Binary
 from convgen.program import Count, Launch, Pointer, Program
-from convgen.runtime.executor import Chunk, Executor, Observer
+from convgen.runtime.executor import Chunk, Executor, Observer, PackedWeights
 from convgen.runtime.gpu.device import Gpu, workspace_addresses
 from convgen.runtime.gpu.driver import cuda, fail
 from convgen.runtime.gpu.lanes import Lane, Lanes
@@ -18,7 +17,7 @@ from convgen.runtime.gpu.streams import Keeper, is_capturing
 class GpuExecutor(Executor):
     """`edges` are always the addresses of the inputs and then the outputs, each a multiple of 16."""
 
-    def __init__(self, program: Program, binary: Binary, weights: Array, gpu: Gpu) -> None:
+    def __init__(self, program: Program, binary: Binary, weights: PackedWeights, gpu: Gpu) -> None:
         super().__init__(program, binary, weights, gpu)
         self.gpu, self.keeper = gpu, Keeper(gpu)
         self._lock = threading.Lock()

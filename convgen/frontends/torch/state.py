@@ -1,0 +1,154 @@
+"""A module's state: its weights, and whatever else its `forward` may read from it.
+
+That is the attributes of the module, of the modules under it, and of the plain records that they hold, such
+as a configuration. Any other object is known by its identity alone.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses import FakeTensor
+
+from convgen.frontends.torch.contents import Contents
+from convgen.frontends.torch.eager import TRACING
+
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_MAPPINGS, _COLLECTIONS = (dict, OrderedDict), (list, tuple, set)
+_DEPTH = 8  # of containers, which may hold themselves
+
+# An object with attributes, its class, and a copy of those attributes.
+Part = tuple[Any, type, dict[str, Any]]
+
+
+class Snapshot:
+    """The state as it is now, with its tensors on the CPU."""
+
+    def __init__(self, module: Any, replacements: Mapping[int, Any]) -> None:
+        """`replacements` are values for some of the tensors, by their ids."""
+
+        def saved(value: Any) -> Any:
+            if _is_dense(value):
+                given = replacements.get(id(value))
+                copy = value.detach().to("cpu", copy=True) if given is None else given
+                return _Saved(copy, value.device, isinstance(value, torch.nn.Parameter))
+            return value.copy() if isinstance(value, np.ndarray) else value
+
+        with TRACING:
+            self._module, self._parts = module, _parts(module, _once(saved))
+
+    @contextmanager
+    def restored(self) -> Iterator[Any]:
+        """The module itself, put back for a while: hooks and closures would look past a copy."""
+        restore = _once(lambda value: value.tensor() if isinstance(value, _Saved) else value)
+        with TRACING:
+            present = [(part, type(part), dict(vars(part))) for part, _, _ in self._parts]
+            try:
+                for part, kind, attributes in self._parts:
+                    _become(part, kind, _mapped(attributes, restore))
+                yield self._module
+            finally:
+                for part, kind, attributes in present:
+                    _become(part, kind, attributes)
+
+
+def look_at(module: Any) -> object:
+    """Equal to an earlier look for as long as the state is the same, but for the mode of training."""
+    tensors = []
+
+    def seen(value: Any) -> object:
+        if _is_dense(value):
+            tensors.append(value)
+            return value.shape, value.dtype
+        return (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else _Same(value)
+
+    with TRACING:
+        parts = _parts(module, seen)
+        return [(kind, attributes | {"training": None}) for _, kind, attributes in parts], Contents(tensors)
+
+
+@dataclass(frozen=True, eq=False)
+class _Saved:
+    values: Any
+    device: Any
+    is_parameter: bool
+
+    def tensor(self) -> Any:
+        moved = self.values.to(self.device)
+        return torch.nn.Parameter(moved, requires_grad=False) if self.is_parameter else moved
+
+
+class _Same:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value
+
+
+def _parts(module: Any, change: Callable[[Any], Any]) -> list[Part]:
+    """`change` gives what stands for each value that is neither a scalar nor a container."""
+    found, known = [module], {id(module)}
+
+    def visit(value: Any) -> Any:
+        if id(value) not in known and (isinstance(value, torch.nn.Module) or _is_record(value)):
+            known.add(id(value))
+            found.append(value)
+        return change(value)
+
+    return [(part, type(part), _mapped(vars(part), visit)) for part in found]  # which grows meanwhile
+
+
+def _mapped(value: Any, change: Callable[[Any], Any], depth: int = _DEPTH) -> Any:
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if kind in _MAPPINGS and depth:
+        return (
+            kind({key: _mapped(item, change, depth - 1) for key, item in value.items()}) if value else kind()
+        )
+    if kind in _COLLECTIONS and depth and (kind is not set or _SCALARS.issuperset(map(type, value))):
+        return kind([_mapped(item, change, depth - 1) for item in value])
+    return change(value)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it holds data alone. What holds a lock, a file or a trainer is not ours to put back."""
+    if callable(value) or torch.is_tensor(value) or not isinstance(getattr(value, "__dict__", None), dict):
+        return False
+    leaves: list[Any] = []
+    _mapped(vars(value), leaves.append)
+    return all(isinstance(leaf, torch.Tensor | np.ndarray | torch.dtype | torch.device) for leaf in leaves)
+
+
+def _is_dense(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and not (isinstance(value, FakeTensor) or torch.nn.parameter.is_lazy(value))
+        and value.layout is torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+def _once(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """So that what is held in two places stays one thing."""
+    results: dict[int, Any] = {}
+
+    def changed(value: Any) -> Any:
+        if id(value) not in results:
+            results[id(value)] = change(value)
+        return results[id(value)]
+
+    return changed
+
+
+def _become(part: Any, kind: type, attributes: Mapping[str, Any]) -> None:
+    if type(part) is not kind:  # a parametrization gives a module a class of its own
+        part.__class__ = kind
+    for name in vars(part).keys() - attributes.keys():
+        del vars(part)[name]
+    vars(part).update(attributes)

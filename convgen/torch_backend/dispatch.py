@@ -11,8 +11,11 @@ from convgen.errors import SpecError
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.tables import parse
 from convgen.frontends.torch.trace import trace
+from convgen.runtime.recent import Recent
+from convgen.runtime.selection import resolve_device
+from convgen.target import target_named
 from convgen.torch_backend.partition import partition
-from convgen.torch_backend.placements import record
+from convgen.torch_backend.placements import reason_in, record
 from convgen.torch_backend.precision import Rounding, rounding
 from convgen.torch_backend.segment import Options
 
@@ -22,7 +25,13 @@ WHOLE_GRAPH = ("the whole graph",)
 
 def backend(module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Run:
     with located("torch.compile's options"):
-        return _Dispatcher(module, example_inputs, parse(Options, options or {}))
+        chosen = parse(Options, options or {})
+        # Now, since a later failure only sends the ops to PyTorch.
+        if chosen.device:
+            resolve_device(chosen.device.lower())
+        if chosen.arch:
+            target_named(chosen.arch)
+    return _Dispatcher(module, example_inputs, chosen)
 
 
 class _Dispatcher:
@@ -36,7 +45,8 @@ class _Dispatcher:
         switches = (node.args for node in module.graph.nodes if node.target is torch._C._set_grad_enabled)
         self._enables_grad = (True,) in switches
         self._on_cuda = any(getattr(value, "is_cuda", False) for value in example_inputs)
-        self._plans: dict[object, Run] = {}
+        self._plans: Recent[Run] = Recent()
+        self._captured: set[Run] = set()  # a caller's CUDA graph may replay these at any time
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -44,9 +54,12 @@ class _Dispatcher:
         rounds = rounding(self._options.tfloat32, self._on_cuda)
         key = reason or (rounds, *map(_signature, arguments))
         with self._lock:
-            if key not in self._plans:
-                self._plans[key] = self._in_pytorch(reason) if reason else self._plan(arguments, rounds)
-        return self._plans[key](*arguments)
+            plan = self._plans.get(key) or self._plans.add(
+                key, self._in_pytorch(reason) if reason else self._plan(arguments, rounds)
+            )
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._captured.add(plan)
+        return plan(*arguments)
 
     def _reason_to_stay(self, arguments: Sequence[Any]) -> str:
         tracks = torch.is_grad_enabled() or self._enables_grad
@@ -63,13 +76,16 @@ class _Dispatcher:
 
     def _plan(self, arguments: Sequence[Any], rounds: Rounding) -> Run:
         try:
-            traced = trace(self._module, arguments, {})
-        except SpecError as error:
-            return self._in_pytorch(str(error))
+            return self._partitioned(arguments, rounds)
+        except Exception as error:  # whatever the cause, PyTorch can still run the graph
+            return self._in_pytorch(reason_in(error))
+
+    def _partitioned(self, arguments: Sequence[Any], rounds: Rounding) -> Run:
+        traced = trace(self._module, arguments, {})
         is_weight = [True] * len(traced.stored) + self._is_weight
         if not all(is_weight[position] for position in traced.changed):
             # Other arguments may share that memory, and the trace would not know.
-            return self._in_pytorch("it writes to one of its inputs")
+            raise SpecError("it writes to one of its inputs")
         weights = [node for node, marked in zip(traced.placeholders, is_weight, strict=True) if marked]
         partition(traced.module, weights, self._options, rounds)
 

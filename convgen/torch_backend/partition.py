@@ -20,6 +20,10 @@ from convgen.torch_backend.segment import Options, Segment
 def partition(module: Any, weights: Sequence[Any], options: Options, rounds: Rounding) -> None:
     """Rewrites a traced module in place. `weights` are some of its placeholders."""
     nodes = list(module.graph.nodes)
+    for node in nodes:
+        # A kernel of PyTorch's may give other strides than its trace did, which a view would refuse.
+        if node.target is torch.ops.aten.view.default:
+            node.target = torch.ops.aten.reshape.default
     constants = constant_nodes(nodes, weights)
     calls = [node for node in nodes if node.op == "call_function" and node not in constants]
     reasons = {
@@ -44,9 +48,6 @@ def partition(module: Any, weights: Sequence[Any], options: Options, rounds: Rou
     for number, run in reversed(list(enumerate(runs))):
         own = options.model_copy(update={"tfloat32": any(map(rounds.of, run))})
         _replace(module, f"segment{number}", run, constants, own)
-    # A kernel of PyTorch's may give other strides than its trace did, which a view would refuse.
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        node.target = torch.ops.aten.reshape.default
     module.graph.eliminate_dead_code()
     module.recompile()
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from convgen.errors import Error
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -27,6 +29,10 @@ def placements(clear: bool = False) -> list[Placement]:
     if clear:
         _recent.clear()
     return recorded
+
+
+def reason_in(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"convgen failed with {error!r}"
 
 
 def record(ops: Iterable[str], reason: str = "") -> None:

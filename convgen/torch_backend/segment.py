@@ -8,14 +8,17 @@ from typing import Any
 import torch
 
 from convgen import api
-from convgen.errors import SpecError
+from convgen.errors import DeviceError, SpecError
 from convgen.frontends.spec.tables import Flag, Table
 from convgen.frontends.torch.contents import Contents
 from convgen.frontends.torch.walk import DTYPES, Walk, op_name
 from convgen.frontends.writing.finish import finish
 from convgen.frontends.writing.writer import SpecWriter
+from convgen.net import Net
 from convgen.shapes import Layout, Shape, strides_of
-from convgen.torch_backend.placements import record
+from convgen.torch_backend.placements import reason_in, record
+
+Run = Callable[..., list[Any]]
 
 
 class Options(Table):
@@ -31,7 +34,7 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.module, self._is_weight, self._options = module, is_weight, options
         self._outputs = module.graph.output_node().args[0]
-        self._run: Callable[..., list[Any]] | None = None
+        self._run: Run | None = None
         self._snapshot: Contents | None = None
         self._lock = threading.Lock()
 
@@ -40,49 +43,56 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
             if self._run is None or not self._options.frozen_weights:
                 contents = Contents(a for a, marked in zip(arguments, self._is_weight, strict=True) if marked)
                 if contents != self._snapshot:
-                    self._run, self._snapshot = self._build(arguments), contents
+                    self._run, self._snapshot = self._build(arguments), contents.shared()
             run = self._run
         assert run is not None
         return run(*arguments)
 
-    def _build(self, arguments: Sequence[Any]) -> Callable[..., list[Any]]:
-        calls = self.module.graph.find_nodes
-        ops = [
-            op_name(n)
-            for n in self.module.graph.nodes
-            if n.op == "call_function" and n.target is not operator.getitem
-        ]
-        inputs = [value for value, marked in zip(arguments, self._is_weight, strict=True) if not marked]
-        options, example = self._options, inputs[0]
-        walk = Walk(SpecWriter(DTYPES[example.dtype], None, [f"{node.name}:out" for node in self._outputs]))
+    def _build(self, arguments: Sequence[Any]) -> Run:
+        calls = (node for node in self.module.graph.nodes if node.op == "call_function")
+        ops = [op_name(node) for node in calls if node.target is not operator.getitem]
         try:
-            for node, value, marked in zip(calls(op="placeholder"), arguments, self._is_weight, strict=True):
-                if marked:
-                    walk.bind(node, value)
-                else:
-                    walk.values[node] = walk.writer.input(node.name, tuple(value.shape))
-            walk.run(self.module.graph.nodes)
-            written = finish(walk.writer, {f"{node.name}:out": walk.values[node] for node in self._outputs})
-        except SpecError as error:
-            record(ops, str(error))
+            net = self._compile(arguments)
+        except Exception as error:  # whatever the cause, PyTorch can still run these ops
+            record(ops, reason_in(error))
             return self.module.forward  # type: ignore[no-any-return]
+        record(ops)
 
+        def run(*arguments: Any) -> list[Any]:
+            try:
+                results = net(*(torch.atleast_1d(value.detach()) for value in self._inputs(arguments)))
+            except (SpecError, DeviceError) as error:  # as when PyTorch's allocator holds all the memory
+                record(ops, str(error))
+                return list(self.module.forward(*arguments))
+            return [
+                _as_traced(y, n.meta["val"]) for y, n in zip(results.values(), self._outputs, strict=True)
+            ]
+
+        return run
+
+    def _compile(self, arguments: Sequence[Any]) -> Net:
+        graph, options, inputs = self.module.graph, self._options, self._inputs(arguments)
+        outputs = {f"{node.name}:out": node for node in self._outputs}
+        walk = Walk(SpecWriter(DTYPES[inputs[0].dtype], None, outputs))
+        placeholders = graph.find_nodes(op="placeholder")
+        for node, value, marked in zip(placeholders, arguments, self._is_weight, strict=True):
+            if marked:
+                walk.bind(node, value)
+            else:
+                walk.values[node] = walk.writer.input(node.name, tuple(value.shape))
+        walk.run(graph.nodes)
+        written = finish(walk.writer, {name: walk.values[node] for name, node in outputs.items()})
         edges = [*inputs, *(node.meta["val"] for node in self._outputs)]
-        net = api.compile(
+        return api.compile(
             {**written.tables, "name": "segment", "layout": _layout(edges)},
             written.weights,
             dtype="tfloat32" if options.tfloat32 else None,
             arch=options.arch,
-            device=options.device or (str(example.device) if example.is_cuda else "auto"),
+            device=options.device or (str(inputs[0].device) if inputs[0].is_cuda else "auto"),
         )
-        record(ops)
 
-        def run(*arguments: Any) -> list[Any]:
-            inputs = (value for value, marked in zip(arguments, self._is_weight, strict=True) if not marked)
-            results = net(*(torch.atleast_1d(value.detach()) for value in inputs)).values()
-            return [_as_traced(y, node.meta["val"]) for y, node in zip(results, self._outputs, strict=True)]
-
-        return run
+    def _inputs(self, arguments: Sequence[Any]) -> list[Any]:
+        return [value for value, marked in zip(arguments, self._is_weight, strict=True) if not marked]
 
 
 def _layout(edges: Sequence[Any]) -> Layout:

@@ -1,13 +1,17 @@
 """torch.compile(backend="convgen"), with the kernels in the emulator."""
 
 import copy
+import gc
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
+import convgen  # noqa: E402
 from benchmarks.networks import seeded  # noqa: E402
+from convgen.frontends.torch.contents import Contents  # noqa: E402
 from convgen.torch_backend import placements  # noqa: E402
+from convgen.torch_backend.segment import Segment  # noqa: E402
 
 nn = torch.nn
 
@@ -120,6 +124,46 @@ def test_views_and_writes_keep_their_meaning():
     assert (x == 2).all()
 
 
+def test_a_fold_that_overflows_is_not_made():
+    model = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False), nn.BatchNorm2d(1)).eval().half()
+    for tensor, value in ((model[0].weight, 3), (model[1].weight, 100), (model[1].running_var, 0)):
+        tensor.data.fill_(value)
+    same(model, compiled(model), torch.tensor([0, 2.0**-10, -0.5, 1]).half().view(1, 1, 2, 2))
+    assert not ops_in("pytorch")
+
+
+@pytest.mark.parametrize(
+    ("place", "error"),
+    [
+        ("convgen.net.compile_for", convgen.CompileError("NVRTC is missing")),
+        ("convgen.net.Net.run", convgen.DeviceError("the GPU is out of memory")),
+        ("convgen.torch_backend.dispatch.partition", KeyError("a bug")),
+    ],
+)
+def test_pytorch_runs_whatever_convgen_fails_on(monkeypatch, place, error):
+    def fail(*arguments, **keywords):
+        raise error
+
+    monkeypatch.setattr(place, fail)
+    model = nn.Sequential(*block(), nn.Flatten())
+    same(model, compiled(model), torch.randn(2, 3, 5, 5).to(memory_format=torch.channels_last))
+    assert error.args[0] in placements()[-1].reason
+
+
+def test_plans_are_bounded_and_share_their_weights(monkeypatch):
+    monkeypatch.setattr("convgen.runtime.recent.SIZES", 2)
+    model = nn.Conv2d(3, 4, 1)
+    fast = torch.compile(model, backend="convgen", dynamic=True, options={"device": "emulator"})
+    for width in (5, 6, 7):
+        same(model, fast, torch.randn(2, 3, 4, width))
+    gc.collect()
+    segments = [found for found in gc.get_objects() if type(found) is Segment]
+    ours = [found for found in segments if found._snapshot == Contents(model.parameters())]
+    assert len(ours) == 2 and ours[0]._snapshot is ours[1]._snapshot
+
+
 def test_an_unknown_option_is_an_error():
     with pytest.raises(Exception, match="did you mean 'device'"):
         compiled(block(), devise="cuda")(torch.randn(1, 3, 5, 5))
+    with pytest.raises(Exception, match="unknown arch"):
+        compiled(block(), arch="sm_1")(torch.randn(1, 3, 5, 5))

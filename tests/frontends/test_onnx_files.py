@@ -140,6 +140,55 @@ def test_external_data_stays_inside_the_models_folder(tmp_path):
             read_source(path)
 
 
+@pytest.mark.parametrize("shared", [(), ("data",), ("data", "model.onnx")])
+def test_external_data_in_the_hugging_face_cache(tmp_path, shared):
+    repository = tmp_path / "models--owner--name"
+    snapshot = repository / "snapshots/revision/onnx"
+    for folder in (snapshot, repository / "blobs", tmp_path / "blobs/0", tmp_path / "blobs/1"):
+        folder.mkdir(parents=True)
+    path = snapshot / "model.onnx"
+    onnx.save(conv_model(), path, save_as_external_data=True, location="data", size_threshold=0)
+    for number, name in enumerate(("data", "model.onnx")):
+        blob = (snapshot / name).rename(repository / f"blobs/{number}")
+        (snapshot / name).symlink_to(f"../../../blobs/{number}")
+        if name in shared:
+            blob.rename(tmp_path / f"blobs/{number}/hash")
+            blob.symlink_to(f"../../blobs/{number}/hash")
+    x = random(2, 4, 5, 6)
+    assert_close(evaluate(read_source(path), x), run_onnxruntime(conv_model(), [x]))
+
+    model = onnx.load(path, load_external_data=False)
+    (tmp_path / "private").write_bytes((snapshot / "data").read_bytes())
+    (snapshot / "link").symlink_to(tmp_path / "private")
+    for location in ("../../../blobs/0", str(repository / "blobs/0"), "link"):
+        model.graph.initializer[0].external_data[0].value = location
+        path.write_bytes(model.SerializeToString())
+        with pytest.raises(SpecError, match="outside the model's folder"):
+            read_source(path)
+
+
+def test_external_data_of_attributes_is_read_once_and_may_have_hard_links(tmp_path):
+    path, data = tmp_path / "model.onnx", tmp_path / "data"
+    model = model_of("(float[N, 2, W] x) => (float[] y)", "k = Constant<value=float[1] {0}>() y = Add(x, k)")
+    model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32([[1], [2]])))
+    onnx.save(
+        model, path, save_as_external_data=True, location="data", size_threshold=0, convert_attribute=True
+    )
+    (tmp_path / "copy").hardlink_to(data)
+    imported = read_source(path, (1, 2, 1))
+    data.write_bytes(b"cut")
+    assert evaluate(imported.resized((1, 2, 2)), np.zeros((1, 2, 2)))[0].tolist() == [[[1, 1], [2, 2]]]
+    with pytest.raises(SpecError, match="cut short"):
+        read_source(path, (1, 2, 1))
+
+
+@pytest.mark.parametrize("weights", [{"k": 1e39}, {"axes": [1.5]}])
+def test_weights_that_the_models_types_cannot_hold_are_refused(weights):
+    model = model_of(PICTURE, "m = Mul(x, k) y = ReduceSum(m, axes)", k=2.0, axes=[1])
+    with pytest.raises(SpecError, match="cannot hold"):
+        read_source(model, weights=weights)
+
+
 def test_import_writes_a_spec_that_means_the_same(tmp_path):
     path = tmp_path / "my model.onnx"
     onnx.save(conv_model("(float[N, 4, H, W] x) => (float[] y)"), path)

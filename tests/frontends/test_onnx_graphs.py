@@ -232,6 +232,24 @@ def test_a_net_binds_inputs_and_takes_other_batches_and_sizes():
         assert_close([net(x)], run_onnxruntime(model, [x, WEIGHT]))
 
 
+def test_a_size_that_the_model_states_stays_fixed_unless_it_is_overridden():
+    # As PyTorch exports avg_pool2d(x, x.size(2)).flatten(1).
+    body = "p = AveragePool<kernel_shape=[8, 8], strides=[8, 8]>(x) y = Flatten(p)"
+    model, x = model_of("(float[1, 1, 8, 8] x) => (float[] y)", body), np.arange(144.0).reshape(1, 1, 12, 12)
+    for input in (None, (1, 1, 8, 8), (1, 1, 9, 9)):
+        with pytest.raises(convgen.SpecError, match="states the size of axis 2 of 'x'"):
+            convgen.compile(model, input=input, device="emulator")(x)
+    assert convgen.compile(model, input=x.shape, device="emulator")(x) == 45.5
+
+
+def test_only_the_open_sizes_follow_a_call():
+    model = model_of("(float[N, 1, 2, W] x) => (float[] y)", "y = GlobalAveragePool(x)")
+    net = convgen.compile(model, input=(1, 1, 2, 2), device="emulator")
+    assert net(np.arange(8.0).reshape(1, 1, 2, 4)) == 3.5
+    with pytest.raises(convgen.SpecError, match="states the size of axis 2"):
+        net(np.zeros((1, 1, 3, 4)))
+
+
 def test_another_size_needs_neither_the_file_nor_the_callers_weights(tmp_path):
     model = model_of("(float[N, 4, H, W] x, float[4, 4, 3, 3] w) => (float[] y)", "y = Conv(x, w)")
     (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString())

@@ -10,6 +10,7 @@ from onnx import external_data_helper, inliner, numpy_helper
 from convgen import limits
 from convgen.dtypes import Array
 from convgen.errors import SpecError
+from convgen.frontends.onnx.external_data import external_bytes
 
 OLDEST_OPSET = 7
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -64,17 +65,25 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         raise SpecError(f"cannot inline its local functions: {error}") from None
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def read_tensor(tensor: onnx.TensorProto, path: Path | None = None) -> Array:
+    """`path` is the model's, for external data."""
     try:
         if external_data_helper.uses_external_data(tensor):
-            _check_location(external_data_helper.ExternalDataInfo(tensor).location, folder)
-        return numpy_helper.to_array(tensor, str(folder or ""))
+            content = external_bytes(tensor, path)
+            tensor = onnx.TensorProto(
+                name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=content
+            )
+        return numpy_helper.to_array(tensor)
     except (SpecError, OSError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise SpecError(f"cannot read the tensor {tensor.name!r}: {error}") from None
 
 
-def _check_location(location: str, folder: Path | None) -> None:
-    if folder is None:
-        raise SpecError("its data is external; give the model's path, or load that data with onnx.load")
-    if not (folder / location).resolve().is_relative_to(folder.resolve()):
-        raise SpecError(f"its data, {location!r}, lies outside the model's folder")
+def embed_external_data(graph: onnx.GraphProto, path: Path | None) -> None:
+    """That of its attributes and branches, so that no file is needed later."""
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+        if external_data_helper.uses_external_data(tensor):
+            tensor.CopyFrom(numpy_helper.from_array(read_tensor(tensor, path), tensor.name))
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            embed_external_data(attribute.g, path)

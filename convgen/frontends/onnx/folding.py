@@ -1,16 +1,16 @@
-"""Nodes whose inputs are all known, worked out by onnx's reference evaluator."""
+"""Nodes whose inputs are all known, worked out beforehand and within a limit on size."""
 
+from collections.abc import Mapping
 from math import prod
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
-from onnx.reference import ReferenceEvaluator
 
 from convgen import limits
 from convgen.dtypes import Array
 from convgen.errors import SpecError
+from convgen.frontends.onnx.evaluation import evaluate
 from convgen.frontends.onnx.file import read_tensor
 from convgen.frontends.writing.refusals import TooLarge
 from convgen.frontends.writing.writer import Tensor, Value
@@ -25,13 +25,16 @@ FOLDABLE = frozenset(
     ScatterElements ScatterND Shape Sigmoid Sign Sin Size Slice Softmax Split Sqrt Squeeze Sub Sum Tanh Tile
     Transpose Trilu Unsqueeze Where Xor""".split()  # noqa: SIM905
 )
+# Before these opsets, onnx cannot evaluate the op or find its shape. They only add to what it meant.
+_WHOLE_FROM = {"Concat": 11, "Squeeze": 11, "Unsqueeze": 11}
+_WHOLE_FROM |= {"GreaterOrEqual": 16, "LessOrEqual": 16, "DequantizeLinear": 19}
 # Shape inference reads the values of inputs that hold sizes or axes, and those are short.
 _SHORT = 64
 
 
 class Folding:
-    def __init__(self, opset: int, folder: Path | None) -> None:
-        self.opset, self.folder = opset, folder
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
         self.allowance = limits.FOLDED_ELEMENTS
 
     def allow_for(self, stored: Array) -> None:
@@ -41,49 +44,49 @@ class Folding:
     def constant(self, node: onnx.NodeProto) -> Array:
         (attribute,) = node.attribute
         if attribute.name == "value":
-            return read_tensor(attribute.t, self.folder)
+            return read_tensor(attribute.t)
         if not attribute.name.startswith(("value_float", "value_int")):
             raise SpecError(f"the attribute {attribute.name} is not supported")
         dtype = np.float32 if "float" in attribute.name else np.int64
         return np.array(helper.get_attribute_value(attribute), dtype)
 
     def fold(self, node: onnx.NodeProto, inputs: dict[str, Array]) -> list[Array]:
-        if any(a.t.data_location == onnx.TensorProto.EXTERNAL for a in node.attribute):
-            raise SpecError("an attribute in external data is not supported")
-        shapes = self.shapes(node, inputs)
-        if None in shapes:
+        types = self._result_types(node, inputs)
+        shapes = [shape for shape in map(_static, types) if shape is not None]
+        if len(shapes) < len(types):
             raise SpecError("the size of its result is not known beforehand")
-        self.allowance -= sum(prod(shape or ()) for shape in shapes)
+        self.allowance -= sum(map(prod, shapes))
         if self.allowance < 0:
             raise TooLarge(f"its folded constants pass the limit of {limits.FOLDED_ELEMENTS:,} elements")
+        dtypes = [helper.tensor_dtype_to_np_dtype(tensor.elem_type) for tensor in types]
         try:
             with np.errstate(all="ignore"):
-                results = self._evaluator(node, inputs).run(None, inputs)
+                found = evaluate(node, self._opset_for(node), inputs, shapes)
+                results = [y.astype(dtype, copy=False) for y, dtype in zip(found, dtypes, strict=True)]
         except Exception as error:  # each op of the evaluator raises what it likes
             raise SpecError(f"onnx cannot work it out: {error}") from None
-        return [np.asarray(result) for result in results]
+        if [result.shape for result in results] != shapes:
+            raise SpecError("onnx's evaluator and its shape inference disagree on it; upgrade onnx")
+        return results
 
-    def shapes(self, node: onnx.NodeProto, inputs: dict[str, Array] | dict[str, Value]) -> list[Shape | None]:
+    def shapes(self, node: onnx.NodeProto, inputs: Mapping[str, Value]) -> list[Shape | None]:
         """Of a node's results, where onnx's shape inference knows them."""
+        return list(map(_static, self._result_types(node, inputs)))
+
+    def _result_types(self, node: onnx.NodeProto, inputs: Mapping[str, Value]) -> list[onnx.TypeProto.Tensor]:
         types, data = {}, {}
         for name, value in inputs.items():
             dtype = np.dtype(np.float32) if isinstance(value, Tensor) else value.dtype
             types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), value.shape)
             if not isinstance(value, Tensor) and value.size <= _SHORT:
                 data[name] = numpy_helper.from_array(value, name)
-        schema = onnx.defs.get_schema(node.op_type, self.opset)
-        opsets = [helper.make_opsetid("", self.opset)]
+        opset = self._opset_for(node)
+        schema, opsets = onnx.defs.get_schema(node.op_type, opset), [helper.make_opsetid("", opset)]
         found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
-        return [_static(found[name].tensor_type) if name in found else None for name in node.output]
+        return [found.get(name, onnx.TypeProto()).tensor_type for name in node.output]
 
-    def _evaluator(self, node: onnx.NodeProto, inputs: dict[str, Array]) -> ReferenceEvaluator:
-        # In a graph, since the evaluator gives a lone node the newest opset.
-        sources, results = (
-            [helper.make_empty_tensor_value_info(n) for n in ns] for ns in (inputs, node.output)
-        )
-        return ReferenceEvaluator(
-            helper.make_graph([node], "fold", sources, results), opsets={"": self.opset}
-        )
+    def _opset_for(self, node: onnx.NodeProto) -> int:
+        return max(self.opset, _WHOLE_FROM.get(node.op_type, 0))
 
 
 def _static(tensor: onnx.TypeProto.Tensor) -> Shape | None:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -15,7 +16,13 @@ from convgen.checkpoint import WeightSource, read_tensors
 from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
 from convgen.frontends.model import InputShapes, Model
-from convgen.frontends.onnx.file import load_model, opset_of, read_tensor, without_functions
+from convgen.frontends.onnx.file import (
+    embed_external_data,
+    load_model,
+    opset_of,
+    read_tensor,
+    without_functions,
+)
 from convgen.frontends.onnx.folding import Folding
 from convgen.frontends.onnx.walk import Walk
 from convgen.frontends.spec.build import located
@@ -40,38 +47,52 @@ def read_onnx(source: Any, input: InputShapes | None = None, weights: WeightSour
     with located(origin):
         model = load_model(path) if path else source
         opset, graph = opset_of(model), without_functions(model).graph
-        constants = _constants(graph, folder, weights)
-    name = identifier_from(path.stem if path else graph.name)
-    # A copy, since the file or the proto may change before a call asks for another size.
-    inputs = [info for info in graph.input if info.name not in constants]
-    copy = onnx.GraphProto(name=name, node=graph.node, input=inputs, output=graph.output)
-    return _model(origin, folder and folder.absolute(), copy, opset, constants, input)
+        constants = _constants(graph, path, weights)
+        # A copy, since the file or the proto may change before a call asks for another size.
+        name = identifier_from(path.stem if path else graph.name)
+        inputs = [info for info in graph.input if info.name not in constants]
+        copy = onnx.GraphProto(name=name, node=graph.node, input=inputs, output=graph.output)
+        embed_external_data(copy, path)
+    return _Source(origin, folder and folder.absolute(), copy, opset, constants).model(input)
 
 
-def _model(
-    origin: str,
-    folder: Path | None,
-    graph: onnx.GraphProto,
-    opset: int,
-    constants: dict[str, Array],
-    input: InputShapes | None,
-) -> Model:
-    with located(origin):
-        dtype, shapes = _dtype(graph.input, graph.output), _shapes(graph.input, input)
-        batch = (*next(iter(shapes.values())), 1)[0]
-        exported = next((dim.dim_value or None for dim in graph.input[0].type.tensor_type.shape.dim), None)
-        written = write_with_free_batch(
-            _Translation(graph, opset, folder, constants, dtype, shapes, exported).write, batch, origin
-        )
-    resized = partial(_model, origin, folder, graph, opset, constants)
-    return Model({"name": graph.name, **written.tables}, written.weights, origin, folder, resized)
+@dataclass(frozen=True)
+class _Source:
+    origin: str
+    folder: Path | None
+    graph: onnx.GraphProto
+    opset: int
+    constants: dict[str, Array]
+
+    def model(self, input: InputShapes | None) -> Model:
+        graph = self.graph
+        with located(self.origin):
+            dtype, shapes = _dtype(graph.input, graph.output), _shapes(graph.input, input)
+            batch = (*next(iter(shapes.values())), 1)[0]
+            dims = graph.input[0].type.tensor_type.shape.dim
+            exported = next((dim.dim_value or None for dim in dims), None)
+            translation = _Translation(graph, self.opset, self.constants, dtype, shapes, exported)
+            written = write_with_free_batch(translation.write, batch, self.origin)
+        tables = {"name": graph.name, **written.tables}
+        return Model(tables, written.weights, self.origin, self.folder, partial(self._resized, shapes))
+
+    def _resized(self, compiled: Mapping[str, Shape], input: InputShapes) -> Model:
+        """For a call. An exporter builds the sizes that it states into the nodes, so only open ones may vary."""
+        shapes = _shapes(self.graph.input, input)
+        for info in self.graph.input:
+            for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+                if axis and dim.dim_value > 0 and shapes[info.name][axis] != compiled[info.name][axis]:
+                    raise SpecError(
+                        f"{self.origin} states the size of axis {axis} of {info.name!r}; export it with that "
+                        "axis open or, if it suits other sizes as it is, pass input= or --input-shape"
+                    )
+        return self.model(input)
 
 
 @dataclass(frozen=True)
 class _Translation:
     graph: onnx.GraphProto
     opset: int
-    folder: Path | None
     constants: dict[str, Array]
     dtype: DType
     shapes: dict[str, Shape]
@@ -80,7 +101,7 @@ class _Translation:
     def write(self, batch: int, fixed: bool) -> Written:
         outputs = list(dict.fromkeys(info.name for info in self.graph.output))
         writer = SpecWriter(self.dtype, None if fixed else batch, outputs if len(outputs) > 1 else ["output"])
-        walk = Walk(writer, Folding(self.opset, self.folder), batch, None if fixed else self.exported_batch)
+        walk = Walk(writer, Folding(self.opset), batch, None if fixed else self.exported_batch)
         for name, array in self.constants.items():
             walk.bind(name, array)
         for name, shape in with_batch(self.shapes, batch).items():
@@ -89,10 +110,10 @@ class _Translation:
         return finish(writer, dict(zip(outputs, results, strict=True)) if len(outputs) > 1 else results[0])
 
 
-def _constants(graph: onnx.GraphProto, folder: Path | None, weights: WeightSource | None) -> dict[str, Array]:
+def _constants(graph: onnx.GraphProto, path: Path | None, weights: WeightSource | None) -> dict[str, Array]:
     if graph.sparse_initializer:
         raise SpecError("sparse initializers are not supported")
-    constants = {tensor.name: read_tensor(tensor, folder) for tensor in graph.initializer}
+    constants = {tensor.name: read_tensor(tensor, path) for tensor in graph.initializer}
     if weights is None:
         return constants
     types = {info.name: info.type.tensor_type.elem_type for info in graph.input}
@@ -106,8 +127,17 @@ def _constants(graph: onnx.GraphProto, folder: Path | None, weights: WeightSourc
             raise SpecError(f"weights: {name!r} is {array.shape}, but the model's is {constants[name].shape}")
         if types[name] not in helper.get_all_tensor_dtypes():
             raise SpecError(f"weights: the input {name!r} is no tensor")
-        constants[name] = array.astype(helper.tensor_dtype_to_np_dtype(types[name]))
+        constants[name] = _converted(name, array, helper.tensor_dtype_to_np_dtype(types[name]))
     return constants
+
+
+def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """A float may round, but neither overflow nor become another whole number."""
+    with np.errstate(all="ignore"):
+        stored = array.astype(dtype)
+    if not (stored == array if dtype.kind in "biu" else np.isfinite(stored) == np.isfinite(array)).all():
+        raise SpecError(f"weights: {name!r} has a value that the model's {dtype} cannot hold")
+    return stored
 
 
 def _dtype(inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> DType:

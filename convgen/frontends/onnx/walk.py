@@ -59,7 +59,7 @@ class Walk:
         for node in reversed(kept):
             if branch := self._branch_taken(node):
                 for tensor in branch.initializer:
-                    self.bind(tensor.name, read_tensor(tensor, self.folding.folder))
+                    self.bind(tensor.name, read_tensor(tensor))
                 results = self._walk(branch, [info.name for info in branch.output])
                 self.values.update(zip(node.output, results, strict=False))
                 self._measured.update(node.output)

@@ -142,7 +142,7 @@ def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
 
 
 def _read_safetensor(path: Path, file: Any, key: str) -> Any:
-    if (dtype := file.get_slice(key).get_dtype()).startswith(("F4", "F6", "F8")):
+    if (dtype := file.get_slice(key).get_dtype()).startswith(("F4", "F6_", "F8_")):
         raise SpecError(f"{path}: {key!r} is quantised, as {dtype}; save it in 16 bits or more")
     return file.get_tensor(key)
 

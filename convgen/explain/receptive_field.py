@@ -7,7 +7,7 @@ input had no edges.
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import prod
 
@@ -20,7 +20,7 @@ from convgen.ir.graph import Graph, Node
 from convgen.ir.matmul import Matmul
 from convgen.ir.pooling import MaxUnpool, Pool
 from convgen.ir.reductions import Collapse, Reduction
-from convgen.ir.resampling import Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import AxisMap, Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 from convgen.shapes import Shape
 
@@ -133,12 +133,10 @@ def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
             )
         case Upsample(mode, _, maps) if axis > 1:
             m = maps[axis - 2]
-            roundings = [np.floor, np.ceil] if mode == "linear" else [np.floor]
-            return _Link(
-                axis,
-                Fraction(m.step, m.divisor),
-                lambda i: np.hstack([rounded((i * m.step + m.start) / m.divisor) for rounded in roundings]),
-            )
+            if mode == "nearest" or not isinstance(m, AxisMap):
+                return _Link(axis, m.jump, m.cells)
+            upper = replace(m, start=m.start + m.divisor - 1)
+            return _Link(axis, m.jump, lambda i: np.hstack([m.cells(i), upper.cells(i)]))
         case PixelShuffle(factor):
             return _Link(axis, Fraction(1, factor), lambda i: i // factor)
         case Pad(padding):

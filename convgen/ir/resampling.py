@@ -1,8 +1,12 @@
 """Ops that lay their input out on another grid."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
+import numpy as np
+
+from convgen.dtypes import Array
 from convgen.errors import SpecError
 from convgen.ir.op import Op
 from convgen.shapes import Shape, show
@@ -13,14 +17,57 @@ PadMode = Literal["constant", "reflect", "replicate", "circular"]
 
 @dataclass(frozen=True)
 class AxisMap:
-    """Output cell i lies at (i * step + start) / divisor in the input, clamped to its ends.
-
-    Whole numbers keep it exact. A float32 scale picks the wrong cell at some sizes.
-    """
+    """Output cell i lies at exactly (i * step + start) / divisor in the input, clamped to its ends."""
 
     step: int
     start: int
     divisor: int
+
+    @property
+    def jump(self) -> Fraction:
+        return Fraction(self.step, self.divisor)
+
+    def cells(self, outputs: Array) -> Array:
+        """At or before their positions, and not clamped."""
+        return (outputs * self.step + self.start) // self.divisor
+
+
+@dataclass(frozen=True)
+class FloatStep:
+    """One operation on a position, which rounds once. `fma` multiplies by `operand` and adds `addend`."""
+
+    kind: Literal["add", "mul", "div", "fma"]
+    operand: float
+    addend: float = 0.0
+
+
+@dataclass(frozen=True)
+class FloatMap:
+    """Output cell i lies where the steps take the number i, in float32, clamped to the input's ends.
+
+    It repeats a framework's own arithmetic, whose rounding picks a neighbouring cell at some sizes.
+    """
+
+    jump: Fraction  # between neighbouring outputs, but for that rounding
+    steps: tuple[FloatStep, ...]
+    up_past: float | None = None  # a position with a larger fractional part takes the next cell
+    in_float64: bool = False  # then only the last step's result is rounded to float32
+
+    def cells(self, outputs: Array) -> Array:
+        """Not clamped."""
+        position = outputs.astype(np.float64 if self.in_float64 else np.float32)
+        for step in self.steps:
+            match step.kind:
+                case "add":
+                    position += step.operand
+                case "mul":
+                    position *= step.operand
+                case "div":
+                    position /= step.operand
+                case "fma":
+                    position[...] = position.astype(np.float64) * step.operand + step.addend
+        cells, rest = np.divmod(position.astype(np.float32), 1)
+        return np.asarray(cells if self.up_past is None else cells + (rest > self.up_past), np.float64)
 
 
 @dataclass(frozen=True)
@@ -29,7 +76,7 @@ class Upsample(Op):
 
     mode: Literal["nearest", "linear"]
     sizes: Shape
-    maps: tuple[AxisMap, ...]
+    maps: tuple[AxisMap | FloatMap, ...]  # only `nearest` has the second kind
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return (*inputs[0][:2], *self.sizes)

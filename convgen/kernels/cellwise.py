@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from convgen.ir.pooling import MaxPool, MaxUnpool, Pool
-from convgen.ir.resampling import Pad, Upsample
+from convgen.ir.resampling import AxisMap, Pad, Upsample
 from convgen.kernels.family import FixedFamily, Plan, Schedule
 from convgen.kernels.task import Task
 
@@ -44,12 +44,15 @@ class Unpooling(FixedFamily[MaxUnpool]):
 class Upsampling(FixedFamily[Upsample]):
     name = "upsample"
     ops = (Upsample,)
-    purpose = "each cell finds its source in whole numbers"
+    purpose = "each cell works out where its source lies"
 
     def plan(self, task: Task[Upsample], schedule: Schedule) -> Sequence[Plan]:
         axes = zip(task.op.maps, task.input.sizes, task.output.sizes, strict=True)
-        largest = max(max(size * m.step + abs(m.start), source * m.divisor) for m, source, size in axes)
-        return [_plan("upsample", task, SPATIAL_AXES, integer="int" if largest < 2**31 else "long long")]
+        largest = [
+            max(n * m.step + abs(m.start), source * m.divisor) for m, source, n in axes if type(m) is AxisMap
+        ]
+        integer = "int" if max(largest, default=0) < 2**31 else "long long"
+        return [_plan("upsample", task, SPATIAL_AXES, integer=integer)]
 
 
 class Padding(FixedFamily[Pad]):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from convgen.dtypes import Array
-from convgen.ir.resampling import Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import FloatMap, Pad, PixelShuffle, Upsample
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY
 from convgen.oracle.rule import Context, Result, moved, rule
@@ -15,6 +15,9 @@ def _upsample(op: Upsample, context: Context, x: Expected) -> Result:
     def resample(array: Array) -> Array:
         for axis, (size, line) in enumerate(zip(op.sizes, op.maps, strict=True), start=2):
             last = array.shape[axis] - 1
+            if isinstance(line, FloatMap):
+                array = array.take(_rounded_cells(line, size).clip(0, last), axis)
+                continue
             positions = np.clip(np.arange(size) * line.step + line.start, 0, last * line.divisor)
             cells, rest = np.divmod(positions, line.divisor)
             if op.mode == "nearest":
@@ -30,6 +33,23 @@ def _upsample(op: Upsample, context: Context, x: Expected) -> Result:
     # Each axis adds the roundings of a weight and of a product, and doubles the terms of the sum.
     relative = (4 * len(op.sizes) + 2 ** len(op.sizes)) * EPS
     return resample(x.value), lambda: resample(x.bound + relative * x.size) + TINY
+
+
+def _rounded_cells(line: FloatMap, size: int) -> Array:
+    """Each step is taken in float64, which is so much wider that rounding it again changes nothing."""
+
+    def single(values: Array) -> Array:
+        return values.astype(np.float32).astype(np.float64)
+
+    positions = single(np.arange(size))
+    for step in line.steps:
+        operation = {"add": np.add, "div": np.divide}.get(step.kind, np.multiply)
+        exact = operation(positions, step.operand) + step.addend
+        positions = exact if line.in_float64 else single(exact)
+    positions = single(positions)
+    if line.up_past is not None:
+        positions = np.ceil(positions - float(np.float32(line.up_past)))
+    return positions.astype(np.int64)
 
 
 @rule.register

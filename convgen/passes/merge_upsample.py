@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.graph import Graph, Node
-from convgen.ir.resampling import Upsample
+from convgen.ir.resampling import AxisMap, Upsample
 from convgen.shapes import Shape
 from convgen.weight import Weight
 from convgen.window import Window
@@ -44,7 +44,9 @@ def _whole_factors(graph: Graph, node: Node) -> Shape | None:
     factors = []
     for size, grown, cells in zip(graph[node.inputs[0]].shape[2:], node.op.sizes, node.op.maps, strict=True):
         factor, rest = divmod(grown, size)
-        if rest or cells.divisor != factor * cells.step or not 0 <= cells.start < cells.step:
+        if rest or not isinstance(cells, AxisMap):
+            return None
+        if cells.divisor != factor * cells.step or not 0 <= cells.start < cells.step:
             return None
         factors.append(factor)
     return tuple(factors)

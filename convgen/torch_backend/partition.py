@@ -117,6 +117,8 @@ def _replace(module: Any, name: str, run: list[Any], constants: set[Any], option
             inputs.insert(0, node)
     graph = torch.fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, copy in copies.items():
+        copy.meta["val"] = node.meta.get("val")
     for node in module.graph.nodes:
         if node in needed and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)

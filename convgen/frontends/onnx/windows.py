@@ -111,13 +111,26 @@ def _resize(node: Node) -> Value:
     coordinates = node.get("coordinate_transformation_mode", "asymmetric")
     if coordinates == "align_corners" and scales and not np.allclose(np.multiply(x.shape, scales), sizes):
         raise SpecError("align_corners with a fractional size is not supported, as runtimes disagree on it")
-    rounding = node.get("nearest_mode", "floor") if mode == "nearest" else None
-    if rounding and node.version < 11 and scales and any(scale < 1 and 1 / scale % 1 for scale in scales):
-        raise SpecError("before opset 11, ONNX does not say how this scale rounds")
-    keys = {"coordinates": coordinates, "rounding": rounding}
-    if (coordinates, rounding) in (("asymmetric", "floor"), ("half_pixel", None)):
+    if sizes == x.shape:  # ONNX Runtime then copies, whatever the scales
+        scales = None
+    keys = {"coordinates": coordinates, "rounding": _rounding(node, scales) if mode == "nearest" else None}
+    if tuple(keys.values()) in (("asymmetric", "floor"), ("half_pixel", None)):
         keys = {}
-    return windows.upsample(node.writer, x, mode, sizes[2:], scales and scales[2:], **keys)
+    positions = "onnxruntime" if mode == "nearest" else None
+    return windows.upsample(
+        node.writer, x, mode, sizes[2:], scales and scales[2:], **keys, positions=positions
+    )
+
+
+def _rounding(node: Node, scales: Sequence[float] | None) -> str:
+    """Before opset 11, ONNX does not say. ONNX Runtime rounds up on an axis that shrinks."""
+    if node.version >= 11 or not scales or min(scales) >= 1:
+        return str(node.get("nearest_mode", "floor"))
+    if max(scales) <= 1:
+        return "ceil"
+    if any(scale < 1 and math.log2(scale) % 1 for scale in scales):
+        raise SpecError("before opset 11, shrinking one axis while another grows is not supported")
+    return "floor"
 
 
 def _resized(node: Node) -> tuple[Shape, list[float] | None]:

@@ -1,26 +1,18 @@
 """Upsampling, padding and pixel shuffle."""
 
-import math
-from fractions import Fraction
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
 from convgen.frontends.spec.convolutions import check_padding_fits
 from convgen.frontends.spec.layer import Layer, Scope
+from convgen.frontends.spec.positions import FINEST_SCALE, Axis, Coordinates, Positions, Rounding, axis_map
 from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, Keyword, Number, OneOrMore, Positive
 from convgen.ir.graph import Node
-from convgen.ir.resampling import AxisMap, Pad, PadMode, PixelShuffle, Upsample
+from convgen.ir.resampling import Pad, PadMode, PixelShuffle, Upsample
 
-Coordinates = Literal[
-    "asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners"
-]
-Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
-
-# A scale is read as the nearest fraction with no larger a denominator, so 0.6 is 3/5 even from a float32.
-FINEST_SCALE = 2**16
 Scale = Annotated[Finite, Field(ge=1 / FINEST_SCALE, le=FINEST_SCALE)]
-HALF = Fraction(1, 2)
 
 
 class UpsampleLayer(Layer):
@@ -30,6 +22,7 @@ class UpsampleLayer(Layer):
     align_corners: Flag = False
     coordinates: Keyword[Coordinates] | None = None
     rounding: Keyword[Rounding] | None = None
+    positions: Keyword[Positions] = "exact"
 
     def build(self, scope: Scope) -> Node:
         rank, sources = scope.spatial_rank(), scope.shape[2:]
@@ -38,22 +31,21 @@ class UpsampleLayer(Layer):
                 "mode", f"{self.mode!r} does not suit {rank} spatial axes; 'linear' takes any number"
             )
         if self.size is not None and self.scale_factor is None:
-            sizes = scope.per_axis("size", self.size)
-            scales = list(map(Fraction, sizes, sources))
+            axes = [
+                Axis(*sizes, None) for sizes in zip(sources, scope.per_axis("size", self.size), strict=True)
+            ]
         elif self.scale_factor is not None and self.size is None:
-            factors = scope.per_axis("scale_factor", self.scale_factor)
-            sizes = tuple(
-                math.floor(source * factor) for source, factor in zip(sources, factors, strict=True)
-            )
-            scales = [Fraction(factor).limit_denominator(FINEST_SCALE) for factor in factors]
+            factors = zip(sources, scope.per_axis("scale_factor", self.scale_factor), strict=True)
+            product = np.float32 if self.positions == "onnxruntime" else float
+            axes = [Axis(source, int(product(source) * product(by)), by) for source, by in factors]
         else:
             raise BadKey("scale_factor", "give either it or size")
+        sizes = tuple(axis.size for axis in axes)
         if min(sizes) < 1:
             raise BadKey("scale_factor", "it leaves an axis with no cells; raise it")
 
         coordinates, rounding = self._conventions()
-        lines = [_line(coordinates, *axis) for axis in zip(sources, sizes, scales, strict=True)]
-        maps = tuple(_in_whole_numbers(*line, rounding) for line in lines)
+        maps = tuple(axis_map(axis, coordinates, rounding, self.positions) for axis in axes)
         return scope.add(Upsample("linear" if rounding is None else "nearest", sizes, maps), scope.input)
 
     def _conventions(self) -> tuple[Coordinates, Rounding | None]:
@@ -62,35 +54,16 @@ class UpsampleLayer(Layer):
         if self.mode.endswith("linear"):
             if self.rounding:
                 raise BadKey("rounding", "only the nearest modes round; leave it out")
+            if self.positions != "exact":
+                raise BadKey("positions", "it is for the nearest modes; leave it out")
             return self.coordinates or ("align_corners" if self.align_corners else "half_pixel"), None
         if self.align_corners:
             raise BadKey("align_corners", "it is for the linear modes; leave it out, or use coordinates")
+        if self.positions.startswith("pytorch") and (self.coordinates or self.rounding):
+            raise BadKey("positions", "PyTorch has no coordinates or rounding; leave those out")
         if self.mode == "nearest":
             return self.coordinates or "asymmetric", self.rounding or "floor"
         return self.coordinates or "half_pixel", self.rounding or "round_prefer_ceil"
-
-
-def _line(coordinates: Coordinates, source: int, size: int, scale: Fraction) -> tuple[Fraction, Fraction]:
-    """How far apart the output's cells lie in the input, and where the first lies."""
-    step = 1 / scale
-    match coordinates:
-        case "asymmetric":
-            return step, Fraction(0)
-        case "align_corners":
-            return Fraction(source - 1, max(size - 1, 1)), Fraction(0)
-        case "pytorch_half_pixel" if size == 1:
-            return step, Fraction(0)
-        case "half_pixel_symmetric":
-            return step, (source - 1 - (size - 1) * step) * HALF
-    return step, (step - 1) * HALF
-
-
-def _in_whole_numbers(step: Fraction, start: Fraction, rounding: Rounding | None) -> AxisMap:
-    """Every way to round becomes a floor, by a shift of the start."""
-    start += {"round_prefer_floor": -HALF, "round_prefer_ceil": HALF}.get(rounding or "", 0)
-    divisor = math.lcm(step.denominator, start.denominator)
-    upwards = divisor - 1 if rounding in ("ceil", "round_prefer_floor") else 0
-    return AxisMap(int(step * divisor), int(start * divisor) + upwards, divisor)
 
 
 class PadLayer(Layer):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from convgen.dtypes import Array
 from convgen.errors import SpecError
@@ -17,6 +17,7 @@ class Call:
     writer: SpecWriter
     op: str  # without its overload
     shapes: Sequence[Shape]  # of its results, as PyTorch worked them out
+    traced: Sequence[Any]  # PyTorch's stand-ins for its tensor arguments, with their devices and strides
 
     @property
     def shape(self) -> Shape:

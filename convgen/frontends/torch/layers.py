@@ -141,7 +141,17 @@ def _adaptive_pool(call: Call, x: Value, sizes: Sizes) -> Value | Sequence[Value
 @converts(_each_rank("upsample_nearest{}d.vec", "_upsample_nearest_exact{}d.vec"))
 def _nearest(call: Call, x: Value, sizes: Sizes | None, scales: Sequence[float] | None) -> Value:
     mode = "nearest-exact" if "exact" in call.op else "nearest"
-    return windows.upsample(call.writer, x, mode, call.shape[2:], _scales(call, x, scales))
+    positions = "pytorch_cpu" if mode == "nearest-exact" and _takes_general_cpu_kernel(call) else "pytorch"
+    return windows.upsample(
+        call.writer, x, mode, call.shape[2:], _scales(call, x, scales), positions=positions
+    )
+
+
+def _takes_general_cpu_kernel(call: Call) -> bool:
+    """On the CPU, ATen has a second kernel, for channels-last inputs and small pictures. It rounds as CUDA's."""
+    x = call.traced[0]
+    is_channels_last = x.ndim > 3 and x.shape[1] > 3 and x.movedim(1, -1).is_contiguous()
+    return x.is_cpu and not is_channels_last and not (x.ndim == 4 and sum(call.shape[2:]) <= 128)
 
 
 @converts("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")

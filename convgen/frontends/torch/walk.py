@@ -92,7 +92,8 @@ class Walk:
         if any(self.values.get(source) is None for source in node.all_input_nodes):
             raise SpecError("it depends on a value that is known only when the module runs")
         expected = results_of(node)
-        call = Call(self.writer, name.partition(".")[0], [tuple(result.shape) for result in expected])
+        traced = [source.meta.get("val") for source in node.all_input_nodes]
+        call = Call(self.writer, name.partition(".")[0], [tuple(result.shape) for result in expected], traced)
         try:
             result = CONVERTERS[name](call, *_in_order(node.target, arguments, keywords))
         except MALFORMED as error:

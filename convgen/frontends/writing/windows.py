@@ -85,7 +85,7 @@ def upsample(
     """`scales`, where given, place the cells. They may differ from the ratio of the sizes."""
     if scales is None:
         return writer.layer("upsample", writer.held(x), mode=mode, size=per_axis(sizes), **keys)
-    # The sizes may have been worked out in float32, where 10 x 0.7 is 7.
-    axes = zip(scales, x.shape[2:], sizes, strict=True)
-    factors = [scale if scale * old >= new else new / old * (1 + 2**-40) for scale, old, new in axes]
-    return writer.layer("upsample", writer.held(x), mode=mode, scale_factor=per_axis(factors), **keys)
+    if mode == "linear":  # the sizes may have been worked out in float32, where 10 x 0.7 is 7
+        axes = zip(scales, x.shape[2:], sizes, strict=True)
+        scales = [scale if scale * old >= new else new / old * (1 + 2**-40) for scale, old, new in axes]
+    return writer.layer("upsample", writer.held(x), mode=mode, scale_factor=per_axis(scales), **keys)

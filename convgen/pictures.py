@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
 from convgen import limits
 from convgen.dtypes import Array
@@ -109,19 +111,60 @@ def _read(path: Path) -> Array:
                 raise SpecError(
                     f"{path}: larger than the limit for a picture, {limits.PICTURE_PIXELS:,} pixels"
                 )
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-                grey = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
-                if not 0 <= grey.min() <= grey.max() <= 1:
-                    raise SpecError(
-                        f"{path}: its values have no known range; scale them, and give a .npy file"
-                    )
-                return np.stack([grey] * 3)
-            planes = np.asarray(image.convert("RGBA"), np.float32).transpose(2, 0, 1) / 255
+            colours, opacity = _planes(file)
+    except UnidentifiedImageError:
+        raise SpecError(
+            f"{path}: cannot read it as a picture: its format or its kind of pixel is unknown"
+        ) from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise SpecError(f"{path}: cannot read it as a picture: {error}") from None
-    colours: Array = planes[:3] * planes[3] + (1 - planes[3])
-    return colours
+    return np.broadcast_to(colours * opacity + (1 - opacity), (3, *opacity.shape))
+
+
+def _planes(file: Any) -> tuple[Array, Array]:
+    """Colours or grey, and opacity. Pillow's own conversion is right only for unsigned 8-bit samples."""
+    packing = file.tile[0][3] if file.format == "PNG" and file.tile else None
+    if fault := _fault(file, packing):
+        raise ValueError(f"{fault}; save it as a PNG, or scale its values and give a .npy file")
+    clear = file.info.get("transparency")
+    if packing in ("L;2", "L;4") and clear is not None:  # Pillow stretches the pixels, but not this
+        file.info["transparency"] = clear * 255 // (2 ** int(packing[-1]) - 1)
+    if packing == "LA;16B":  # all four bytes, where Pillow would drop the lower two
+        file.tile = [(*file.tile[0][:3], "RGBA")]
+        grey, opacity = np.moveaxis(np.array(ImageOps.exif_transpose(file)).view(">u2"), 2, 0) / np.float32(
+            65535
+        )
+        return grey, opacity
+    image = ImageOps.exif_transpose(file)
+    if not file.mode.startswith(("I", "F")):
+        planes = np.asarray(image.convert("RGBA"), np.float32).transpose(2, 0, 1) / 255
+        return planes[:3], planes[3]
+
+    tags, levels = getattr(file, "tag_v2", {}), np.asarray(image, np.float32)
+    grey = levels / (1 if file.mode == "F" else 2 ** tags.get(Tag.BitsPerSample, (16,))[0] - 1)
+    if not 0 <= grey.min() <= grey.max() <= 1:
+        raise ValueError("its values have no known range; scale them, and give a .npy file")
+    white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
+    return 1 - grey if white_is_zero else grey, (levels != clear).astype(np.float32)
+
+
+def _fault(file: Any, packing: str | None) -> str | None:
+    """Why its pixels would be misread."""
+    if packing == "RGB;16B" and "transparency" in file.info:
+        return "a transparent colour of 16 bits is not supported"
+    if file.format != "TIFF":
+        is_known = file.format in ("PNG", "PPM", "JPEG2000") or not file.mode.startswith(("I", "F"))
+        return None if is_known else f"the values of a {file.format} file have no known range"
+    tags = file.tag_v2
+    bits, is_signed = tags.get(Tag.BitsPerSample, (1,))[0], 2 in tags.get(Tag.SampleFormat, ())
+    is_compressed = tags.get(Tag.Compression, 1) != 1
+    if is_signed or file.mode == "I":
+        return f"{'signed ' * is_signed}{bits}-bit integers have no known range"
+    if file.mode == "F" and is_compressed and tags.prefix == b"MM":
+        return "compressed big-endian floats are not supported"
+    if bits > 8 and tags.get(Tag.PlanarConfiguration) == 2 and not is_compressed and file.mode != "F":
+        return f"separate planes of {bits} bits are not supported"
+    return None
 
 
 def _resized(own: Shape, how: Preparation, wanted: Shape) -> Shape:

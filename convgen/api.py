@@ -100,6 +100,8 @@ def _checkpoint(model: Model, translation: Translation) -> Checkpoint | None:
 
 
 def _resized_spec(model: Model, shapes: InputShapes) -> Model:
+    if model.tables.get("fixed_sizes"):
+        raise SpecError(f"{model.origin} says fixed_sizes = true")
     return replace(model, tables=with_input(model.tables, shapes))
 
 

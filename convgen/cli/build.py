@@ -8,15 +8,16 @@ import typer
 from convgen.api import read_model
 from convgen.checkpoint import load_checkpoint, pack_weights
 from convgen.cli import options
+from convgen.cli.nets import target_of
 from convgen.cli.printing import print_json
 from convgen.compiler import Translation, translate, without_overflowing_folds
 from convgen.dtypes import Array
-from convgen.export.folder import write_folder
+from convgen.export.folder import weights_packed_in, write_folder
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec
 from convgen.frontends.spec.tables import lower_keys
 from convgen.nvrtc import compile_cuda
-from convgen.target import PORTABLE, Target, target_named
+from convgen.target import Target
 from convgen.tuning import tuning_path
 
 
@@ -32,15 +33,19 @@ def command(
 ) -> None:
     """Write a folder of CUDA, a C header and a Python module, and compile it to prove it. Needs no GPU."""
     model = read_model(source, options.input_shapes(input_shape), weights)
-    target = target_named(arch) if arch else PORTABLE
+    target = target_of(source, arch)
     translation, packed = without_overflowing_folds(partial(_packed, dtype, target), model, dtype)
     spec, program = translation.spec, translation.program
+    # With no weights given, those of the folder that is built from, or else over.
+    for earlier in (Path(source), output / program.name):
+        packed = weights_packed_in(earlier, program, force) if packed is None else packed
     compile_cuda(translation.source, program.arch, f"{program.name}.cu")
     tables, companions = _with_companions(spec, model.folder or Path())
     folder = write_folder(output, tables, program, translation.source, packed, companions, force)
 
     kernels = [launch.kernel for launch in program.launches]
     workspace = program.workspace_bytes(program.batch)
+    weights_file = None if packed is None else str(folder / f"{program.name}.weights")
     if json:
         print_json(
             {
@@ -48,14 +53,16 @@ def command(
                 "arch": program.arch,
                 "kernels": kernels,
                 "weights_bytes": program.weights_bytes,
+                "weights_file": weights_file,
                 "workspace_bytes": workspace,
                 "fixed_batch": program.fixed_batch,
             }
         )
         return
+    to_come = " (not written: pass --weights)" if program.weights_bytes and not weights_file else ""
     print(
         f"wrote {folder} for {program.arch}: {len(kernels)} launch{'es' * (len(kernels) != 1)}, "
-        f"{program.weights_bytes:,} bytes of weights, {workspace:,} bytes of workspace at "
+        f"{program.weights_bytes:,} bytes of weights{to_come}, {workspace:,} bytes of workspace at "
         f"{'the fixed ' * program.fixed_batch}batch {program.batch}"
     )
 

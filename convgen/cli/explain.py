@@ -6,6 +6,7 @@ import typer
 
 from convgen.api import read_model
 from convgen.cli import options
+from convgen.cli.nets import target_of
 from convgen.cli.printing import print_json, print_table
 from convgen.compiler import lower_model
 from convgen.errors import SpecError
@@ -15,7 +16,6 @@ from convgen.files import write_whole
 from convgen.kernels.family import schedule_text
 from convgen.nvrtc import compile_cuda
 from convgen.shapes import show
-from convgen.target import PORTABLE, target_named
 from convgen.tuning import read_tuning
 
 
@@ -33,7 +33,7 @@ def command(
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise SpecError(f"--html {html}: name a file that ends in .html")
     model = read_model(source, options.input_shapes(input_shape))
-    spec, lowered = lower_model(model, dtype, target_named(arch) if arch else PORTABLE)
+    spec, lowered = lower_model(model, dtype, target_of(source, arch))
     binary = compile_cuda(lowered.device_code, lowered.program.arch)
     explanation = explain(spec.graph, lowered, binary, read_tuning(model.folder, spec.graph.name))
     if html:

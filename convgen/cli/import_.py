@@ -10,7 +10,7 @@ from convgen.cli import options
 from convgen.cli.printing import print_json
 from convgen.compiler import spec_of
 from convgen.errors import SpecError
-from convgen.files import write_whole
+from convgen.files import write_together
 from convgen.frontends.source import read_source
 from convgen.frontends.spec.text import spec_text
 
@@ -32,14 +32,11 @@ def command(
     graph = spec.graph
     tensors = load_checkpoint(source.weights or {}, graph.stored_weights)
     spec_path, weights_path = output / f"{graph.name}.toml", output / f"{graph.name}.safetensors"
+    # The layers were worked out for these sizes, even where the model leaves them open.
+    fixed = {"fixed_sizes": True} if any(len(node.shape) > 2 for node in graph.inputs) else {}
+    packed = safetensors.numpy.save({key: np.ascontiguousarray(t) for key, t in tensors.items()})
     _write(
-        {
-            spec_path: spec_text(spec.tables).encode(),
-            weights_path: safetensors.numpy.save(
-                {key: np.ascontiguousarray(t) for key, t in tensors.items()}
-            ),
-        },
-        force,
+        output, {spec_path.name: spec_text(spec.tables | fixed).encode(), weights_path.name: packed}, force
     )
 
     layers = len(spec.tables["layers"])
@@ -51,13 +48,11 @@ def command(
         print(f"wrote {spec_path} and {weights_path}: {layers} layer{'s' * (layers != 1)}, for {batch}")
 
 
-def _write(files: dict[Path, bytes], force: bool) -> None:
+def _write(folder: Path, files: dict[str, bytes], force: bool) -> None:
     try:
-        for path, content in files.items():
-            if not force and path.exists() and path.read_bytes() != content:
+        for name, content in files.items():
+            if not force and (path := folder / name).exists() and path.read_bytes() != content:
                 raise SpecError(f"{path} exists; move it, choose another folder with -o, or pass --force")
-        for path, content in files.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, content)
+        write_together(folder, files)
     except OSError as error:
-        raise SpecError(f"{error.filename}: {error.strerror}") from None
+        raise SpecError(f"cannot write to {folder}: {error.strerror}") from None

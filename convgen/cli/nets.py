@@ -1,11 +1,14 @@
 """A command's source as a net."""
 
 import os
+from pathlib import Path
 
 from convgen import api
 from convgen.cli import options
 from convgen.errors import SpecError
+from convgen.export.manifest import read_manifest
 from convgen.net import Net
+from convgen.target import PORTABLE, Target, target_named
 
 
 def open_net(
@@ -23,3 +26,10 @@ def open_net(
     if arch or dtype or input_shape:
         raise SpecError(f"{source} has its arch, dtype and shapes built in; pass them to `convgen build`")
     return api.load(source, weights, device=device)
+
+
+def target_of(source: str, arch: str | None) -> Target:
+    """For a command that needs no GPU. A generated folder keeps the arch that it was built for."""
+    if not arch and os.path.isdir(source):
+        arch = read_manifest(Path(source)).program.arch
+    return target_named(arch) if arch else PORTABLE

@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from convgen.export.c_launcher import header_text
 from convgen.export.geometry import first_change, geometry_of
 from convgen.export.manifest import FILE_NAME, Manifest, manifest_text, read_manifest
 from convgen.export.text import module_text
+from convgen.files import write_together
 from convgen.program import Program
 
 
@@ -30,34 +29,43 @@ def write_folder(
 ) -> Path:
     """`companions` are copied in under those names, so that the folder alone can be run or built again."""
     name = program.name
-    folder, weights_file = parent / name, f"{name}.weights"
+    folder = parent / name
     texts = {f"{name}.cu": source, f"{name}.h": header_text(program), "__init__.py": module_text(program)}
     files = {file: text.encode() for file, text in texts.items()}
     try:
         earlier = _earlier_manifest(folder)
-        files |= {file: path.read_bytes() for file, path in (companions or {}).items()}
+        ours = earlier.files if earlier else {}
+        for file, path in (companions or {}).items():
+            # Where the spec lies in the folder, so may the original, and that stays the user's.
+            if file in ours or os.path.realpath(path) != os.path.realpath(folder / file):
+                files[file] = path.read_bytes()
         if weights is not None:
-            files[weights_file] = weights.tobytes()
-        elif earlier and weights_file in earlier.files and (folder / weights_file).exists():
-            if _packing(earlier.program) == _packing(program):
-                files[weights_file] = (folder / weights_file).read_bytes()
-            elif not force:
-                raise SpecError(
-                    f"{folder / weights_file} is packed for other kernels; pass --weights to pack it again, "
-                    "or --force to drop it"
-                )
+            files[f"{name}.weights"] = weights.tobytes()
         digests = {file: _digest(file, content) for file, content in files.items()}
         manifest = Manifest(spec=spec, program=program, geometry=geometry_of(source), files=digests)
         files[FILE_NAME] = manifest_text(manifest).encode()
-        dropped = (earlier.files.keys() - files.keys()) & set(os.listdir(folder)) if earlier else set()
+        dropped = {file: None for file in ours if file not in files and file in os.listdir(folder)}
         if not force:
             _refuse_to_overwrite(folder, files | dict.fromkeys(dropped, b""), earlier)
-        _replace(folder, files, dropped)
-    except shutil.Error as error:  # it lists each file that could not be copied
-        raise SpecError(f"cannot write {folder}: {error.args[0][0][2]}") from None
+        write_together(folder, dropped | files)
     except OSError as error:
         raise SpecError(f"cannot write {folder}: {error.strerror or error}") from None
     return folder
+
+
+def weights_packed_in(folder: Path, program: Program, force: bool = False) -> Array | None:
+    """Those of an earlier build, for a new one. With `force`, ones that do not suit it are left behind."""
+    if not (manifest := _earlier_manifest(folder)):
+        return None
+    try:
+        packed = read_packed_weights(folder, manifest)
+        if packed is not None and _packing(manifest.program) != _packing(program):
+            raise SpecError(f"{folder / manifest.program.name}.weights is packed for other kernels")
+    except SpecError as error:
+        if force:
+            return None
+        raise SpecError(f"{error}; pass --weights to pack it again, or --force to build without it") from None
+    return packed
 
 
 def read_folder(folder: Path) -> tuple[Manifest, str]:
@@ -80,7 +88,10 @@ def read_packed_weights(folder: Path, manifest: Manifest) -> Array | None:
     path = folder / f"{manifest.program.name}.weights"
     if path.name not in manifest.files or not path.exists():
         return None
-    content = path.read_bytes()
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror}") from None
     if _digest(path.name, content) != manifest.files[path.name]:
         raise SpecError(f"{path}: not the weights that were built with this folder; build it again")
     return np.frombuffer(content, np.uint8)
@@ -113,26 +124,3 @@ def _refuse_to_overwrite(folder: Path, files: dict[str, bytes], earlier: Manifes
         if _digest(file, path.read_bytes()) not in (ours.get(file), _digest(file, content)):
             story = "was edited since it was built" if file in ours else "is not known to be convgen's"
             raise SpecError(f"{path} {story}; move it away, build elsewhere with -o, or pass --force")
-
-
-def _replace(folder: Path, files: dict[str, bytes], dropped: set[str]) -> None:
-    """Build the new folder beside the old one, with the user's own files in it, and then swap the two."""
-    folder = Path(os.path.realpath(folder))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
-    new, old = staging / "new", staging / "old"
-    try:
-        if folder.exists():
-            shutil.copytree(folder, new, symlinks=True)
-        new.mkdir(exist_ok=True)
-        for file in dropped | files.keys():
-            (new / file).unlink(missing_ok=True)
-        for file, content in files.items():
-            (new / file).write_bytes(content)
-        if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(staging)

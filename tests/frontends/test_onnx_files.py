@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+import convgen
 from convgen import SpecError, limits
 from convgen.checkpoint import load_checkpoint
 from convgen.cli import app
@@ -210,6 +211,15 @@ def test_import_writes_a_spec_that_means_the_same(tmp_path):
     assert "--force" in str(CliRunner().invoke(app, command).exception)
     assert (tmp_path / "my_model.toml").read_text() == "edited"
     assert CliRunner().invoke(app, [*command, "--force"]).exit_code == 0
+
+
+def test_an_imported_spec_keeps_the_sizes_that_it_was_written_for(cli):
+    onnx.save(model_of("(float[N, 1, W] x) => (float[] y)", "y = GlobalMaxPool(x)"), "peak.onnx")
+    assert cli("import", "peak.onnx", "--input-shape", "1,1,4").status == 0
+    net = convgen.compile("peak.toml", device="emulator")
+    assert net(np.arange(8.0).reshape(2, 1, 4)).ravel().tolist() == [3, 7]
+    with pytest.raises(SpecError, match="fixed_sizes"):
+        net(np.arange(6.0).reshape(1, 1, 6))
 
 
 def test_names_stay_text_in_a_spec():

@@ -149,21 +149,42 @@ def test_build_overwrites_no_file_that_it_did_not_write(cli, folder):
     assert contents(Path("src/tiny")) == {"__init__.py": b"mine = 1"}
 
 
-@pytest.mark.parametrize(("method", "call"), [("write_bytes", 2), ("rename", 1), ("rename", 2)])
-def test_an_interrupted_build_leaves_the_previous_folder_whole(cli, folder, monkeypatch, method, call):
-    assert cli("build", "tiny.toml", "--dtype", "float32", "-o", "warm").status == 0
-    before, real, calls = contents(folder), getattr(Path, method), []
+def test_build_leaves_the_folder_and_the_users_files_in_place(cli, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with open("build.json", "w") as log:
+        print(cli("build", "../../tiny.toml", "-o", "..", "--json").out, file=log)
+    assert json.loads(Path("build.json").read_text())["arch"] == "sm_80"
+    assert Path.cwd().name == "tiny" and len(contents(Path())) == 5
 
-    def interrupted(*arguments):
-        calls.append(arguments)
-        if len(calls) == call:
-            raise KeyboardInterrupt
-        return real(*arguments)
 
-    monkeypatch.setattr(Path, method, interrupted)
-    assert cli("build", "tiny.toml", "--dtype", "float32").status != 0
-    assert contents(folder) == before
-    assert [path.name for path in folder.parent.iterdir()] == ["tiny"]
+def test_build_never_takes_a_users_labels_for_its_own_copy(cli):
+    Path("pets").mkdir()
+    Path("pets/pets.labels.txt").write_text("cat\ndog\n")
+    for labels in ('image.labels = "pets.labels.txt"', ""):
+        Path("pets/pets.toml").write_text('input = [1, 2]\nlayers = [{ op = "relu" }]\n' + labels)
+        assert cli("build", "pets/pets.toml", "-o", ".").status == 0
+    assert Path("pets/pets.labels.txt").read_text() == "cat\ndog\n"
+
+
+def test_a_folder_that_is_built_again_keeps_its_weights_and_its_arch(cli, folder):
+    assert "not written" in cli("build", folder, "-o", "bare").out
+    assert cli("build", "tiny.toml", "--arch", "sm_90", "--weights", "w.npz").status == 0
+    before = contents(folder)
+    assert cli("build", folder).status == 0
+    report = json.loads(cli("build", folder, "-o", "other", "--json").out)
+    assert contents(Path("other/tiny")) == contents(folder) == before
+    assert Path(report["weights_file"]).stat().st_size == report["weights_bytes"]
+    assert json.loads(cli("explain", folder, "--json").out)["arch"] == "sm_90"
+
+    wider = ("build", folder, "-o", "wide", "--dtype", "float32")
+    assert "packed for other kernels; pass --weights" in cli(*wider).err
+    assert json.loads(cli(*wider, "--force", "--json").out)["weights_file"] is None
+
+
+def test_build_does_not_vouch_for_damaged_weights(cli, folder):
+    assert cli("build", "tiny.toml", "--weights", "w.npz").status == 0
+    (folder / "tiny.weights").write_bytes(b"damaged")
+    assert "not the weights" in cli("build", "tiny.toml").err
 
 
 def test_a_manifest_from_a_newer_release_says_so(folder):

@@ -74,6 +74,7 @@ class Header(Table):
     dtype: Keyword[Literal["float32", "tfloat32", "float16", "bfloat16"]] = "float32"
     layout: Keyword[Layout] = Layout.CHANNELS_FIRST
     fixed_batch: Flag = False
+    fixed_sizes: Flag = False
     unfolded: OneOrMore[str] = ()
     image: Image = Image()
     layers: Annotated[list[dict[str, Any]], BeforeValidator(_layer_list)]

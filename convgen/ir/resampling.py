@@ -29,7 +29,7 @@ class AxisMap:
 
     def cells(self, outputs: Array) -> Array:
         """At or before their positions, and not clamped."""
-        return (outputs * self.step + self.start) // self.divisor
+        return np.asarray((outputs * self.step + self.start) // self.divisor)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class FloatMap:
 
     def cells(self, outputs: Array) -> Array:
         """Not clamped."""
-        position = outputs.astype(np.float64 if self.in_float64 else np.float32)
+        position: Array = outputs.astype(np.float64 if self.in_float64 else np.float32)
         for step in self.steps:
             match step.kind:
                 case "add":

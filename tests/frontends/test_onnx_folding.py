@@ -37,7 +37,7 @@ CONSTANTS = {
     "empty": np.zeros((2, 0), np.float32),
 }
 REDUCTIONS = "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
-# Ops, and then ways to call them. Each is tried wherever ONNX Runtime takes it. A literal is a constant input.
+# Ops, and then ways to call them. Each is tried wherever ONNX Runtime takes it. Literals are inputs too.
 CALLS = {
     "Abs Neg Sign Identity Relu": ["(x)", "(whole)", "(small)"],
     "Ceil Floor Round Sin Cos Erf Exp Tanh": ["(x)", "(halves)"],

@@ -56,6 +56,6 @@ def _run(
     results = [f"y{n}" for n in range(count)]
     node = onnx.NodeProto(op_type=op, input=names, output=results, attribute=attributes)
     # In a graph, since the evaluator gives a lone node the newest opset.
-    ends = ([helper.make_empty_tensor_value_info(name) for name in end] for end in (feeds, results))
-    evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", *ends), opsets={"": opset})
+    first, last = ([helper.make_empty_tensor_value_info(name) for name in end] for end in (feeds, results))
+    evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", first, last), opsets={"": opset})
     return [np.asarray(result) for result in evaluator.run(None, feeds)]

@@ -77,7 +77,7 @@ class _Source:
         return Model(tables, written.weights, self.origin, self.folder, partial(self._resized, shapes))
 
     def _resized(self, compiled: Mapping[str, Shape], input: InputShapes) -> Model:
-        """For a call. An exporter builds the sizes that it states into the nodes, so only open ones may vary."""
+        """For a call. An exporter builds the sizes that it states into nodes, so only open ones vary."""
         shapes = _shapes(self.graph.input, input)
         for info in self.graph.input:
             for axis, dim in enumerate(info.type.tensor_type.shape.dim):

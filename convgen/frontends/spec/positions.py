@@ -44,8 +44,8 @@ def axis_map(
         rounded = _as_pytorch(axis, coordinates == "half_pixel", positions == "pytorch_cpu", exact.jump)
     if axis.size > _COMPARED_CELLS:
         return rounded
-    cells = (np.clip(line.cells(np.arange(axis.size)), 0, axis.source - 1) for line in (exact, rounded))
-    return exact if np.array_equal(*cells) else rounded
+    ours, theirs = (line.cells(np.arange(axis.size)).clip(0, axis.source - 1) for line in (exact, rounded))
+    return exact if np.array_equal(ours, theirs) else rounded
 
 
 def _line(axis: Axis, coordinates: Coordinates) -> tuple[Fraction, Fraction]:

@@ -148,7 +148,7 @@ def _nearest(call: Call, x: Value, sizes: Sizes | None, scales: Sequence[float] 
 
 
 def _takes_general_cpu_kernel(call: Call) -> bool:
-    """On the CPU, ATen has a second kernel, for channels-last inputs and small pictures. It rounds as CUDA's."""
+    """ATen's other CPU kernel, for channels-last inputs and small pictures, rounds as CUDA's does."""
     x = call.traced[0]
     is_channels_last = x.ndim > 3 and x.shape[1] > 3 and x.movedim(1, -1).is_contiguous()
     return x.is_cpu and not is_channels_last and not (x.ndim == 4 and sum(call.shape[2:]) <= 128)

@@ -87,3 +87,11 @@ def test_a_nan_reaches_only_the_outputs_over_it():
     y = convgen.compile(spec, weights | {"0.bias": np.ones(24), "1.bias": np.ones(8)}, device="emulator")(x)
     assert np.isnan(y[0, :, 5:, 7:]).all()
     assert np.isnan(y).sum() == 8 * 2 * 2
+
+
+def test_an_added_channel_that_overflows_reaches_no_output():
+    """Four exponentials take zero past float16, and the real channels' sums of -9 stay in it."""
+    depthwise, pointwise = pair(24, 8, between="exp", bias=False, padding=0)
+    spec = spec_of([2, 24, 7, 9], depthwise, *[layer("exp")] * 3, pointwise)
+    weights = {"0.weight": np.ones((24, 1, 3, 3)), "4.weight": np.ones((8, 24, 1, 1)), "4.bias": np.ones(8)}
+    assert verify(spec, inputs={"input": -np.ones(spec["input"])}, weights=weights).families == ["separable"]

@@ -33,10 +33,6 @@ class Weight:
         return Weight("full", shape, numbers=(value,))
 
     @staticmethod
-    def eye(size: int) -> "Weight":
-        return Weight("eye", (size, size))
-
-    @staticmethod
     def concatenate(parts: Sequence["Weight"], axis: int = 0) -> "Weight":
         size = sum(part.shape[axis] for part in parts)
         return Weight("concatenate", _with(parts[0].shape, axis, size), tuple(parts), (axis,))
@@ -117,7 +113,7 @@ def _pad(array: Array, axis: int, before: int, after: int) -> Array:
 
 STEPS: dict[str, Callable[..., Array | Any]] = {
     "full": lambda weight: np.full(weight.shape, weight.numbers[0], np.float64),
-    "eye": lambda weight: np.eye(weight.shape[0]),
+    "eye": lambda weight: np.eye(weight.shape[0]),  # in folders that 0.1.0 built
     "concatenate": lambda weight, *parts: np.concatenate(parts, weight.numbers[0]),
     "reshape": lambda weight, array: array.reshape(weight.shape),
     "transpose": lambda weight, array: array.transpose(weight.numbers),

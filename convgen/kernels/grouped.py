@@ -171,8 +171,9 @@ class Walk:
         """The weights as [warp, output channel, (bundle, tap along y), (tap along x, input channel)]."""
         op, groups, (ins, outs) = self.task.op, self.bundle_groups, _widths(self.task.op)
         filters = op.weight.reshape(op.groups, -1).pad_to_multiple(0, groups * self.inputs.bundles)
-        diagonal = Weight.eye(groups).reshape(groups, 1, groups, 1, 1)
-        filters = filters.reshape(-1, groups, outs, 1, ins, op.window.taps) * diagonal
+        with_zeros = filters.reshape(-1, groups, filters.shape[1]).pad(1, 0, 1)
+        blocks = with_zeros.take([a if a == b else groups for a, b in product(range(groups), repeat=2)], 1)
+        filters = blocks.reshape(-1, groups, groups, outs, ins * op.window.taps).transpose(0, 1, 3, 2, 4)
         filters = filters.reshape(-1, self.schedule.bundles, groups * outs, groups * ins, op.window.taps)
         filters = filters.pad_to_multiple(2, 8).pad_to_multiple(3, 8).transpose(0, 2, 1, 4, 3)
         return filters.reshape(*filters.shape[:2], self.schedule.bundles * in_2d(op.window.kernel)[0], -1)

@@ -1,11 +1,11 @@
 """Seeded random specs over every op, dtype, layout and kernel family. Each emulates quickly."""
 
 from collections.abc import Callable
-from math import prod
+from math import inf, nan, prod
 from random import Random
 from typing import Any
 
-from convgen.dtypes import DType
+from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.build import build_spec
@@ -47,7 +47,7 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
             graph, previous = grown, grown[next(iter(grown.outputs))]
             if (remaining := remaining - 1) == 0:
                 break
-    spec["layers"] = _decidable(spec["layers"]) or [{"op": "relu"}]
+    spec["layers"] = spec["layers"] or [{"op": "relu"}]
     if len(named := _named(graph)) > 2 and random.random() < 0.3:
         spec["outputs"] = list(dict.fromkeys([previous.name, random.choice(named).name]))
     if seed % 25 == 0 and "outputs" not in spec and _can_multiply(previous):
@@ -58,26 +58,19 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
     return spec
 
 
+def add_specials(random: Random, x: Array) -> None:
+    """Puts NaNs and infinities into an input: a few lone cells, or a stretch of them."""
+    kinds = random.choice([[nan], [inf], [inf, -inf], [nan, inf, -inf]])
+    for _ in range(random.choice([1, 2, 5])):
+        start = random.choice([0, x.size - 1, *random.choices(range(x.size), k=4)])
+        x.flat[start : start + random.choice([1, 1, 1, 1, 7, x.size // 3 + 1])] = random.choice(kinds)
+
+
 def _can_multiply(x: Node) -> bool:
     """By its own transpose."""
     return (
         len(x.shape) > 2 and x.dtype is not DType.INT32 and prod(x.shape[:-1]) * x.shape[-2] <= MOST_ELEMENTS
     )
-
-
-def _decidable(layers: list[Table]) -> list[Table]:
-    """Without the NaNs that a right kernel may or may not give.
-
-    Some convolutions spread a NaN or an infinity within a sample, and rounding decides the sign under a root.
-    """
-    last = max((n for n, layer in enumerate(layers) if layer["op"].startswith("conv")), default=0)
-    for n, layer in enumerate(layers):
-        risky = ("sqrt", "exp") if n < last else ("sqrt",)
-        if layer["op"] == "sqrt":
-            layer |= {"op": "relu", "activation": "sqrt"}
-        else:
-            layer |= {key: "tanh" for key, value in layer.items() if value in risky}
-    return layers
 
 
 def _is_small(graph: Graph) -> bool:
@@ -146,7 +139,7 @@ def grouped(random: Random, x: Node, graph: Graph) -> list[Table]:
 def transposed(random: Random, x: Node, graph: Graph) -> list[Table]:
     layer = conv(random, x, graph)[0]
     del layer["padding_mode"]
-    extra = {"op": "conv_transpose", "output_padding": random.choice([0, 0, 1]), "algorithm": "auto"}
+    extra = {"op": "conv_transpose", "output_padding": random.choice([0, 0, 1])}
     return [layer | extra] + [{"op": "batch_norm"}] * (random.random() < 0.2)
 
 
@@ -228,6 +221,7 @@ def arithmetic(random: Random, x: Node, graph: Graph) -> list[Table]:
                 {"op": random.choice(["add", "sub", "mul"]), "from": random.sample([x.name, name], 2)},
             ],
             [constant, {"op": "div", "from": [x.name, name]}],
+            [{"op": "div", "from": random.sample([x.name, other], 2)}],
             [{"op": random.choice(list(ACTIVATIONS))}],
             [{"op": "prelu", "num_parameters": random.choice([1, _channels(x)])}],
             [{"op": "batch_norm"}],

@@ -1,5 +1,7 @@
 """A differential soak: random specs in the emulator against the oracle, on a random target and schedule.
 
+Half of the inputs hold NaNs or infinities.
+
 python -m benchmarks.soak FIRST_SEED COUNT
 """
 
@@ -10,7 +12,7 @@ from collections import Counter
 from random import Random
 from typing import Any
 
-from benchmarks.random_specs import random_spec
+from benchmarks.random_specs import add_specials, random_spec
 from convgen.check import Report, check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.frontends.spec.build import build_spec
@@ -40,7 +42,10 @@ def trial(seed: int) -> Report:
     program, weights = lowered.program, seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
     executor = Executor(program, binary, pack_weights(program, weights), EmulatedDevice(random.randint(1, 4)))
-    return check(graph, executor, weights, seeded_inputs(graph, random.randint(1, 3), seed))
+    inputs = seeded_inputs(graph, random.randint(1, 3), seed)
+    if random.random() < 0.5:
+        add_specials(random, inputs["input"])
+    return check(graph, executor, weights, inputs)
 
 
 def main() -> None:

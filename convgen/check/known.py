@@ -32,9 +32,9 @@ class Known:
             # In NumPy's own order, a slice costs only what it takes.
             self.values[name] = np.ascontiguousarray(self.graph[name].dtype.store(value))
 
-    def expect(self, name: str, rewrites_weights: bool = False) -> oracle.Expected:
+    def expect(self, name: str, rewrites_weights: bool = False, may_overflow: bool = True) -> oracle.Expected:
         self._learn_rearrangements(name)
-        return oracle.expect(self.graph, name, self.values, self.checkpoint, rewrites_weights)
+        return oracle.expect(self.graph, name, self.values, self.checkpoint, rewrites_weights, may_overflow)
 
     def _learn_rearrangements(self, name: str) -> None:
         """Views and concats of known values are known too. Many layers may read one, so it is made once."""

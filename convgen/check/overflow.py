@@ -14,9 +14,6 @@ from convgen.ir.graph import Graph, Node
 from convgen.oracle.rounding import largest
 from convgen.program import Group, Program
 
-# Between these, no one step of float32 arithmetic on two numbers overflows or is flushed to zero.
-_SAFE_LEAST, _SAFE_MOST = 2.0**-60, 2.0**60
-
 
 def overflowing_inputs(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[GroupReport]:
     for name, given in inputs.items():
@@ -28,9 +25,10 @@ def overflowing_inputs(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[Gr
 
 def agrees_and_fits(known: Known, group: Group, actual: Array) -> GroupReport:
     """The judge for a user's own weights and input."""
-    expected = known.expect(group.holds, group.rewrites_weights)
+    expected = known.expect(group.holds, group.rewrites_weights, may_overflow=False)
     verdict = oracle.compare(actual, expected)
     lost = ~np.isfinite(actual) & (np.isfinite(expected.value) | _passes_float64(known, group))
+    lost &= ~expected.excuses(actual)
     layers = [known.graph[name] for name in group.layers]
 
     def peak(node: Node) -> float:
@@ -41,14 +39,17 @@ def agrees_and_fits(known: Known, group: Group, actual: Array) -> GroupReport:
     def beyond(node: Node) -> bool:
         return peak(node) > largest(node.dtype)
 
+    def overflow_explains() -> bool:
+        return oracle.compare(actual, known.expect(group.holds, group.rewrites_weights)).ok
+
     # Between steps a value stays in float32, where it may pass the limit and come back. A product's input
     # is rounded even inside a kernel, and a later step may hide what that did.
     rounded = [node for node, reader in pairwise(layers) if known.graph.multiply_adds(reader)]
     culprits = [node for node in rounded if beyond(node)]
     if not culprits and lost.any():
         culprits = list(takewhile(beyond, reversed(layers)))[::-1] or list(filter(beyond, layers))
-    if not culprits and verdict.ok and np.isinf(actual[lost]).any():  # only a partial sum was too large
-        culprits = layers[:1]
+    if not culprits and (np.isinf(actual[lost]).any() if verdict.ok else overflow_explains()):
+        culprits = list(filter(beyond, layers)) or layers[:1]  # or else only a partial sum was too large
     if not culprits:
         return GroupReport.compared(group, verdict)
     complaint = _complaint(f"the layer {culprits[0].name!r}", culprits[0].dtype, peak(culprits[0]))
@@ -74,24 +75,6 @@ def fits(program: Program, packed: Array, known: Known, group: Group, actual: Ar
         subject = f"the layer {first!r}" + (", or one that is fused with it," if fused else "")
         return GroupReport.failed(group, _complaint(subject, group.result.dtype))
     return GroupReport(group.name, group.layers, group.family, True, None, "nothing overflows")
-
-
-def out_of_range(known: Known, group: Group) -> Array:
-    """The elements of a result that depend on a value, inside the group, that a kernel may fail to hold."""
-    graph, spoilt = known.graph, dict[str, Array]()
-    for node in ancestry(graph, group.holds, known.values):
-        size = np.abs(known.expect(node.name).value)
-        spoilt[node.name] = np.zeros(size.shape, bool)
-        if node.name in known.values:
-            continue
-        if any(spoilt[name].any() for name in node.reads):
-            marked = {name: np.where(spoilt[name], np.nan, 1.0) for name in node.reads}
-            spoilt[node.name] = np.isnan(oracle.expect(graph, node.name, marked, known.checkpoint).value)
-        if node.name != group.holds:
-            most = min(largest(node.dtype), _SAFE_MOST)
-            # A kernel's own errors may take it past the limit from just below.
-            spoilt[node.name] |= (size > most / 2) | ((size > 0) & (size < _SAFE_LEAST))
-    return spoilt[group.holds]
 
 
 def _complaint(subject: str, dtype: DType, peak: float = np.inf) -> str:

@@ -9,7 +9,6 @@ import numpy as np
 
 from convgen import oracle
 from convgen.check.known import Known
-from convgen.check.overflow import out_of_range
 from convgen.check.probes import Diet, Probe
 from convgen.check.report import GroupReport, Progress
 from convgen.check.values import draw
@@ -92,12 +91,10 @@ class _Stand:
     def _compare(self, probe: Probe, actual: Array) -> oracle.Comparison:
         group = probe.group
         expected = self._known.expect(group.holds, group.rewrites_weights)
-        if (verdict := oracle.compare(actual, expected)).ok:
-            return verdict
-        undefined = out_of_range(self._known, group)
         if probe.spreads_nans:
-            undefined |= np.isnan(actual) & self._holed(probe).reshape(-1, *[1] * (actual.ndim - 1))
-        return oracle.compare(np.where(undefined, expected.value, actual.astype(np.float64)), expected)
+            spread = np.isnan(actual) & self._holed(probe).reshape(-1, *[1] * (actual.ndim - 1))
+            actual = np.where(spread, expected.value, actual.astype(np.float64))
+        return oracle.compare(actual, expected)
 
     def _holed(self, probe: Probe) -> Array:
         """Which samples have a NaN in their input."""

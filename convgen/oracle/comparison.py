@@ -1,12 +1,22 @@
 """An exact result with its error bound, and how a kernel's result measures up to it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from convgen.dtypes import Array
 from convgen.shapes import show
+
+# The *specials*, as bits.
+NAN, PLUS_INFINITY, MINUS_INFINITY = np.uint8(1), np.uint8(2), np.uint8(4)
+
+
+def special(values: Array) -> Array:
+    """The bit of each element, or 0 for a number."""
+    return np.asarray(
+        np.isnan(values) * NAN | (values == np.inf) * PLUS_INFINITY | (values == -np.inf) * MINUS_INFINITY
+    )
 
 
 @dataclass(frozen=True)
@@ -14,6 +24,7 @@ class Expected:
     value: Array
     bound: Array  # for each element, how far a right kernel may be from the value
     largest: float = math.inf  # past this, the result's type holds an infinity
+    also: Array = field(default_factory=lambda: np.zeros((), np.uint8))  # the specials that are right as well
 
     @classmethod
     def exactly(cls, value: Array) -> "Expected":
@@ -23,6 +34,10 @@ class Expected:
     def size(self) -> Array:
         """The largest magnitude that a right kernel may hold."""
         return np.asarray(np.abs(self.value) + self.bound)
+
+    def excuses(self, actual: Array) -> Array:
+        """The elements that are a special which is right in place of the value."""
+        return np.asarray(special(actual) & self.also > 0 if self.also.any() else False)
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,7 @@ class Comparison:
 
 
 def compare(actual: Array, expected: Expected) -> Comparison:
-    """Every element against its own bound. A NaN or an infinity is right only where it is expected."""
+    """Every element against its own bound. A NaN or an infinity is right only where it is allowed."""
     value, bound = expected.value, np.broadcast_to(expected.bound, expected.value.shape)
     if actual.shape != value.shape:
         shapes = f"the result is {show(actual.shape)}, but should be {show(value.shape)}"
@@ -50,7 +65,7 @@ def compare(actual: Array, expected: Expected) -> Comparison:
 
     with np.errstate(all="ignore"):
         got = actual.astype(np.float64)
-        same = (got == value) | (np.isnan(got) & np.isnan(value))
+        same = (got == value) | (np.isnan(got) & np.isnan(value)) | expected.excuses(got)
         overflowed = np.isinf(got) & (np.sign(got) * value + bound > expected.largest)
         ratio = np.where(same | overflowed, 0.0, np.abs(got - value) / bound)
     ratio[np.isnan(ratio)] = math.inf

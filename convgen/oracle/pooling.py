@@ -6,8 +6,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from convgen.dtypes import Array
 from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool
 from convgen.oracle.comparison import Expected
-from convgen.oracle.rounding import TINY, summation
+from convgen.oracle.rounding import summation
 from convgen.oracle.rule import Context, Result, exact, moved, rule
+from convgen.oracle.specials import of_mean
 from convgen.shapes import Shape
 from convgen.window import Window
 
@@ -33,7 +34,7 @@ def _avg_pool(op: AvgPool, context: Context, x: Expected) -> Result:
     def mean(array: Array) -> Array:
         return np.asarray(_fold(np.add, _windows(array, window, positions, 0.0)) / counts)
 
-    return mean(x.value), lambda: mean(x.bound + summation(window.taps) * x.size) + TINY
+    return of_mean(mean, window.taps, x, summation(window.taps), context.limit())
 
 
 @rule.register

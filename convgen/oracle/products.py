@@ -9,10 +9,12 @@ import numpy as np
 from convgen.dtypes import Array, DType
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear
 from convgen.ir.matmul import Matmul
-from convgen.oracle.comparison import Expected
+from convgen.ir.resampling import Upsample
+from convgen.oracle.comparison import NAN, Expected
 from convgen.oracle.resampling import padded
 from convgen.oracle.rounding import (
     EPS,
+    LARGEST_FLOAT32,
     TFLOAT32_BITS,
     TINY,
     half_step,
@@ -21,6 +23,7 @@ from convgen.oracle.rounding import (
     truncation_error,
 )
 from convgen.oracle.rule import Context, Result, rule
+from convgen.oracle.specials import overflows
 from convgen.weight import Weight
 
 
@@ -82,12 +85,22 @@ def _linear(op: Linear, context: Context, x: Expected) -> Result:
 
 @rule.register
 def _matmul(op: Matmul, context: Context, left: Expected, right: Expected) -> Result:
-    def bound() -> Array:
+    value = left.value @ right.value
+
+    def bound() -> Array | Expected:
         relative = summation(left.value.shape[-1]) + EPS
         total = (left.bound + relative * left.size) @ right.size + np.abs(left.value) @ right.bound
-        return np.asarray(total + TINY * (total > 0))
+        total = np.asarray(total + TINY * (total > 0))
+        if not (total > relative * LARGEST_FLOAT32).any():
+            return total
+        positive, negative = (np.maximum(sign * right.value + right.bound, 0) for sign in (1, -1))
+        return Expected(
+            value,
+            total,
+            also=overflows(np.matmul, left, positive, negative, context.limit()) * ~np.isnan(value),
+        )
 
-    return left.value @ right.value, bound
+    return value, bound
 
 
 @rule.register
@@ -137,17 +150,29 @@ def _weighted_sum(
     weight = np.ascontiguousarray(weight)
     per_channel = (-1, *[1] * (len(context.shape) - channel_axis - 1))
     shift = np.zeros(1) if bias is None else context.weight(bias).reshape(per_channel)
+    value = apply(x.value, weight) + shift
 
-    def bound() -> Array:
+    def bound() -> Array | Expected:
         relative = summation(weight.shape[0] * weight.shape[3]) + 2 * EPS
         packing = _packing_error(context, weight, channel_axis)
         held, drift = np.abs(weight) + packing, _input_error(x, context.node.dtype)
         total = apply(np.abs(x.value), packing + relative * held) + relative * np.abs(shift)
         if drift.any():
             total += apply(drift, (1 + relative) * held)
-        return np.asarray(total + TINY * (total > 0))
+        total = np.asarray(total + TINY * (total > 0))
+        if not (np.isinf(x.value).any() or (total > relative * LARGEST_FLOAT32).any()):
+            return total
+        also = overflows(apply, x, held * (weight > 0), held * (weight < 0), context.limit())
+        if (vanishing := held * (np.abs(weight) <= packing)).any():  # an infinity times a packed zero
+            also |= overflows(apply, x, vanishing, vanishing, context.limit()) & NAN
+        return Expected(value, total, also=also if _sums_weights(context) else also * ~np.isnan(value))
 
-    return apply(x.value, weight) + shift, bound
+    return value, bound
+
+
+def _sums_weights(context: Context) -> bool:
+    """Whether an upsampled cell's copies may meet one summed weight, so an infinity cannot cancel itself."""
+    return context.rewrites_weights and isinstance(context.graph[context.node.inputs[0]].op, Upsample)
 
 
 def _input_error(x: Expected, dtype: DType) -> Array:

@@ -1,5 +1,6 @@
 """Means, softmax, argmax and norms."""
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
@@ -9,6 +10,7 @@ from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY, summation
 from convgen.oracle.rule import Context, Result, exact, rule
+from convgen.oracle.specials import of_mean
 
 # Kernels sum a large set as a tree, so no term passes through more additions than this.
 DEEPEST_SUM = 1024
@@ -19,7 +21,8 @@ def _mean(op: Mean, context: Context, x: Expected) -> Result:
     def mean(array: Array) -> Array:
         return np.asarray(array.mean(op.axes, keepdims=op.keepdim))
 
-    return mean(x.value), lambda: mean(x.bound + _summation(x, op.axes) * x.size) + TINY
+    terms = prod(x.value.shape[axis] for axis in op.axes)
+    return of_mean(mean, terms, x, _summation(x, op.axes), context.limit())
 
 
 @rule.register
@@ -55,7 +58,7 @@ def _group_norm(op: GroupNorm, context: Context, x: Expected) -> Result:
     return value.reshape(context.shape), lambda: bound().reshape(context.shape)
 
 
-def _standardised(x: Expected, axes: tuple[int, ...], eps: float) -> Result:
+def _standardised(x: Expected, axes: tuple[int, ...], eps: float) -> tuple[Array, Callable[[], Array]]:
     def mean(array: Array) -> Array:
         return np.asarray(array.mean(axes, keepdims=True))
 

@@ -12,6 +12,7 @@ from convgen.dtypes import Array, DType
 EPS = 2.0**-24
 # The least normal float32. Fast instructions flush what is smaller to zero.
 TINY = 2.0**-126
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 TFLOAT32_BITS = 10
 
 

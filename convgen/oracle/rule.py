@@ -1,5 +1,6 @@
 """What the oracle knows about an op: its exact result, and how far float32 arithmetic may stray from it."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import singledispatch
@@ -10,12 +11,13 @@ from convgen.dtypes import Array, DType
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Op
 from convgen.oracle.comparison import Expected
-from convgen.oracle.rounding import stored_error
+from convgen.oracle.rounding import LARGEST_FLOAT32, stored_error
 from convgen.shapes import Shape
 from convgen.weight import Weight
 
 # The value, and a function that gives its bound, so that plain evaluation does not pay for one.
-Result = tuple[Array, Callable[[], Array]]
+# Where the op's own sums may give specials that the value lacks, the function returns those too.
+Result = tuple[Array, Callable[[], Array | Expected]]
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,16 @@ class Context:
     batch: int
     checkpoint: Mapping[str, Array]
     rewrites_weights: bool
+    may_overflow: bool
 
     @property
     def shape(self) -> Shape:
         """Of the node's result, at the batch of the given arrays."""
         return self.node.shape if self.graph.fixed_batch else (self.batch, *self.node.shape[1:])
+
+    def limit(self, largest: float = LARGEST_FLOAT32) -> float:
+        """Past this, a number on the way to the result may become an infinity."""
+        return largest if self.may_overflow else sys.float_info.max
 
     def weight(self, weight: Weight) -> Array:
         return weight.evaluate(self.checkpoint)

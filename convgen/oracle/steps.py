@@ -97,7 +97,7 @@ def combine(operator: Operator, left: Expected, right: Expected) -> Result:
 
     def bound() -> Array:
         spread = _spread(operator, left, right, y)
-        return np.asarray(spread + EPS * (np.abs(y) + spread) + TINY * ((a != 0) | (b != 0)))
+        return np.asarray(spread + EPS * (np.abs(y) + spread) + TINY * ((y != 0) | (spread > 0)))
 
     return y, bound
 

@@ -1,18 +1,22 @@
 """Running a graph: node by node through each op's rule, then its epilogue."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from convgen.dtypes import Array, DType
-from convgen.ir.epilogue import Activation
+from convgen.ir.conv import BatchNorm
+from convgen.ir.epilogue import Activation, Binary
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise
 from convgen.ir.views import Concat, View
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import half_step, largest, stored_error
 from convgen.oracle.rule import Context, Result, rule
+from convgen.oracle.specials import all_together, each_with_each, edges, either, sides_of, turnouts
 from convgen.oracle.steps import activate, combine
 
 
@@ -28,9 +32,13 @@ def expect(
     known: Mapping[str, Array],
     checkpoint: Mapping[str, Array],
     rewrites_weights: bool = False,
+    may_overflow: bool = True,
 ) -> Expected:
-    """One node with its bound, from the nearest nodes whose values are known exactly."""
-    return _walk(graph, [name], known, checkpoint, bounded=True, rewrites_weights=rewrites_weights)[name]
+    """One node with its bound, from the nearest nodes whose values are known exactly.
+
+    Unless `may_overflow`, it does not allow for what an overflow on the way to the node would do to it.
+    """
+    return _walk(graph, [name], known, checkpoint, True, rewrites_weights, may_overflow)[name]
 
 
 def rearranged(graph: Graph, name: str, known: Mapping[str, Array]) -> Array:
@@ -45,6 +53,7 @@ def _walk(
     checkpoint: Mapping[str, Array],
     bounded: bool,
     rewrites_weights: bool = False,
+    may_overflow: bool = True,
     widen: bool = True,
 ) -> dict[str, Expected]:
     uses = Counter(wanted)
@@ -64,8 +73,8 @@ def _walk(
                 value = known[node.name]
                 values[node.name] = Expected.exactly(_widened(node, value) if widen else value)
                 continue
-            context = Context(graph, node, batch, checkpoint, rewrites_weights)
-            result = _compute(context, values, _with_bound if bounded else _without_bound)
+            context = Context(graph, node, batch, checkpoint, rewrites_weights, may_overflow)
+            result = _compute(context, values, bounded)
             values[node.name] = _stored(result, node) if bounded else result
             for source in node.reads:
                 uses[source] -= 1
@@ -78,28 +87,50 @@ def _widened(node: Node, array: Array) -> Array:
     return np.asarray(array).astype(np.int32 if node.dtype is DType.INT32 else np.float64)
 
 
-def _compute(
-    context: Context, values: Mapping[str, Expected], settle: Callable[[Result], Expected]
-) -> Expected:
+def _compute(context: Context, values: Mapping[str, Expected], bounded: bool) -> Expected:
+    def settle(
+        run: Callable[..., Result], operands: Sequence[Expected], others: Iterable[Sequence[Expected]]
+    ) -> Expected:
+        if not bounded:
+            return Expected.exactly(run(*operands)[0])
+        return either(_with_bound(run(*operands)), (_with_bound(run(*other)) for other in others))
+
     node = context.node
-    x = settle(rule(node.op, context, *(values[name] for name in node.inputs)))
+    inputs = [values[name] for name in node.inputs]
+    x = settle(partial(rule, node.op, context), inputs, _other_inputs(context, inputs))
     for step in node.epilogue:
         if isinstance(step, Activation):
-            x = settle(activate(step, x))
+            x = settle(partial(activate, step), [x], _other_operands(context, step, [x]))
         else:
             other = values[step.operand] if isinstance(step.operand, str) else context.parameter(step.operand)
-            x = settle(combine(step.operator, *((other, x) if step.swapped else (x, other))))
+            operands = [other, x] if step.swapped else [x, other]
+            x = settle(partial(combine, step.operator), operands, _other_operands(context, step, operands))
     return x
+
+
+def _other_inputs(context: Context, inputs: Sequence[Expected]) -> Iterator[Sequence[Expected]]:
+    """An op that can be fused as a step gets its input in float32. Any other gets it as it is stored."""
+    unstored = isinstance(context.node.op, Elementwise | BatchNorm | View | Concat)
+    options = [turnouts(x, context.limit() if unstored else context.limit(x.largest)) for x in inputs]
+    yield from all_together(inputs, options)
+
+
+def _other_operands(
+    context: Context, step: Activation | Binary, operands: Sequence[Expected]
+) -> Iterator[Sequence[Expected]]:
+    turns = edges(step.name if isinstance(step, Activation) else step.operator, operands)
+    options = [
+        turnouts(x, context.limit()) + [side for edge in turns for side in sides_of(edge, x)]
+        for x in operands
+    ]
+    yield from each_with_each(operands, options)
 
 
 def _with_bound(result: Result) -> Expected:
     value, bound = result[0], result[1]()
+    x = bound if isinstance(bound, Expected) else Expected(value, bound)
     # An infinity must match, and one that leaves a finite result, as in 1 / inf, leaves an exact one.
-    return Expected(value, np.where(np.isfinite(value) & ~np.isnan(bound), bound, 0.0))
-
-
-def _without_bound(result: Result) -> Expected:
-    return Expected.exactly(result[0])
+    return replace(x, bound=np.where(np.isfinite(value) & ~np.isnan(x.bound), x.bound, 0.0))
 
 
 def _stored(x: Expected, node: Node) -> Expected:
@@ -107,6 +138,6 @@ def _stored(x: Expected, node: Node) -> Expected:
     if node.dtype is DType.INT32:
         return x
     if not node.epilogue and isinstance(node.op, View | Concat | Constant | Elementwise):
-        return Expected(x.value, x.bound, largest(node.dtype))
+        return replace(x, largest=largest(node.dtype))
     rounding = np.where(x.bound > 0, half_step(x.size, node.dtype), stored_error(x.value, node.dtype))
-    return Expected(x.value, x.bound + rounding, largest(node.dtype))
+    return replace(x, bound=x.bound + rounding, largest=largest(node.dtype))

@@ -54,6 +54,22 @@ def test_an_infinity_that_was_given_or_is_exact_is_no_overflow():
     )
 
 
+@pytest.mark.parametrize("after", [layer("sqrt"), layer("div", "input", "wide")])
+def test_what_comes_of_a_sum_that_cancels_is_no_overflow(after):
+    x = X * np.resize([1, -1], 8).reshape(1, 8, 1, 1)
+    assert verdict([WIDE, after], x).startswith("passed")
+
+
+def test_an_overflow_of_float32_that_a_later_step_hides_fails():
+    layers = [
+        layer("exp", name="power"),
+        layer("div", "power", "input"),
+        layer("sqrt"),
+        layer("clip", max=1e30),
+    ]
+    assert "the layer 'power' overflows" in verdict(layers, X, None, dtype="float32")
+
+
 def test_seeded_weights_or_inputs_prove_no_overflow():
     assert verdict([WIDE], 600 * X, None).startswith("passed")
     weights = {"wide.weight": np.full((8, 8, 1, 1), 6e4)}

@@ -237,7 +237,7 @@ def test_a_size_that_the_model_states_stays_fixed_unless_it_is_overridden():
     body = "p = AveragePool<kernel_shape=[8, 8], strides=[8, 8]>(x) y = Flatten(p)"
     model, x = model_of("(float[1, 1, 8, 8] x) => (float[] y)", body), np.arange(144.0).reshape(1, 1, 12, 12)
     for input in (None, (1, 1, 8, 8), (1, 1, 9, 9)):
-        with pytest.raises(convgen.SpecError, match="states the size of axis 2 of 'x'"):
+        with pytest.raises(convgen.SpecError, match="states the size of axis 3 of 'x'"):
             convgen.compile(model, input=input, device="emulator")(x)
     assert convgen.compile(model, input=x.shape, device="emulator")(x) == 45.5
 
@@ -248,6 +248,14 @@ def test_only_the_open_sizes_follow_a_call():
     assert net(np.arange(8.0).reshape(1, 1, 2, 4)) == 3.5
     with pytest.raises(convgen.SpecError, match="states the size of axis 2"):
         net(np.zeros((1, 1, 3, 4)))
+
+
+def test_a_stated_batch_that_the_model_mixes_stays_fixed_at_other_sizes():
+    model = model_of("(float[2, 1, W] x) => (float[] y)", "y = Softmax<axis=0>(x)")
+    net = convgen.compile(model, input=(2, 1, 3), device="emulator")
+    assert (net(np.zeros((2, 1, 4))) == 0.5).all()
+    with pytest.raises(convgen.SpecError, match="batch is fixed"):
+        net(np.zeros((3, 1, 4)))
 
 
 def test_another_size_needs_neither_the_file_nor_the_callers_weights(tmp_path):

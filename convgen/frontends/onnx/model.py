@@ -79,14 +79,21 @@ class _Source:
     def _resized(self, compiled: Mapping[str, Shape], input: InputShapes) -> Model:
         """For a call. An exporter builds the sizes that it states into nodes, so only open ones vary."""
         shapes = _shapes(self.graph.input, input)
-        for info in self.graph.input:
-            for axis, dim in enumerate(info.type.tensor_type.shape.dim):
-                if axis and dim.dim_value > 0 and shapes[info.name][axis] != compiled[info.name][axis]:
-                    raise SpecError(
-                        f"{self.origin} states the size of axis {axis} of {info.name!r}; export it with that "
-                        "axis open or, if it suits other sizes as it is, pass input= or --input-shape"
-                    )
-        return self.model(input)
+        changed = [
+            (axis, info.name)
+            for info in self.graph.input
+            for axis, dim in enumerate(info.type.tensor_type.shape.dim)
+            if dim.dim_value > 0 and shapes[info.name][axis] != compiled[info.name][axis]
+        ]
+        axis, name = max(changed, default=(0, ""))
+        if axis == 0:  # a stated batch may change where the model treats its samples alike
+            model = self.model(input)
+            if not changed or not model.tables.get("fixed_batch"):
+                return model
+        raise SpecError(
+            f"{self.origin} states the size of axis {axis} of {name!r}; export it with that axis open or, "
+            "if it suits other sizes as it is, pass input= or --input-shape"
+        )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from convgen.cli.run_files import input_paths, npy_bytes, npz_bytes, read_input,
 from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
 from convgen.files import write_whole
+from convgen.ir.detection import YoloDecode
 from convgen.ir.graph import Node
 from convgen.net import Net
 from convgen.shapes import show
@@ -47,6 +48,7 @@ def command(
     beside = Path(source) if os.path.isdir(source) else Path(source).parent
     kinds = {name: _kind(net.spec.graph[name]) for name in net.program.outputs}
     counts = [net.spec.graph[name].shape[1] for name, kind in kinds.items() if kind == "classes"]
+    counts += [node.op.classes for node in net.spec.graph if isinstance(node.op, YoloDecode)]
     names = read_labels(labels or net.spec.image.labels, None if labels else beside, counts)
     if output:
         _check_output(output, kinds, picture, [*paths.values(), Path(weights or source)])

@@ -57,7 +57,7 @@ def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
 
 
 def read_labels(name: str | None, folder: Path | None, counts: Collection[int]) -> dict[int, str]:
-    """A name on each line, or JSON. `counts` are the numbers of classes of the outputs that score them."""
+    """A name on each line, or JSON. `counts` are the numbers of classes that the net's outputs have."""
     if name is None:
         return {}
     path = local_path(name, "config.json", folder)
@@ -81,7 +81,10 @@ def _numbered(names: Any) -> dict[int, str]:
     table = dict(enumerate(names)) if isinstance(names, list) else names.get("id2label", names)
     if not all(str(key).isdecimal() for key in table) and all(type(n) is int for n in table.values()):
         table = {number: label for label, number in table.items()}
+    if strays := [key for key in table if not str(key).strip().isdecimal()]:
+        raise ValueError(f"the key {strays[0]!r:.80} is no class number")
     # Keras lists an identifier and then a name for each class.
-    return {
-        int(n): str(label[-1] if isinstance(label, list) else label).strip() for n, label in table.items()
-    }
+    labels = {int(number): label[-1] if isinstance(label, list) else label for number, label in table.items()}
+    if odd := [number for number, label in labels.items() if not isinstance(label, str | int | float)]:
+        raise ValueError(f"the name of class {odd[0]} is not text")
+    return {number: " ".join(str(label).split()) for number, label in labels.items()}

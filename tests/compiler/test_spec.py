@@ -59,10 +59,22 @@ def test_a_file_as_people_save_it_gives_the_clean_graph(tmp_path, content):
         (CLEAN.replace("[[layers]]", "[layers]").encode(), "double brackets"),
         ((CLEAN + "bias = False").encode(), "lower case"),
         (b"", "layers"),
+        (CLEAN.replace(" = ", " =\xa0").encode(), "retype the no-break space"),
+        (CLEAN.replace('"conv"', "“conv”").encode(), "retype the left double quotation mark"),
         (b"a = " + b"[" * 5000, "not valid TOML"),
         (b"#" * (limits.SPEC_BYTES + 1), "limit"),
     ],
-    ids=["UTF-16", "no quotes", "single brackets", "Python", "empty", "deep", "huge"],
+    ids=[
+        "UTF-16",
+        "no quotes",
+        "single brackets",
+        "Python",
+        "empty",
+        "odd space",
+        "odd quotes",
+        "deep",
+        "huge",
+    ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
     (tmp_path / "bad.toml").write_bytes(content)

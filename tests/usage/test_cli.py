@@ -186,6 +186,24 @@ def test_run_draws_boxes(cli):
     assert box["class"] == 1 and box["box"] == pytest.approx([0.25, 0.25, 0.75, 0.75])
     drawn = np.asarray(Image.open("boxes.png")).any(2)
     assert drawn[74, 30:70].all() and not drawn[60, 30:70].any()
+    Path("names.txt").write_text("a heading\ncat\ndog\n")
+    assert (
+        "no heading" in cli("run", "net.toml", "-w", "w.npz", "-i", "black.png", "--labels", "names.txt").err
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('["cat", null]', "class 1 is not text"),
+        ('[{"name": "cat"}, {"name": "dog"}]', "class 0 is not text"),
+        ('{"0": "cat", "1": "dog", "note": ""}', "'note' is no class number"),
+    ],
+)
+def test_labels_that_are_no_names_are_refused(tmp_path, text, cause):
+    (tmp_path / "names.json").write_text(text)
+    with pytest.raises(SpecError, match=cause):
+        read_labels("names.json", tmp_path, [2])
 
 
 def test_the_edge_filter_turns_a_picture_into_its_edges(cli):

@@ -13,6 +13,7 @@ from convgen.errors import SpecError
 from convgen.export.c_launcher import header_text
 from convgen.export.geometry import first_change, geometry_of
 from convgen.export.manifest import FILE_NAME, Manifest, manifest_text, read_manifest
+from convgen.export.repacking import repacked
 from convgen.export.text import module_text
 from convgen.files import write_together
 from convgen.program import Program
@@ -58,8 +59,9 @@ def weights_packed_in(folder: Path, program: Program, force: bool = False) -> Ar
     if not (manifest := _earlier_manifest(folder)):
         return None
     try:
-        packed = read_packed_weights(folder, manifest)
-        if packed is not None and _packing(manifest.program) != _packing(program):
+        if (earlier := read_packed_weights(folder, manifest)) is None:
+            return None
+        if (packed := repacked(earlier, manifest.program, program)) is None:
             raise SpecError(f"{folder / manifest.program.name}.weights is packed for other kernels")
     except SpecError as error:
         if force:
@@ -102,10 +104,6 @@ def _earlier_manifest(folder: Path) -> Manifest | None:
         return read_manifest(folder)
     except SpecError:
         return None
-
-
-def _packing(program: Program) -> object:
-    return [(program.buffers[name].offset, packed) for name, packed in program.weights.items()]
 
 
 def _digest(file: str, content: bytes) -> str:

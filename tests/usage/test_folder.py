@@ -12,6 +12,11 @@ import pytest
 
 import convgen
 from convgen import SpecError
+from convgen.api import read_model
+from convgen.checkpoint import load_checkpoint, pack_weights
+from convgen.compiler import translate
+from convgen.export.folder import weights_packed_in
+from convgen.target import target_named
 
 SPEC = """input = [2, 8, 9, 9]
 dtype = "float16"
@@ -179,6 +184,20 @@ def test_a_folder_that_is_built_again_keeps_its_weights_and_its_arch(cli, folder
     wider = ("build", folder, "-o", "wide", "--dtype", "float32")
     assert "packed for other kernels; pass --weights" in cli(*wider).err
     assert json.loads(cli(*wider, "--force", "--json").out)["weights_file"] is None
+
+
+@pytest.mark.parametrize(
+    ("built", "arch"),
+    [("sm_80/classifier", "sm_90"), ("sm_90/classifier", "sm_75"), ("sm_80/vocoder", "sm_90")],
+)
+def test_released_weights_are_laid_out_again_as_the_checkpoint_would_be(built, arch):
+    released = Path(__file__).parents[1] / "released/0.1.0"
+    translation = translate(read_model(released / built), None, target_named(arch))
+    spec, program = translation.spec, translation.program
+    checkpoint = load_checkpoint(released / f"specs/{program.name}.npz", spec.graph.stored_weights)
+    assert (
+        weights_packed_in(released / built, program).tobytes() == pack_weights(program, checkpoint).tobytes()
+    )
 
 
 def test_build_does_not_vouch_for_damaged_weights(cli, folder):

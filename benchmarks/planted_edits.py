@@ -62,6 +62,7 @@ TRIALS = [
     Trial(3, 5, "positive"),
     Trial(4, 1, "whole"),
     Trial(2, 4, "with NaNs"),
+    Trial(2, 4, "with infinities"),
     Trial(7, 1, "uniform"),
     Trial(12, 3, "uniform", 2),
 ]
@@ -89,6 +90,7 @@ def outputs(net: Net, trial: Trial) -> dict[str, Array]:
             "positive": abs(x),
             "whole": np.round(2 * x),
             "with NaNs": np.where(random.random(x.shape) < 6 / x.size, np.nan, x),
+            "with infinities": np.where(random.random(x.shape) < 6 / x.size, x * np.inf, x),
         }[trial.numbers]
     device = EmulatedDevice(trial.sm_count)
     return Executor(net.program, net.binary, pack_weights(net.program, weights), device).run_host(inputs)
@@ -151,8 +153,8 @@ def outcomes(sample: Sample, each: int, seed: int) -> Iterator[Outcome]:
 
 
 def family_of(net: Net) -> str:
-    """Not that of a copy."""
-    return [group.family for group in net.program.groups if group.layers][-1]
+    """That of the last group that is no copy, if there is one."""
+    return max(reversed(net.program.groups), key=lambda group: bool(group.layers)).family
 
 
 def instructions(net: Net) -> list[str]:

@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from convgen.check.known import ancestry
-from convgen.check.values import Mixture
+from convgen.check.values import EVERY_KIND, FEW_KINDS, Mixture
 from convgen.ir.conv import ConvTranspose
 from convgen.ir.graph import Graph, Node
 from convgen.ir.resampling import Upsample
 from convgen.program import Count, Group, Program
 from convgen.shapes import ceil_div
 
-EVERY_KIND = 9  # samples
-# A large layer has every scale within one sample. Only a sum of products can do without the other kinds.
-FEWEST_FOR_PRODUCTS, FEWEST_OTHERWISE = 2, 5
+# A large sum of products gets every scale in one sample, and an ordinary one.
+FEWEST_FOR_PRODUCTS = 2
 # No more samples than the fewest are drawn past these.
 MOST_MULTIPLY_ADDS, MOST_ELEMENTS = 2**25, 2**20
 # A small layer gets more, until it has this many results.
@@ -88,7 +87,7 @@ def _signature(group: Group) -> object:
 
 def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Diet:
     layers = [graph[name] for name in group.layers]
-    mixture = Mixture.suiting(layers, graph.dtype)
+    mixture = Mixture.suiting(graph, layers)
     elements = max(
         *(prod(node.shape[1:]) for node in nodes),
         *(program.buffers[name].size.per_sample // graph.dtype.bytes for name in group.buffers),
@@ -98,7 +97,7 @@ def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Di
     desired = min(max(EVERY_KIND, ENOUGH_RESULTS // prod(group.result.shape[1:])), MOST_SAMPLES)
     if mixture.score_threshold is not None:  # only a rare pair of boxes lies near a threshold
         desired = MOST_SAMPLES
-    samples = max(min(desired, affordable), FEWEST_FOR_PRODUCTS if multiply_adds else FEWEST_OTHERWISE)
+    samples = max(min(desired, affordable), FEWEST_FOR_PRODUCTS if multiply_adds else FEW_KINDS)
     if program.fixed_batch:
         return Diet(mixture, 1, ceil_div(min(samples, EVERY_KIND), min(node.shape[0] for node in nodes)))
 

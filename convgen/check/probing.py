@@ -97,11 +97,11 @@ class _Stand:
         return oracle.compare(actual, expected)
 
     def _holed(self, probe: Probe) -> Array:
-        """Which samples have a NaN in their input."""
+        """Which samples have a NaN or an infinity in their input."""
         holed = np.zeros(1, bool)
         for node in probe.sources:
-            nans = np.isnan(self._known.values[node.name])
-            holed = holed | nans.reshape(1 if self._program.fixed_batch else len(nans), -1).any(1)
+            holes = ~np.isfinite(self._known.values[node.name])
+            holed = holed | holes.reshape(1 if self._program.fixed_batch else len(holes), -1).any(1)
         return holed
 
     def _samples(self, node: Node) -> int:

@@ -21,7 +21,11 @@ from convgen.weight import Weight
 _USUAL = (-10, 14)
 _FARTHEST = {DType.FLOAT16: (-20, 14)}
 _FARTHEST_OTHERWISE = (-40, 40)
+_HOLES, _MOST_HOLES, _FEWEST_TERMS = [np.nan, np.inf, -np.inf], 64, 16
 _PATCHES = 8  # along one axis, at most
+
+# How many samples hold one of every kind, and of the kinds that matter most.
+EVERY_KIND, FEW_KINDS = 11, 5
 
 # Turns a sample of normal noise into one of its kind.
 Kind = Callable[[np.random.Generator, Array], Array]
@@ -62,32 +66,39 @@ class Mixture:
     lowest: int  # exponent of a scale
     highest: int
     convolves: bool
+    terms: int  # about how many cells one output reads
     score_threshold: float | None  # if the samples are boxes
 
     @classmethod
-    def suiting(cls, layers: list[Node], dtype: DType) -> "Mixture":
+    def suiting(cls, graph: Graph, layers: list[Node]) -> "Mixture":
         # A limit of 1e6 is reached only from that far up, and a factor of 1e6 needs inputs that far down.
         octaves = sum(abs(log2(abs(x))) for node in layers for x in _numbers(node) if x and isfinite(x))
-        further, (floor, ceiling) = round_up(ceil(octaves), 8), _FARTHEST.get(dtype, _FARTHEST_OTHERWISE)
+        further, (floor, ceiling) = (
+            round_up(ceil(octaves), 8),
+            _FARTHEST.get(graph.dtype, _FARTHEST_OTHERWISE),
+        )
+        terms = prod(graph.multiply_adds(node) // prod(node.shape) or 1 for node in layers)
         return cls(
             max(_USUAL[0] - further, floor),
             min(_USUAL[1] + further, ceiling),
             any(node.op.mixes_channels for node in layers),
+            max(terms, _FEWEST_TERMS),
             next((node.op.score_threshold for node in layers if isinstance(node.op, Nms)), None),
         )
 
     def kinds(self, count: int) -> list[Kind]:
         """The last is always ordinary, since it meets the partial tile, and so shows the smallest errors."""
-        if count < 5:
-            return [
-                lambda random, x: self._holed(random, self._patchy(random, x)),
-                *[self._plain] * (count - 1),
-            ]
-        kinds: list[Kind] = [self._patchy, _tied, self._holed, partial(_scaled, self.lowest)]
-        kinds += [partial(_negative, self.highest), _far_from_zero]
-        ladder = np.linspace(self.lowest, self.highest, max(count // 3, 2) + 1)[1:]
+        if count < FEW_KINDS:
+            return [self._all_in_one, *[self._plain] * (count - 1)]
+        nans, *infinities = (partial(self._holed, [hole], _MOST_HOLES) for hole in _HOLES)
+        kinds: list[Kind] = [self._patchy, _tied, nans, partial(_scaled, self.lowest)]
+        kinds += [partial(_negative, self.highest), _far_from_zero, *infinities]
+        ladder = np.linspace(self.lowest, self.highest, max(count // 4, 2) + 1)[1:]
         kinds += [partial(_scaled, exponent) for exponent in ladder]
         return kinds[: count - 1] + [self._plain] * max(count - len(kinds), 1)
+
+    def _all_in_one(self, random: np.random.Generator, x: Array) -> Array:
+        return self._holed(_HOLES, len(_HOLES), random, self._patchy(random, x))
 
     def _plain(self, random: np.random.Generator, x: Array) -> Array:
         if self.score_threshold is None or x.size % BOX_FIELDS:
@@ -103,12 +114,14 @@ class Mixture:
         patch = np.ix_(*(np.arange(size) * count // size for size, count in zip(x.shape, cuts, strict=True)))
         return np.asarray((x + random.choice([0, 0, -2, 2], cuts)[patch]) * np.exp2(exponents)[patch])
 
-    def _holed(self, random: np.random.Generator, x: Array) -> Array:
-        """Summing a filter's taps ahead of time may rightly change what an infinity gives."""
-        holes = [np.nan] if self.convolves else [np.nan, np.inf, -np.inf]
-        cells = random.integers(x.size, size=1 if self.convolves else 2 + x.size // 64)
-        holed = np.array(x)
-        holed.flat[cells] = np.resize(holes, len(cells))
+    def _holed(self, holes: list[float], most: int, random: np.random.Generator, x: Array) -> Array:
+        """So few that most outputs read none. Many lie near an edge, where a kernel has its guards."""
+        count, holed = min(1 + x.size // (2 * self.terms), most), np.array(x)
+        cells = tuple(
+            np.where(random.random(count) < 0.5, random.integers(size, size=count), near % size)
+            for size, near in zip(x.shape, random.integers(-4, 4, (x.ndim, count)), strict=True)
+        )
+        holed[cells or ...] = np.resize(holes, count) if cells else holes[0]
         return holed
 
 

@@ -2,18 +2,19 @@
 
 Half of the inputs hold NaNs or infinities.
 
-python -m benchmarks.soak FIRST_SEED COUNT
+python -m benchmarks.soak FIRST_SEED COUNT [--probes]
 """
 
 import argparse
 import json
 import traceback
 from collections import Counter
+from functools import partial
 from random import Random
 from typing import Any
 
 from benchmarks.random_specs import add_specials, random_spec
-from convgen.check import Report, check, seeded_inputs
+from convgen.check import Report, check, examine, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.frontends.spec.build import build_spec
 from convgen.kernels.task import Task
@@ -27,7 +28,7 @@ from convgen.target import TARGETS
 ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
 
 
-def trial(seed: int) -> Report:
+def trial(seed: int, probes: bool = False) -> Report:
     random = Random(f"trial {seed}")
     graph = build_spec(random_spec(seed)).graph
     target = TARGETS[random.choice(ARCHES)]
@@ -41,23 +42,26 @@ def trial(seed: int) -> Report:
     lowered = lower(graph, target, random.choice([choose, any_choice]))
     program, weights = lowered.program, seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
-    executor = Executor(program, binary, pack_weights(program, weights), EmulatedDevice(random.randint(1, 4)))
+    load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))
+    if probes:
+        return examine(graph, program, lowered.device_code, load, weights)
     inputs = seeded_inputs(graph, random.randint(1, 3), seed)
     if random.random() < 0.5:
         add_specials(random, inputs["input"])
-    return check(graph, executor, weights, inputs)
+    return check(graph, load(pack_weights(program, weights)), weights, inputs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first_seed", type=int)
     parser.add_argument("count", type=int)
+    parser.add_argument("--probes", action="store_true", help="all of `check`, on its own inputs")
     arguments = parser.parse_args()
     families: Counter[str] = Counter()
     failed = []
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.count):
         try:
-            report = trial(seed)
+            report = trial(seed, arguments.probes)
             families.update(group.family for group in report.groups)
             problem = None if report.ok else report.verdict
         except Exception:  # a crash is a finding too, and must not end the soak

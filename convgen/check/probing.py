@@ -21,10 +21,10 @@ from convgen.oracle.rounding import largest
 from convgen.program import Region, Role
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Chunk, Executor
+from convgen.runtime.gpu.device import POISON
 
 # A GPU lets a kernel write past its buffer, so there each one has this many untouched bytes on both sides.
 MARGIN = 2**16
-_FRESH = 0xFF
 
 
 def failed_probes(
@@ -137,7 +137,7 @@ class _Stand:
 
     def _overrun(self, name: str) -> bool:
         margins = (self._addresses[name] - self._margin, self._addresses[name] + self._size(name))
-        return any((self._device.read(start, self._margin) != _FRESH).any() for start in margins)
+        return any((self._device.read(start, self._margin) != POISON).any() for start in margins)
 
     def _size(self, name: str) -> int:
         return self._program.buffers[name].size(self._diet.batch, 0)

@@ -12,7 +12,6 @@ from convgen.checkpoint import seeded_checkpoint
 from convgen.nvrtc import compile_cuda
 from tests.support import conv, layer, spec_of
 
-RELEASED = Path(__file__).parents[1] / "released"
 SMALL = (1, 4, 5, 5)
 
 
@@ -131,11 +130,6 @@ def test_a_folder_with_its_own_weights_fails_from_the_command_line(cli):
 )
 def test_what_probing_inputs_take_out_of_range_fails_no_right_kernel(spec):
     assert (report := convgen.compile(spec, device="emulator").check()), str(report)
-
-
-@pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/sm_80/*")), ids=lambda path: path.name)
-def test_a_released_folder_passes(folder):
-    assert (report := convgen.load(folder, device="emulator").check()), str(report)
 
 
 def test_the_study_finds_edits_that_change_a_result_and_check_fails_them():

@@ -15,10 +15,10 @@ from typing import Any
 import convgen
 from benchmarks.families import conv
 from convgen.checkpoint import seeded_checkpoint
-from convgen.compiler import translate
+from convgen.compiler.driver import translate
 from convgen.frontends.source import read_source
+from convgen.measure.worker import Worker
 from convgen.runtime.selection import default_target
-from convgen.worker import Worker
 
 SHAPE = (1, 64, 8, 8)
 CALLS, ROUNDS = 200, 51
@@ -79,7 +79,7 @@ def without_gpu() -> dict[str, float]:
 
     from convgen.runtime.gpu import libraries
     from convgen.runtime.gpu.driver import cuda
-    from tests.gpu.standin.system import Allocation, system
+    from tests.standin.system import Allocation, system
 
     system.holding = lambda address, size, ordinal: Allocation(ordinal, address, size, True)
     libraries.Torch.on_gpu = lambda self, array: not array.is_cuda
@@ -96,7 +96,7 @@ def without_gpu() -> dict[str, float]:
 
 
 def main() -> None:
-    from tests.gpu.standin import environment
+    from tests.standin import environment
 
     with tempfile.TemporaryDirectory() as folder, Worker(environment(folder)) as worker:
         for name, us in worker.call(600, without_gpu).items():

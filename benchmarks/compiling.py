@@ -17,10 +17,10 @@ from benchmarks import layers
 from convgen import api, nvrtc
 from convgen.check import seeded_inputs
 from convgen.checkpoint import seeded_checkpoint
-from convgen.compiler import spec_of
+from convgen.compiler.driver import spec_of
+from convgen.compiler.passes.pipeline import all_passes, run_passes
 from convgen.frontends.source import read_source
-from convgen.passes.pipeline import all_passes, run_passes
-from convgen.target import PORTABLE
+from convgen.program.target import PORTABLE
 
 SPECS = Path(__file__).parents[1] / "specs"
 

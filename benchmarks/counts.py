@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks import layers
+from convgen.compiler.lowering.lower import lower
 from convgen.emulator import Counters
 from convgen.emulator.counters import SECTOR
 from convgen.frontends.spec.build import build_spec
-from convgen.kernels import cost
-from convgen.kernels.family import schedule_text
-from convgen.lowering.lower import lower
+from convgen.kernels.core import cost
+from convgen.kernels.core.family import schedule_text
 from convgen.nvrtc import Binary, compile_cuda
-from convgen.program import Program, Role
+from convgen.program.records import Program, Role
+from convgen.program.target import TARGETS, Target
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
-from convgen.target import TARGETS, Target
 
 H100 = TARGETS["sm_90"]
 SAMPLED_BLOCKS = 8

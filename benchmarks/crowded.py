@@ -11,15 +11,15 @@ from typing import Any
 
 from benchmarks.first_contact import DEVICE
 from benchmarks.layers import Row, spec_of
-from convgen.bench import WrongResult
+from convgen.compiler.lowering.choice import Choice, choose, offered
+from convgen.compiler.lowering.lower import Piece, lower_piece
 from convgen.frontends.spec.build import build_spec
-from convgen.lowering.choice import Choice, choose, offered
-from convgen.lowering.lower import Piece, lower_piece
-from convgen.program import Count
+from convgen.measure.agreement import compare
+from convgen.measure.bench import WrongResult
+from convgen.measure.trial import DIRECT, convolutions, trial_of
+from convgen.program.records import Count
+from convgen.program.target import Target
 from convgen.runtime.selection import gpu_named
-from convgen.target import Target
-from convgen.trials.agreement import compare
-from convgen.trials.trial import DIRECT, convolutions, trial_of
 
 TILES_PER_BLOCK = 4  # two for each consumer
 

@@ -15,17 +15,17 @@ from typing import NamedTuple
 from benchmarks.families import SAMPLES, Sample
 from convgen.check import check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.compiler.lowering.lower import Lowered, lower
 from convgen.emulator.parser import parse
 from convgen.emulator.syntax import Instruction
 from convgen.errors import SpecError
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.graph import Graph
-from convgen.lowering.lower import Lowered, lower
 from convgen.nvrtc import Binary, compile_cuda
-from convgen.program import Launch, Program
+from convgen.program.records import Launch, Program
+from convgen.program.target import target_named
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
-from convgen.target import target_named
 
 ARCHES = ("sm_75", "sm_80", "sm_90")
 SYNCHRONISING = re.compile(r"bar\.|barrier\.|fence\.|membar\.|mbarrier\.arrive|.*(wait|commit_group|\.fence)")

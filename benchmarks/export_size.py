@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 from convgen.api import read_model
-from convgen.compiler import translate
-from convgen.export.c_launcher import nvcc_options
+from convgen.compiler.driver import translate
+from convgen.emit.c_launcher import nvcc_options
 from convgen.export.folder import write_folder
-from convgen.target import TARGETS, Target
+from convgen.program.target import TARGETS, Target
 
 SPEC = Path(__file__).parents[1] / "specs" / "resnet50.toml"
 LIMIT_BYTES = 5_000_000

@@ -13,11 +13,11 @@ import convgen
 from benchmarks.families import SAMPLES, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
-from convgen.bench import WrongResult, against_the_oracle
-from convgen.compiler import Translation, translate
-from convgen.net import Net
+from convgen.compiler.driver import Translation, translate
+from convgen.measure.bench import WrongResult, against_the_oracle
+from convgen.net.net import Net
+from convgen.program.target import target_named
 from convgen.runtime.selection import default_target
-from convgen.target import target_named
 
 DEVICE = "cuda:0"
 # Tried first, on integers. In wgmma_im2col no two axes or sides are alike, so a swap in a tensor map shows.

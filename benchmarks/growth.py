@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import convgen
-from convgen.worker import Worker
+from convgen.measure.worker import Worker
 
 CHANNELS, STRIDE = 1024, 128
 MARKS = (16, 48, 96)

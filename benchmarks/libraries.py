@@ -12,9 +12,9 @@ import numpy as np
 
 import convgen
 from benchmarks.first_contact import CHAIN, DEVICE, unvetted
-from convgen.bench import WrongResult, against_the_oracle
 from convgen.checkpoint import seeded_checkpoint
-from convgen.net import Net
+from convgen.measure.bench import WrongResult, against_the_oracle
+from convgen.net.net import Net
 
 FLOAT32_ERROR = 5e-5  # TF32 errs by ten times as much in the net below
 

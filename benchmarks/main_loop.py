@@ -14,10 +14,10 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import layers, sass
 from benchmarks.counts import count
+from convgen.compiler.lowering.lower import lower
 from convgen.frontends.spec.build import build_spec
-from convgen.lowering.lower import lower
 from convgen.nvrtc import compile_cuda
-from convgen.target import TARGETS, Target
+from convgen.program.target import TARGETS, Target
 
 LEAST_SHARE = {"float16": 0.45, "float32": 0.80}
 HEADINGS = (

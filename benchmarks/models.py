@@ -28,7 +28,7 @@ import torch
 import convgen
 from benchmarks import networks
 from benchmarks.networks import seeded
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 
 # The largest error of any element, as a share of the largest element.
 TOLERANCES = {"float32": 1e-4, "tfloat32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}

@@ -26,11 +26,11 @@ import convgen
 from benchmarks.edit_rules import RULES, Edit, edits_of
 from benchmarks.families import SAMPLES, Sample, conv
 from convgen.checkpoint import pack_weights
-from convgen.dtypes import Array
 from convgen.emulator import scheduler
 from convgen.export.folder import write_folder
 from convgen.frontends.spec.build import build_spec
-from convgen.net import Net
+from convgen.ir.dtypes import Array
+from convgen.net.net import Net
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
 

@@ -5,10 +5,10 @@ from math import inf, nan, prod
 from random import Random
 from typing import Any
 
-from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.build import build_spec
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.graph import Graph, Node
 
 Table = dict[str, Any]

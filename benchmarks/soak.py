@@ -16,14 +16,14 @@ from typing import Any
 from benchmarks.random_specs import add_specials, random_spec
 from convgen.check import Report, check, examine, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.compiler.lowering.choice import Choice, candidates, choose
+from convgen.compiler.lowering.lower import lower
 from convgen.frontends.spec.build import build_spec
-from convgen.kernels.task import Task
-from convgen.lowering.choice import Choice, candidates, choose
-from convgen.lowering.lower import lower
+from convgen.kernels.core.task import Task
 from convgen.nvrtc import compile_cuda
+from convgen.program.target import TARGETS
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
-from convgen.target import TARGETS
 
 ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
 

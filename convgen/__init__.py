@@ -8,7 +8,7 @@ from convgen.errors import CompileError, DeviceError, Error, KernelFault, SpecEr
 if TYPE_CHECKING:
     from convgen import emulator
     from convgen.api import compile, load
-    from convgen.net import Net
+    from convgen.net.net import Net
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from convgen.base.files import path_of
 from convgen.checkpoint import Checkpoint, WeightOverflow, WeightSource, load_checkpoint
-from convgen.compiler import Translation, translate, without_overflowing_folds
+from convgen.compiler.driver import Translation, translate, without_overflowing_folds
 from convgen.errors import SpecError
 from convgen.export.folder import read_folder, read_packed_weights
 from convgen.export.manifest import read_manifest
-from convgen.files import path_of
-from convgen.following import FollowingNet, Leader
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.source import read_source, with_input
 from convgen.frontends.spec.build import build_spec
-from convgen.net import Net
+from convgen.ir.shapes import Shape
+from convgen.measure.vetting import vetted
+from convgen.net.following import FollowingNet, Leader
+from convgen.net.net import Net
+from convgen.program.target import Target, target_named
 from convgen.runtime.selection import EMULATOR, default_target, gpu_named, resolve_device
 from convgen.runtime.sharing import shared
-from convgen.shapes import Shape
-from convgen.target import Target, target_named
-from convgen.trials.vetting import vetted
 
 
 def compile(

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from convgen import cache
+from convgen.base import cache
 from convgen.errors import CompileError
 
 _OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")

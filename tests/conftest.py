@@ -9,6 +9,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from convgen.cli import main
 
+pytest_plugins = ["tests.standin.plugin"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test or a module that would be skipped.")

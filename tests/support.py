@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from convgen.check import check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.compiler.lowering.choice import Choice, choose
+from convgen.compiler.lowering.lower import Lowered, lower
 from convgen.frontends.spec.build import build_spec
-from convgen.lowering.choice import Choice, choose
-from convgen.lowering.lower import Lowered, lower
 from convgen.nvrtc import Binary, compile_cuda
+from convgen.program.target import target_named
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
-from convgen.target import target_named
 
 DTYPES = ["float32", "tfloat32", "float16", "bfloat16"]
 

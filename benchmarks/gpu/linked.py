@@ -12,11 +12,11 @@ import convgen
 from benchmarks.families import RESIDUAL, Sample, conv
 from benchmarks.gpu.run import CARRIED, Skipped
 from convgen import oracle
-from convgen.bench import WrongResult
 from convgen.check import seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.emit.c_launcher import header_text
 from convgen.errors import CompileError, KernelFault
-from convgen.export.c_launcher import header_text
+from convgen.measure.bench import WrongResult
 
 ARCHES = {"sm_80": "-arch=sm_80", "sm_90": "-gencode=arch=compute_90a,code=sm_90a"}
 # Two launches that overlap, with a workspace. The first splits its sums, so it needs cleared counters.

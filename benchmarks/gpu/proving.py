@@ -17,11 +17,11 @@ from benchmarks.families import SAMPLES, Sample
 from benchmarks.gpu import linked, trained
 from benchmarks.gpu.run import CORES, NOT_RUN, ROOT, Run, Skipped, one_of_each_first, text_of
 from convgen.api import read_model
-from convgen.bench import has_pytorch
-from convgen.compiler import lower_model
+from convgen.compiler.driver import lower_model
 from convgen.errors import KernelFault, SpecError
-from convgen.target import target_named
-from convgen.worker import Worker
+from convgen.measure.bench import has_pytorch
+from convgen.measure.worker import Worker
+from convgen.program.target import target_named
 
 PARTS = {"first_contact": {}}
 OLDER_ARCHES = ("sm_80", "sm_75")  # `build` plans for the first by default

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen import nvrtc
-from convgen.files import write_whole
+from convgen.base.files import write_whole
 from convgen.runtime.gpu import driver
 
 ROOT = Path(__file__).parents[2]

@@ -10,11 +10,11 @@ from benchmarks.first_contact import DEVICE
 from benchmarks.gpu.results import ROOT, Results
 from benchmarks.layers import rows
 from convgen.errors import Error, KernelFault
-from convgen.kernels.direct import Direct
+from convgen.kernels.conv.direct import Direct
 from convgen.kernels.registry import FAMILIES
+from convgen.measure.worker import Worker
 from convgen.runtime.gpu.fitting import target_for
 from convgen.runtime.selection import require_gpu
-from convgen.worker import Worker
 
 CARRIED = ROOT / ".whl"  # what `prepare` makes for a machine with no network
 CORES = len(os.sched_getaffinity(0))

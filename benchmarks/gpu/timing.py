@@ -13,15 +13,15 @@ from benchmarks import call_overhead
 from benchmarks.first_contact import shrunk, unvetted
 from benchmarks.gpu.run import CORES, NOT_RUN, REPLACEABLE, ROOT, Run, one_of_each_first, text_of
 from benchmarks.layers import Row, spec_of
-from convgen import bench
 from convgen.api import read_model
-from convgen.bench import Entrant, FamilyFailure, Measurement
 from convgen.cli.bench import print_measurements
 from convgen.errors import Error, KernelFault
-from convgen.net import Net
-from convgen.target import PORTABLE
-from convgen.trials.ceilings import Ceilings, memory_rates, with_matrix_rates
-from convgen.worker import Worker
+from convgen.measure import bench
+from convgen.measure.bench import Entrant, FamilyFailure, Measurement
+from convgen.measure.ceilings import Ceilings, memory_rates, with_matrix_rates
+from convgen.measure.worker import Worker
+from convgen.net.net import Net
+from convgen.program.target import PORTABLE
 
 PORTABLE_TABLE = f"layers_{PORTABLE.name}"
 TABLES = ("float32", PORTABLE_TABLE, "networks", "layers")  # as printed: the headline comes last
@@ -104,7 +104,7 @@ def _prepare(job: Job, distrusted: Collection[str]) -> tuple[Entrant, Net | None
 
 
 def _pytorch_versions() -> dict[str, str]:
-    from convgen.trials.cudnn import versions
+    from convgen.measure.cudnn import versions
 
     return versions()
 

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.first_contact import DEVICE
 from benchmarks.gpu.run import CARRIED, ROOT, Skipped
-from convgen.bench import WrongResult
+from convgen.measure.bench import WrongResult
 
 FOLDER = CARRIED / "resnet50"
 WEIGHTS, PHOTOGRAPH, EXPECTED = (FOLDER / name for name in ("weights.safetensors", "cat.png", "pytorch.npy"))

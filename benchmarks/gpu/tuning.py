@@ -5,10 +5,10 @@ from statistics import geometric_mean
 from benchmarks.gpu.run import Run, one_of_each_first
 from benchmarks.layers import spec_of
 from convgen.api import read_model
-from convgen.compiler import spec_of as spec_of_model
-from convgen.trials.trial import convolutions
-from convgen.tune import tune
-from convgen.worker import Worker
+from convgen.compiler.driver import spec_of as spec_of_model
+from convgen.measure.trial import convolutions
+from convgen.measure.tune import tune
+from convgen.measure.worker import Worker
 
 PARTS = {"tuning": []}
 

@@ -11,9 +11,9 @@ from convgen.check.report import Progress, Report
 from convgen.check.values import probing_checkpoint, seeded_inputs
 from convgen.check.whole_net import agrees, check
 from convgen.checkpoint import Checkpoint, pack_weights, seeded_checkpoint
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph
-from convgen.program import Program
+from convgen.program.records import Program
 from convgen.runtime.executor import Executor
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from convgen import oracle
 from convgen.checkpoint import Checkpoint
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.views import Concat, View
 

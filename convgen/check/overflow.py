@@ -8,11 +8,11 @@ import numpy as np
 from convgen import oracle
 from convgen.check.known import Known, ancestry
 from convgen.check.report import GroupReport
-from convgen.dtypes import Array, DType
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.epilogue import Activation, Binary, Step
 from convgen.ir.graph import Graph, Node
 from convgen.oracle.rounding import largest
-from convgen.program import Group, Program
+from convgen.program.records import Group, Program
 
 
 def overflowing_inputs(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[GroupReport]:

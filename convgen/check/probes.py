@@ -9,8 +9,8 @@ from convgen.check.values import EVERY_KIND, FEW_KINDS, Mixture
 from convgen.ir.conv import ConvTranspose
 from convgen.ir.graph import Graph, Node
 from convgen.ir.resampling import Upsample
-from convgen.program import Count, Group, Program
-from convgen.shapes import ceil_div
+from convgen.ir.shapes import ceil_div
+from convgen.program.records import Count, Group, Program
 
 # A large sum of products gets every scale in one sample, and an ordinary one.
 FEWEST_FOR_PRODUCTS = 2

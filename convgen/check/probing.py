@@ -13,12 +13,12 @@ from convgen.check.probes import Diet, Probe
 from convgen.check.report import GroupReport, Progress
 from convgen.check.values import draw
 from convgen.checkpoint import Checkpoint
-from convgen.dtypes import Array
 from convgen.errors import KernelFault
+from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.pooling import MaxTaps
 from convgen.oracle.rounding import largest
-from convgen.program import Region, Role
+from convgen.program.records import Region, Role
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Chunk, Executor
 from convgen.runtime.gpu.device import POISON

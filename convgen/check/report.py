@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from convgen.oracle import Comparison
-from convgen.program import Group
+from convgen.program.records import Group
 
 Progress = Callable[[Group], None]
 

@@ -8,14 +8,14 @@ from math import ceil, isfinite, log2, prod
 import numpy as np
 
 from convgen.checkpoint import Checkpoint, seeded_checkpoint
-from convgen.dtypes import Array, DType
 from convgen.ir.conv import BatchNorm
 from convgen.ir.detection import BOX_FIELDS, Nms
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.epilogue import Activation, Binary
 from convgen.ir.graph import Graph, Node
 from convgen.ir.reductions import GroupNorm, LayerNorm
-from convgen.shapes import Shape, ceil_div, round_up
-from convgen.weight import Weight
+from convgen.ir.shapes import Shape, ceil_div, round_up
+from convgen.ir.weight import Weight
 
 # Scales are powers of two. These are the usual exponents, and the farthest that a layer's numbers move them.
 _USUAL = (-10, 14)

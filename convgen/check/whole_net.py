@@ -8,10 +8,10 @@ from convgen import oracle
 from convgen.check.known import Known
 from convgen.check.report import GroupReport, Progress, Report
 from convgen.checkpoint import Checkpoint
-from convgen.dtypes import Array
 from convgen.errors import KernelFault, SpecError
+from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph
-from convgen.program import Group
+from convgen.program.records import Group
 from convgen.runtime.executor import Executor
 
 # At the least, in float64: a value, its bound, the kernel's value and their difference.

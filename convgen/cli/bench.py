@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from convgen import bench
 from convgen.cli import options
 from convgen.cli.nets import open_net
 from convgen.cli.printing import print_json, print_table, printable, progress_bar
 from convgen.errors import Error
+from convgen.measure import bench
+from convgen.measure.ceilings import memory_rates, with_matrix_rates
+from convgen.measure.worker import Worker
 from convgen.runtime.selection import require_gpu
-from convgen.trials.ceilings import memory_rates, with_matrix_rates
-from convgen.worker import Worker
 
 SECONDS = 600  # for one source
 

@@ -10,15 +10,15 @@ from convgen.checkpoint import load_checkpoint, pack_weights
 from convgen.cli import options
 from convgen.cli.nets import target_of
 from convgen.cli.printing import print_json
-from convgen.compiler import Translation, translate, without_overflowing_folds
-from convgen.dtypes import Array
+from convgen.compiler.driver import Translation, translate, without_overflowing_folds
+from convgen.compiler.tuning import tuning_path
 from convgen.export.folder import weights_packed_in, write_folder
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec
 from convgen.frontends.spec.tables import lower_keys
+from convgen.ir.dtypes import Array
 from convgen.nvrtc import compile_cuda
-from convgen.target import Target
-from convgen.tuning import tuning_path
+from convgen.program.target import Target
 
 
 def command(

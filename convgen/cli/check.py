@@ -5,10 +5,10 @@ import typer
 
 from convgen.cli import options
 from convgen.cli.nets import open_net
+from convgen.cli.pictures import Picture
 from convgen.cli.printing import print_json, print_table, progress_bar
 from convgen.cli.run_files import input_paths, read_input
 from convgen.errors import SpecError
-from convgen.pictures import Picture
 
 
 def command(

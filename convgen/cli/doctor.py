@@ -9,7 +9,8 @@ from typing import Literal
 
 import typer
 
-from convgen import __version__, api, cache, nvrtc
+from convgen import __version__, api, nvrtc
+from convgen.base import cache
 from convgen.cli import options
 from convgen.cli.printing import print_json, print_table
 from convgen.errors import DeviceError, Error

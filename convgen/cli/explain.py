@@ -5,18 +5,18 @@ from typing import Annotated
 import typer
 
 from convgen.api import read_model
+from convgen.base.files import write_whole
 from convgen.cli import options
 from convgen.cli.nets import target_of
 from convgen.cli.printing import print_json, print_table
-from convgen.compiler import lower_model
+from convgen.compiler.driver import lower_model
+from convgen.compiler.tuning import read_tuning
 from convgen.errors import SpecError
 from convgen.explain.page import page
 from convgen.explain.report import Explanation, explain, short
-from convgen.files import write_whole
-from convgen.kernels.family import schedule_text
+from convgen.ir.shapes import show
+from convgen.kernels.core.family import schedule_text
 from convgen.nvrtc import compile_cuda
-from convgen.shapes import show
-from convgen.tuning import read_tuning
 
 
 def command(

@@ -5,12 +5,12 @@ import numpy as np
 import safetensors.numpy
 import typer
 
+from convgen.base.files import write_together
 from convgen.checkpoint import load_checkpoint
 from convgen.cli import options
 from convgen.cli.printing import print_json
-from convgen.compiler import spec_of
+from convgen.compiler.driver import spec_of
 from convgen.errors import SpecError
-from convgen.files import write_together
 from convgen.frontends.source import read_source
 from convgen.frontends.spec.text import spec_text
 

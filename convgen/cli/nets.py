@@ -7,8 +7,8 @@ from convgen import api
 from convgen.cli import options
 from convgen.errors import SpecError
 from convgen.export.manifest import read_manifest
-from convgen.net import Net
-from convgen.target import PORTABLE, Target, target_named
+from convgen.net.net import Net
+from convgen.program.target import PORTABLE, Target, target_named
 
 
 def open_net(

@@ -5,18 +5,17 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import typer
 
-from convgen import pictures
-from convgen.cli import options
+from convgen.base.files import write_whole
+from convgen.cli import options, pictures
 from convgen.cli.nets import open_net
 from convgen.cli.printing import print_json, print_table, printable, progress_bar
 from convgen.cli.run_files import input_paths, npy_bytes, npz_bytes, read_input, read_labels
-from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
-from convgen.files import write_whole
 from convgen.ir.detection import YoloDecode
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.graph import Node
-from convgen.net import Net
-from convgen.shapes import show
+from convgen.ir.shapes import show
+from convgen.net.net import Net
 
 Kind = Literal["classes", "boxes", "labels", "picture", "array"]
 _PRINTED_VALUES = 16

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from convgen import pictures
-from convgen.dtypes import Array
+from convgen.checkpoint.hub import local_path
+from convgen.cli import pictures
 from convgen.errors import SpecError
-from convgen.hub import local_path
-from convgen.net import Net
+from convgen.ir.dtypes import Array
+from convgen.net.net import Net
 
 
 def input_paths(net: Net, written: list[str]) -> dict[str, Path]:

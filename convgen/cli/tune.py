@@ -6,15 +6,15 @@ import typer
 from convgen.api import read_model
 from convgen.cli import options
 from convgen.cli.printing import print_json, print_table, printable, progress_bar
-from convgen.compiler import lower_model, spec_of
+from convgen.compiler.driver import lower_model, spec_of
+from convgen.compiler.tuning import add_entry, read_for_update, tuning_path
 from convgen.errors import SpecError
+from convgen.measure.trial import convolutions
+from convgen.measure.tune import Outcome, tune
+from convgen.measure.worker import Worker
+from convgen.program.target import target_named
 from convgen.runtime.gpu.fitting import target_for
 from convgen.runtime.selection import require_gpu
-from convgen.target import target_named
-from convgen.trials.trial import convolutions
-from convgen.tune import Outcome, tune
-from convgen.tuning import add_entry, read_for_update, tuning_path
-from convgen.worker import Worker
 
 
 def command(

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from math import ceil, floor, log10
 
+from convgen.compiler.lowering.lower import Lowered
+from convgen.emit.render import render
 from convgen.explain.report import Explanation, short
-from convgen.kernels import cost
-from convgen.lowering.lower import Lowered
-from convgen.render import render
-from convgen.target import target_named
+from convgen.kernels.core import cost
+from convgen.program.target import target_named
 
 
 @dataclass(frozen=True)

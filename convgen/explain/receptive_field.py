@@ -13,16 +13,16 @@ from math import prod
 
 import numpy as np
 
-from convgen.dtypes import Array
 from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.detection import Nms, YoloDecode
+from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.matmul import Matmul
 from convgen.ir.pooling import MaxUnpool, Pool
 from convgen.ir.reductions import Collapse, Reduction
 from convgen.ir.resampling import AxisMap, Pad, PixelShuffle, Upsample
+from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
-from convgen.shapes import Shape
 
 # Enough outputs to meet every phase of a net that enlarges up to this many times.
 TRACED_OUTPUTS = 256

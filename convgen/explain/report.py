@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from convgen.compiler.lowering.lower import Lowered
+from convgen.compiler.tuning import Tuning
 from convgen.explain.receptive_field import Field, receptive_fields
 from convgen.explain.tuning import TuningReport, tuning_report
 from convgen.ir.epilogue import Activation
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
+from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat, View
-from convgen.kernels import cost
-from convgen.kernels.task import Task
-from convgen.lowering.lower import Lowered
+from convgen.kernels.core import cost
+from convgen.kernels.core.task import Task
 from convgen.nvrtc import Binary
-from convgen.program import Group
-from convgen.shapes import Shape
-from convgen.tuning import Tuning
+from convgen.program.records import Group
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from convgen.kernels.task import Task
-from convgen.lowering.choice import offered, why_not_offered
-from convgen.lowering.lower import Lowered
-from convgen.tuning import Entry, TaskKey, Tuning, key_of
-from convgen.tuning.key import TUNED_OPS
+from convgen.compiler.lowering.choice import offered, why_not_offered
+from convgen.compiler.lowering.lower import Lowered
+from convgen.compiler.tuning import Entry, TaskKey, Tuning, key_of
+from convgen.compiler.tuning.key import TUNED_OPS
+from convgen.kernels.core.task import Task
 
 
 @dataclass(frozen=True)

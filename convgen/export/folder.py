@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from convgen.dtypes import Array
+from convgen.base.files import write_together
+from convgen.emit.c_launcher import header_text
+from convgen.emit.text import module_text
 from convgen.errors import SpecError
-from convgen.export.c_launcher import header_text
 from convgen.export.geometry import first_change, geometry_of
 from convgen.export.manifest import FILE_NAME, Manifest, manifest_text, read_manifest
 from convgen.export.repacking import repacked
-from convgen.export.text import module_text
-from convgen.files import write_together
-from convgen.program import Program
+from convgen.ir.dtypes import Array
+from convgen.program.records import Program
 
 
 def write_folder(

@@ -6,7 +6,7 @@ They are each kernel's constants and signature, and the host code. Comments and 
 import hashlib
 import re
 
-from convgen.export.text import HOST_GUARD
+from convgen.emit.text import HOST_GUARD
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _KERNEL = re.compile(r'namespace\s+(\w+)_scope\s*\{(.*?)(extern\s+"C"\s+__global__[^{]*)', re.DOTALL)

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from convgen import limits
+from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.export.geometry import Geometry
-from convgen.program import Program
+from convgen.program.records import Program
 
 FILE_NAME = "manifest.json"
 VERSION = 1

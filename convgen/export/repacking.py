@@ -5,9 +5,9 @@ Most of a recipe only moves elements, and that can be undone. NaN stands for an 
 
 import numpy as np
 
-from convgen.dtypes import Array, DType
-from convgen.program import Program
-from convgen.weight import STEPS, Weight
+from convgen.ir.dtypes import Array, DType
+from convgen.ir.weight import STEPS, Weight
+from convgen.program.records import Program
 
 _MOVES = ("reshape", "transpose", "pad", "take", "concatenate")
 # What lies beneath the moves, as each type rounded it.

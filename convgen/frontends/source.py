@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from convgen.base.files import path_of
 from convgen.checkpoint import WeightSource
 from convgen.errors import SpecError
-from convgen.files import path_of
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.spec.file import read_tables
 from convgen.frontends.spec.tables import lower_keys

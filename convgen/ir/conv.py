@@ -6,9 +6,9 @@ from typing import Literal
 
 from convgen.errors import SpecError
 from convgen.ir.op import Op
-from convgen.shapes import Shape, show
-from convgen.weight import Weight
-from convgen.window import Window
+from convgen.ir.shapes import Shape, show
+from convgen.ir.weight import Weight
+from convgen.ir.window import Window
 
 PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from math import prod
 
-from convgen import limits
-from convgen.dtypes import DType
+from convgen.base import limits
 from convgen.errors import SpecError
+from convgen.ir.dtypes import DType
 from convgen.ir.op import Op
-from convgen.shapes import Shape, show
+from convgen.ir.shapes import Shape, show
 
 BOX_FIELDS = 6
 # A prediction is x, y, width, height and confidence.

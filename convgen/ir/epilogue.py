@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from convgen.weight import Weight
+from convgen.ir.weight import Weight
 
 Operator = Literal["add", "sub", "mul", "div", "prelu"]
 

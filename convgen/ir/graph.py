@@ -7,12 +7,12 @@ from functools import cached_property
 
 import networkx as nx
 
-from convgen.dtypes import DType
+from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Binary, Step
 from convgen.ir.op import Elementwise, Input, Op
+from convgen.ir.shapes import Layout, Order, Shape
 from convgen.ir.views import Reshape, View
-from convgen.shapes import Layout, Order, Shape
-from convgen.weight import Weight
+from convgen.ir.weight import Weight
 
 
 @dataclass(frozen=True)

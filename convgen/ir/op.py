@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
-from convgen.dtypes import DType
+from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Step
-from convgen.shapes import Shape
-from convgen.weight import Weight
+from convgen.ir.shapes import Shape
+from convgen.ir.weight import Weight
 
 
 @dataclass(frozen=True)

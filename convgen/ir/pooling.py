@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from convgen.dtypes import DType
 from convgen.errors import SpecError
+from convgen.ir.dtypes import DType
 from convgen.ir.op import Op
-from convgen.shapes import Shape, ceil_div, show
-from convgen.window import Window
+from convgen.ir.shapes import Shape, ceil_div, show
+from convgen.ir.window import Window
 
 
 @dataclass(frozen=True)

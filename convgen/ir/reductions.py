@@ -5,9 +5,9 @@ A norm's weight and bias are steps of its node's epilogue.
 
 from dataclasses import dataclass
 
-from convgen.dtypes import DType
+from convgen.ir.dtypes import DType
 from convgen.ir.op import Op
-from convgen.shapes import Shape
+from convgen.ir.shapes import Shape
 
 
 @dataclass(frozen=True)

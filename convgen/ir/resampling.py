@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from convgen.dtypes import Array
 from convgen.errors import SpecError
+from convgen.ir.dtypes import Array
 from convgen.ir.op import Op
-from convgen.shapes import Shape, show
-from convgen.window import Padding
+from convgen.ir.shapes import Shape, show
+from convgen.ir.window import Padding
 
 PadMode = Literal["constant", "reflect", "replicate", "circular"]
 

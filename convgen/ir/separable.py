@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from convgen.ir.conv import Conv
 from convgen.ir.epilogue import Activation, Step
 from convgen.ir.op import Op
-from convgen.shapes import Shape
-from convgen.weight import Weight
+from convgen.ir.shapes import Shape
+from convgen.ir.weight import Weight
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from convgen.ir.epilogue import Binary
 from convgen.ir.graph import Graph, Node
+from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat
-from convgen.shapes import Shape
-from convgen.weight import Weight
+from convgen.ir.weight import Weight
 
 
 class BrokenGraph(Exception):

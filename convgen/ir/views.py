@@ -5,7 +5,7 @@ from math import prod
 
 from convgen.errors import SpecError
 from convgen.ir.op import Op
-from convgen.shapes import Shape, ceil_div, show
+from convgen.ir.shapes import Shape, ceil_div, show
 
 
 @dataclass(frozen=True)

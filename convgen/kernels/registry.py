@@ -2,24 +2,24 @@
 
 from typing import Any
 
-from convgen.kernels.banded import Banded
-from convgen.kernels.cellwise import Padding, Pooling, Unpooling, Upsampling
-from convgen.kernels.depthwise import Depthwise
-from convgen.kernels.depthwise_1d import Depthwise1d
-from convgen.kernels.detection import Decoding, Suppression
-from convgen.kernels.direct import Direct
-from convgen.kernels.elementwise import Map
-from convgen.kernels.family import Family
-from convgen.kernels.grouped import Grouped
-from convgen.kernels.im2col import Im2col
-from convgen.kernels.implicit_gemm.family import ImplicitGemm
-from convgen.kernels.matmul import TiledMatmul
-from convgen.kernels.narrow.family import Narrow
-from convgen.kernels.reduce import Reduce
-from convgen.kernels.separable import SeparableFamily
-from convgen.kernels.stem.family import Stem
-from convgen.kernels.transpose import TiledTranspose
-from convgen.kernels.wgmma.family import Wgmma
+from convgen.kernels.conv.banded import Banded
+from convgen.kernels.conv.depthwise import Depthwise
+from convgen.kernels.conv.depthwise_1d import Depthwise1d
+from convgen.kernels.conv.direct import Direct
+from convgen.kernels.conv.grouped import Grouped
+from convgen.kernels.conv.narrow.family import Narrow
+from convgen.kernels.conv.separable import SeparableFamily
+from convgen.kernels.conv.stem.family import Stem
+from convgen.kernels.core.family import Family
+from convgen.kernels.gemm.im2col import Im2col
+from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
+from convgen.kernels.gemm.matmul import TiledMatmul
+from convgen.kernels.gemm.wgmma.family import Wgmma
+from convgen.kernels.ops.cellwise import Padding, Pooling, Unpooling, Upsampling
+from convgen.kernels.ops.detection import Decoding, Suppression
+from convgen.kernels.ops.elementwise import Map
+from convgen.kernels.ops.reduce import Reduce
+from convgen.kernels.ops.transpose import TiledTranspose
 
 FAMILIES: tuple[Family[Any, Any], ...] = (
     # Convolutions, from the most special to the most general.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from convgen.dtypes import Array
-from convgen.shapes import show
+from convgen.ir.dtypes import Array
+from convgen.ir.shapes import show
 
 # The *specials*, as bits.
 NAN, PLUS_INFINITY, MINUS_INFINITY = np.uint8(1), np.uint8(2), np.uint8(4)

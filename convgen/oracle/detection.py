@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from convgen.dtypes import Array
 from convgen.ir.detection import Nms, YoloDecode
+from convgen.ir.dtypes import Array
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY
 from convgen.oracle.rule import Context, Result, rule

@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool
+from convgen.ir.shapes import Shape
+from convgen.ir.window import Window
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import summation
 from convgen.oracle.rule import Context, Result, exact, moved, rule
 from convgen.oracle.specials import of_mean
-from convgen.shapes import Shape
-from convgen.window import Window
 
 
 @rule.register

@@ -6,10 +6,11 @@ from math import prod
 
 import numpy as np
 
-from convgen.dtypes import Array, DType
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.matmul import Matmul
 from convgen.ir.resampling import Upsample
+from convgen.ir.weight import Weight
 from convgen.oracle.comparison import NAN, Expected
 from convgen.oracle.resampling import padded
 from convgen.oracle.rounding import (
@@ -24,7 +25,6 @@ from convgen.oracle.rounding import (
 )
 from convgen.oracle.rule import Context, Result, rule
 from convgen.oracle.specials import overflows
-from convgen.weight import Weight
 
 
 @rule.register

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY, summation

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.ir.resampling import FloatMap, Pad, PixelShuffle, Upsample
+from convgen.ir.window import Padding
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY
 from convgen.oracle.rule import Context, Result, moved, rule
-from convgen.window import Padding
 
 
 @rule.register

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from convgen.dtypes import Array, DType
+from convgen.ir.dtypes import Array, DType
 
 # The relative error of one float32 operation. One unit in the last place is at most twice this.
 EPS = 2.0**-24

@@ -7,13 +7,13 @@ from functools import singledispatch
 
 import numpy as np
 
-from convgen.dtypes import Array, DType
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Op
+from convgen.ir.shapes import Shape
+from convgen.ir.weight import Weight
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import LARGEST_FLOAT32, stored_error
-from convgen.shapes import Shape
-from convgen.weight import Weight
 
 # The value, and a function that gives its bound, so that plain evaluation does not pay for one.
 # Where the op's own sums may give specials that the value lacks, the function returns those too.

@@ -12,7 +12,7 @@ from math import log
 
 import numpy as np
 
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.oracle.comparison import MINUS_INFINITY, NAN, PLUS_INFINITY, Expected, special
 from convgen.oracle.rounding import LARGEST_FLOAT32, TINY
 from convgen.oracle.rule import Result

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.ir.epilogue import Activation, Operator
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from convgen.dtypes import Array, DType
 from convgen.ir.conv import BatchNorm
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.epilogue import Activation, Binary
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.nvrtc import Binary
-from convgen.program import Launch, Pointer, Program, TensorMap
+from convgen.program.records import Launch, Pointer, Program, TensorMap
 from convgen.runtime.rows import Rows
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from convgen.dtypes import Array
 from convgen.emulator import Counters, Machine
+from convgen.ir.dtypes import Array
 from convgen.nvrtc import Binary
-from convgen.program import Launch, Pointer, Program, Role, TensorMap
+from convgen.program.records import Launch, Pointer, Program, Role, TensorMap
 from convgen.runtime.rows import Rows
 
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convgen.dtypes import Array
 from convgen.errors import SpecError
+from convgen.ir.dtypes import Array
+from convgen.ir.shapes import Shape
 from convgen.nvrtc import Binary
-from convgen.program import Argument, Buffer, Count, Group, Pointer, Program, Region, Role
+from convgen.program.records import Argument, Buffer, Count, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
 from convgen.runtime.rows import Rows
 from convgen.runtime.sharing import Upload, uploaded
-from convgen.shapes import Shape
 
 
 @dataclass(frozen=True)

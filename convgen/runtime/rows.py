@@ -5,9 +5,9 @@ from math import gcd
 
 import numpy as np
 
-from convgen.dtypes import Array
-from convgen.program import Region
-from convgen.shapes import Shape
+from convgen.ir.dtypes import Array
+from convgen.ir.shapes import Shape
+from convgen.program.records import Region
 
 MAX_PITCH = 2**31 - 1  # of a GPU's two-dimensional copy
 

@@ -6,14 +6,14 @@ import re
 
 from convgen.errors import DeviceError, SpecError
 from convgen.nvrtc import Binary, compile_cuda
-from convgen.program import Program
+from convgen.program.records import Program
+from convgen.program.target import PORTABLE, Target
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor, PackedWeights
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.device import Gpu, open_gpu
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.fitting import binary_for, target_for
-from convgen.target import PORTABLE, Target
 
 EMULATOR = "emulator"
 # The emulator runs blocks side by side, so a persistent kernel on too few SMs would be slow there.

@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 
-from convgen.dtypes import Array
+from convgen.ir.dtypes import Array
 from convgen.runtime.device import Device
 
 _on_host: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()

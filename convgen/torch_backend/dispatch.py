@@ -11,9 +11,9 @@ from convgen.errors import SpecError
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.tables import parse
 from convgen.frontends.torch.trace import trace
+from convgen.program.target import target_named
 from convgen.runtime.recent import Recent
 from convgen.runtime.selection import resolve_device
-from convgen.target import target_named
 from convgen.torch_backend.partition import partition
 from convgen.torch_backend.placements import reason_in, record
 from convgen.torch_backend.precision import Rounding, rounding

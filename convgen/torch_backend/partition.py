@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.writer import Positions, SpecWriter
 from convgen.frontends.torch.walk import DTYPES, Walk, constant_nodes, is_static, op_name, results_of
-from convgen.frontends.writing.writer import Positions, SpecWriter
 from convgen.torch_backend.placements import record
 from convgen.torch_backend.precision import Rounding
 from convgen.torch_backend.segment import Options, Segment

@@ -9,13 +9,13 @@ import torch
 
 from convgen import api
 from convgen.errors import DeviceError, SpecError
+from convgen.frontends.importing.finish import finish
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.spec.tables import Flag, Table
 from convgen.frontends.torch.contents import Contents
 from convgen.frontends.torch.walk import DTYPES, Walk, op_name
-from convgen.frontends.writing.finish import finish
-from convgen.frontends.writing.writer import SpecWriter
-from convgen.net import Net
-from convgen.shapes import Layout, Shape, strides_of
+from convgen.ir.shapes import Layout, Shape, strides_of
+from convgen.net.net import Net
 from convgen.torch_backend.placements import reason_in, record
 
 Run = Callable[..., list[Any]]

@@ -10,7 +10,7 @@ from convgen.check import seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.frontends.spec.build import build_spec
 from convgen.nvrtc import compile_cuda
-from convgen.program import Role
+from convgen.program.records import Role
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Chunk, Executor
 from tests.support import conv, lowered, spec_of

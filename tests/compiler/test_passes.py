@@ -13,13 +13,13 @@ from benchmarks.random_specs import conv as any_conv
 from convgen import oracle
 from convgen.check import seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.compiler.passes.pipeline import REQUIRED, all_passes, run_passes
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.verify import BrokenGraph
 from convgen.nvrtc import compile_cuda
-from convgen.passes.pipeline import REQUIRED, all_passes, run_passes
+from convgen.program.target import PORTABLE
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
-from convgen.target import PORTABLE
 from tests.support import conv, layer, lowered, spec_of, verify
 
 X = [2, 8, 5, 6]

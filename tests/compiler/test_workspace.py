@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from convgen.compiler.lowering.workspace import Lifetime, assign_offsets
 from convgen.frontends.spec.file import read_tables
-from convgen.lowering.workspace import Lifetime, assign_offsets
-from convgen.program import ALIGNMENT, Count, Pointer, Role
+from convgen.program.records import ALIGNMENT, Count, Pointer, Role
 from tests.support import lowered
 
 SPECS = Path(__file__).parents[2] / "specs"

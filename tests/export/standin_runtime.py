@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from convgen.program import Count, Launch, MapType, TensorMap
+from convgen.program.records import Count, Launch, MapType, TensorMap
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 

@@ -10,13 +10,13 @@ import pytest
 
 from benchmarks.families import SAMPLES
 from convgen.api import read_model
-from convgen.compiler import translate
-from convgen.export.c_launcher import nvcc_options
+from convgen.compiler.driver import translate
+from convgen.emit.c_launcher import nvcc_options
 from convgen.export.folder import write_folder
-from convgen.program import Count, Pointer, Program, Role
+from convgen.program.records import Count, Pointer, Program, Role
+from convgen.program.target import target_named
 from convgen.runtime.executor import Executor
 from convgen.runtime.gpu.device import workspace_addresses
-from convgen.target import target_named
 from tests.export.standin_runtime import INVALID_VALUE, NEWER_DRIVER, Runtime, link, needs_nvcc, run
 from tests.support import conv, layer, spec_of
 

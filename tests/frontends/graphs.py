@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from convgen import oracle
-from convgen.compiler import spec_of
+from convgen.compiler.driver import spec_of
 from convgen.frontends.source import read_source
 
 onnx = pytest.importorskip("onnx")

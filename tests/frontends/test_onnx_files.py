@@ -8,10 +8,11 @@ import pytest
 from typer.testing import CliRunner
 
 import convgen
-from convgen import SpecError, limits
+from convgen import SpecError
+from convgen.base import limits
 from convgen.checkpoint import load_checkpoint
 from convgen.cli import app
-from convgen.compiler import spec_of
+from convgen.compiler.driver import spec_of
 from convgen.frontends.source import read_source
 from convgen.frontends.spec.text import spec_text
 from tests.frontends.graphs import agrees, assert_close, evaluate, model_of, onnx, random, run_onnxruntime

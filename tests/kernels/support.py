@@ -2,7 +2,7 @@
 
 import pytest
 
-from convgen.lowering.choice import candidates
+from convgen.compiler.lowering.choice import candidates
 from tests.support import lowered, verify
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convgen.hub import local_path
+from convgen.checkpoint.hub import local_path
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.hub import local_path
+from convgen.checkpoint.hub import local_path
 from tests.networks import resnet
 
 SPEC = Path(__file__).parents[2] / "specs" / "mobilenetv2.toml"

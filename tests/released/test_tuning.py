@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from convgen.tuning import read_tuning, write_tuning
-from tests.tuning.support import outcome, reword_comments
+from convgen.compiler.tuning import read_tuning, write_tuning
+from tests.compiler.tuning.support import outcome, reword_comments
 
 HERE = Path(__file__).parent
 VERSIONS = {1: HERE / "0.1.0/tuned", 2: HERE / "tuning_2"}

@@ -5,10 +5,10 @@ from functools import reduce
 import onnx
 
 from convgen.errors import SpecError
+from convgen.frontends.importing import elementwise
+from convgen.frontends.importing.elementwise import activation, binary, clip, scaled
+from convgen.frontends.importing.writer import Tensor, Value
 from convgen.frontends.onnx.node import Node, converts
-from convgen.frontends.writing import elementwise
-from convgen.frontends.writing.elementwise import activation, binary, clip, scaled
-from convgen.frontends.writing.writer import Tensor, Value
 
 _FLOATS = (
     onnx.TensorProto.FLOAT,

@@ -12,8 +12,8 @@ import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from convgen.dtypes import Array
-from convgen.shapes import Shape
+from convgen.ir.dtypes import Array
+from convgen.ir.shapes import Shape
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 # The evaluator would round each step of these to 16 bits, where ONNX Runtime rounds once.

@@ -7,10 +7,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, inliner, numpy_helper
 
-from convgen import limits
-from convgen.dtypes import Array
+from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.onnx.external_data import external_bytes
+from convgen.ir.dtypes import Array
 
 OLDEST_OPSET = 7
 STANDARD_DOMAINS = ("", "ai.onnx")

@@ -7,14 +7,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
-from convgen import limits
-from convgen.dtypes import Array
+from convgen.base import limits
 from convgen.errors import SpecError
+from convgen.frontends.importing.refusals import TooLarge
+from convgen.frontends.importing.writer import Tensor, Value
 from convgen.frontends.onnx.evaluation import evaluate
 from convgen.frontends.onnx.file import read_tensor
-from convgen.frontends.writing.refusals import TooLarge
-from convgen.frontends.writing.writer import Tensor, Value
-from convgen.shapes import Shape
+from convgen.ir.dtypes import Array
+from convgen.ir.shapes import Shape
 
 # Their work is in proportion to their inputs and results. A random op or a loop is never folded.
 FOLDABLE = frozenset(

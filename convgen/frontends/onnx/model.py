@@ -13,8 +13,11 @@ import onnx
 from onnx import helper
 
 from convgen.checkpoint import WeightSource, read_tensors
-from convgen.dtypes import Array, DType
 from convgen.errors import SpecError
+from convgen.frontends.importing.batch import write_with_free_batch
+from convgen.frontends.importing.finish import Written, finish
+from convgen.frontends.importing.inputs import given_shapes, with_batch
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.onnx.file import (
     embed_external_data,
@@ -27,11 +30,8 @@ from convgen.frontends.onnx.folding import Folding
 from convgen.frontends.onnx.walk import Walk
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
-from convgen.frontends.writing.batch import write_with_free_batch
-from convgen.frontends.writing.finish import Written, finish
-from convgen.frontends.writing.inputs import given_shapes, with_batch
-from convgen.frontends.writing.writer import SpecWriter
-from convgen.shapes import Shape
+from convgen.ir.dtypes import Array, DType
+from convgen.ir.shapes import Shape
 
 DTYPES: dict[int, DType] = {
     onnx.TensorProto.FLOAT: DType.FLOAT32,

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from convgen.dtypes import Array
 from convgen.errors import SpecError
-from convgen.frontends.writing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.ir.dtypes import Array
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 
 from convgen.errors import SpecError
+from convgen.frontends.importing import norms
+from convgen.frontends.importing.elementwise import binary, power
+from convgen.frontends.importing.writer import Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
-from convgen.frontends.writing import norms
-from convgen.frontends.writing.elementwise import binary, power
-from convgen.frontends.writing.writer import Value, axis_of
 
 # Kernels keep their statistics in float32.
 _STASH = (onnx.TensorProto.FLOAT,)

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from convgen.dtypes import Array
 from convgen.errors import SpecError
+from convgen.frontends.importing import products
+from convgen.frontends.importing.elementwise import binary, scaled
+from convgen.frontends.importing.rearranging import swap_axes
+from convgen.frontends.importing.writer import Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.onnx.windows import AUTO_PADS, halves, window_of
-from convgen.frontends.writing import products
-from convgen.frontends.writing.elementwise import binary, scaled
-from convgen.frontends.writing.rearranging import swap_axes
-from convgen.frontends.writing.writer import Value
-from convgen.window import Window
+from convgen.ir.dtypes import Array
+from convgen.ir.window import Window
 
 _CONV_ATTRIBUTES = "kernel_shape strides dilations pads group"
 

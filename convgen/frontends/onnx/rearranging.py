@@ -6,10 +6,10 @@ from math import prod
 import numpy as np
 
 from convgen.errors import SpecError
+from convgen.frontends.importing import rearranging
+from convgen.frontends.importing.writer import Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
-from convgen.frontends.writing import rearranging
-from convgen.frontends.writing.writer import Value, axis_of
-from convgen.shapes import ceil_div
+from convgen.ir.shapes import ceil_div
 
 
 @converts("Reshape", "allowzero")

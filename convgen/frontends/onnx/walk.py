@@ -11,13 +11,13 @@ import onnx
 from onnx import checker, helper
 from onnx.shape_inference import InferenceError
 
-from convgen.dtypes import Array
 from convgen.errors import SpecError
+from convgen.frontends.importing.refusals import MALFORMED, TooLarge, refuse
+from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.frontends.onnx.node import CONVERTERS, Node
-from convgen.frontends.writing.refusals import MALFORMED, TooLarge, refuse
-from convgen.frontends.writing.writer import SpecWriter, Tensor, Value
+from convgen.ir.dtypes import Array
 
 _INVALID = (checker.ValidationError, InferenceError, onnx.defs.SchemaError, *MALFORMED)
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from convgen.errors import SpecError
+from convgen.frontends.importing import windows
+from convgen.frontends.importing.writer import Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
-from convgen.frontends.writing import windows
-from convgen.frontends.writing.writer import Value, axis_of
 from convgen.ir.pooling import AvgPool
-from convgen.shapes import Shape, ceil_div
-from convgen.window import Window
+from convgen.ir.shapes import Shape, ceil_div
+from convgen.ir.window import Window
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _POOL_ATTRIBUTES = "kernel_shape strides dilations pads ceil_mode"

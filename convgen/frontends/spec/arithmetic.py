@@ -9,8 +9,8 @@ from convgen.frontends.spec.tables import BadKey, Number, Positive
 from convgen.ir.epilogue import Binary, Operator
 from convgen.ir.graph import Node
 from convgen.ir.op import Constant, Elementwise
-from convgen.shapes import Shape, show
-from convgen.weight import Weight
+from convgen.ir.shapes import Shape, show
+from convgen.ir.weight import Weight
 
 
 class IdentityLayer(Layer):

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from convgen import limits
-from convgen.dtypes import DType
+from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS, activation_step
 from convgen.frontends.spec.header import Header, Image
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
+from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Activation
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise, Input
-from convgen.shapes import Shape
+from convgen.ir.shapes import Shape
 
 _ACTIVATION_LAYER_KEYS = ("name", "from", "activation")
 

@@ -6,16 +6,16 @@ from typing import Annotated
 
 from pydantic import Field
 
-from convgen import limits
+from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Finite, Flag, Keyword, Natural, OneOrMore, Positive
 from convgen.frontends.spec.windows import WrittenPadding, window_of
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode
 from convgen.ir.graph import Node
 from convgen.ir.matmul import Matmul
-from convgen.shapes import Shape, show
-from convgen.weight import Weight
-from convgen.window import Padding, Window
+from convgen.ir.shapes import Shape, show
+from convgen.ir.weight import Weight
+from convgen.ir.window import Padding, Window
 
 
 class _Weighted(Layer):

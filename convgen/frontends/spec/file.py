@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from convgen import limits
+from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.header import identifier_from
 from convgen.frontends.spec.tables import lower_keys

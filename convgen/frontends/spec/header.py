@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from convgen import limits
+from convgen.base import limits
 from convgen.frontends.spec.tables import Finite, Flag, Keyword, OneOrMore, Positive, Table
-from convgen.shapes import Layout
+from convgen.ir.shapes import Layout
 
 # A name becomes a folder, a Python module and the prefix of C symbols.
 _IDENTIFIER = re.compile(rf"[A-Za-z][A-Za-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}")

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
-from convgen import limits
-from convgen.dtypes import DType
+from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.tables import BadKey, Keyword, OneOrMore, Table, suggestion
+from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Step
 from convgen.ir.graph import Node, fresh_name
 from convgen.ir.op import Op
-from convgen.shapes import Shape, show
-from convgen.weight import Weight
+from convgen.ir.shapes import Shape, show
+from convgen.ir.weight import Weight
 
 T = TypeVar("T")
 

@@ -1,14 +1,14 @@
 """Pooling and unpooling."""
 
-from convgen import limits
+from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Flag, OneOrMore, Positive
 from convgen.frontends.spec.windows import WrittenPadding, window_of
 from convgen.ir.graph import Node
 from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool, Pool
 from convgen.ir.reductions import Mean
-from convgen.shapes import show
-from convgen.window import Window
+from convgen.ir.shapes import show
+from convgen.ir.window import Window
 
 
 class _PoolLayer(Layer):

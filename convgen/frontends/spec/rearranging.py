@@ -3,7 +3,7 @@
 from itertools import accumulate
 from math import prod
 
-from convgen import limits
+from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Integer, OneOrMore, Positive
 from convgen.ir.graph import Node

@@ -9,7 +9,7 @@ from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, OneOrMo
 from convgen.ir.epilogue import Binary, Step
 from convgen.ir.graph import Node
 from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
-from convgen.shapes import show
+from convgen.ir.shapes import show
 
 
 class MeanLayer(Layer):

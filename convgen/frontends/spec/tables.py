@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from convgen import limits
+from convgen.base import limits
 from convgen.errors import SpecError
 
 T = TypeVar("T")

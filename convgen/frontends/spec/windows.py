@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
-from convgen import limits
+from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.layer import Scope
 from convgen.frontends.spec.tables import BadKey, Keyword, Natural, OneOrMore
-from convgen.shapes import Shape, ceil_div, show
-from convgen.window import Padding, Window
+from convgen.ir.shapes import Shape, ceil_div, show
+from convgen.ir.window import Padding, Window
 
 
 def _one_message(value: object, validate: ValidatorFunctionWrapHandler) -> Any:

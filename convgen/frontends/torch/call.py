@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from convgen.dtypes import Array
 from convgen.errors import SpecError
-from convgen.frontends.writing.writer import SpecWriter, Tensor, Value
-from convgen.shapes import Shape
+from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.ir.dtypes import Array
+from convgen.ir.shapes import Shape
 
 TRAINING = "training mode is not supported; call eval() on the module"
 

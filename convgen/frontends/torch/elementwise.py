@@ -3,10 +3,10 @@
 from typing import Any
 
 from convgen.errors import SpecError
+from convgen.frontends.importing import elementwise
+from convgen.frontends.importing.elementwise import activation, binary, clip, scaled
+from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import Call, converts
-from convgen.frontends.writing import elementwise
-from convgen.frontends.writing.elementwise import activation, binary, clip, scaled
-from convgen.frontends.writing.writer import Value
 
 
 @converts("add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Tensor rsub.Scalar")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from convgen.errors import SpecError
+from convgen.frontends.importing import norms, products, windows
+from convgen.frontends.importing.elementwise import scaled
+from convgen.frontends.importing.rearranging import swap_axes
+from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts, optional_weight, weight
-from convgen.frontends.writing import norms, products, windows
-from convgen.frontends.writing.elementwise import scaled
-from convgen.frontends.writing.rearranging import swap_axes
-from convgen.frontends.writing.writer import Value
-from convgen.window import Window
+from convgen.ir.window import Window
 
 Sizes = Sequence[int]
 

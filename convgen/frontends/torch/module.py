@@ -10,8 +10,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from convgen.checkpoint import WeightSource, read_tensors
-from convgen.dtypes import DType
 from convgen.errors import SpecError
+from convgen.frontends.importing.batch import write_with_free_batch
+from convgen.frontends.importing.finish import Written, finish
+from convgen.frontends.importing.inputs import given_shapes, with_batch
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
@@ -19,12 +22,9 @@ from convgen.frontends.torch.eager import TRACING
 from convgen.frontends.torch.state import Snapshot, look_at
 from convgen.frontends.torch.trace import Trace, trace
 from convgen.frontends.torch.walk import DTYPES, Walk
-from convgen.frontends.writing.batch import write_with_free_batch
-from convgen.frontends.writing.finish import Written, finish
-from convgen.frontends.writing.inputs import given_shapes, with_batch
-from convgen.frontends.writing.writer import SpecWriter
-from convgen.host_arrays import in_library_of
-from convgen.shapes import Shape
+from convgen.ir.dtypes import DType
+from convgen.ir.shapes import Shape
+from convgen.runtime.host_arrays import in_library_of
 
 
 def read_module(module: Any, input: InputShapes | None, weights: WeightSource | None = None) -> Model:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from convgen.frontends.importing import rearranging, windows
+from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import Call, converts
-from convgen.frontends.writing import rearranging, windows
-from convgen.frontends.writing.writer import Value
 
 
 @converts("view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")

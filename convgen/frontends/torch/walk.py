@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from convgen.dtypes import DType
 from convgen.errors import SpecError
+from convgen.frontends.importing.refusals import MALFORMED, refuse
+from convgen.frontends.importing.writer import SpecWriter, Tensor
 from convgen.frontends.torch.call import CONVERTERS, TRAINING, Call
-from convgen.frontends.writing.refusals import MALFORMED, refuse
-from convgen.frontends.writing.writer import SpecWriter, Tensor
-from convgen.host_arrays import to_numpy
+from convgen.ir.dtypes import DType
+from convgen.runtime.host_arrays import to_numpy
 
 DTYPES = {torch.float32: DType.FLOAT32, torch.float16: DType.FLOAT16, torch.bfloat16: DType.BFLOAT16}
 _TRAINING_OPS = ("native_dropout", "bernoulli", "_native_batch_norm_legit_functional")

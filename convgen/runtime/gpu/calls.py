@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from convgen.dtypes import DType
 from convgen.errors import SpecError
-from convgen.program import Region
+from convgen.ir.dtypes import DType
+from convgen.ir.shapes import Shape, ceil_div, strides_of
+from convgen.program.records import Region
 from convgen.runtime.executor import launch_batch
 from convgen.runtime.gpu import dlpack
 from convgen.runtime.gpu.dlpack import Form
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import Library, library_of
 from convgen.runtime.gpu.streams import follow, handle_of
-from convgen.shapes import Shape, ceil_div, strides_of
 
 ALIGNMENT = 16  # the widest access, and what a tensor map needs
 _REMEMBERED = 256

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from convgen.dtypes import Array
 from convgen.errors import DeviceError, Error
+from convgen.ir.dtypes import Array
 from convgen.nvrtc import Binary
-from convgen.program import Launch, Pointer, Program, Role, TensorMap
+from convgen.program.records import Launch, Pointer, Program, Role, TensorMap
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.driver import call, cuda
 from convgen.runtime.gpu.steps import KernelStep

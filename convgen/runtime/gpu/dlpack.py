@@ -4,8 +4,8 @@ import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint32, c_uint64
 from typing import NamedTuple
 
-from convgen.dtypes import DType
-from convgen.shapes import Shape, strides_of
+from convgen.ir.dtypes import DType
+from convgen.ir.shapes import Shape, strides_of
 
 CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # DLDataTypeCode

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from convgen.nvrtc import Binary
-from convgen.program import Count, Launch, Pointer, Program
+from convgen.program.records import Count, Launch, Pointer, Program
 from convgen.runtime.executor import Chunk, Executor, Observer, PackedWeights
 from convgen.runtime.gpu.device import Gpu, workspace_addresses
 from convgen.runtime.gpu.driver import cuda, fail

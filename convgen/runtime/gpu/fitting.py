@@ -5,10 +5,10 @@ from dataclasses import replace
 from convgen import nvrtc
 from convgen.errors import CompileError, DeviceError
 from convgen.nvrtc import Binary, compile_cuda
-from convgen.program import Program
+from convgen.program.records import Program
+from convgen.program.target import TARGETS, Target
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.device import Gpu
-from convgen.target import TARGETS, Target
 
 _HOPPER = 90  # what is compiled for it runs on nothing else
 

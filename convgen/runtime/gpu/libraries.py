@@ -8,11 +8,11 @@ from math import prod
 from types import SimpleNamespace
 from typing import Any
 
-from convgen.dtypes import DType
 from convgen.errors import DeviceError, SpecError
+from convgen.ir.dtypes import DType
+from convgen.ir.shapes import Shape
 from convgen.runtime.gpu.dlpack import CUDA_DEVICES
 from convgen.runtime.gpu.driver import LEGACY_STREAM
-from convgen.shapes import Shape
 
 
 class Library:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from convgen.program import Launch, TensorMap
+from convgen.program.records import Launch, TensorMap
 from convgen.runtime.gpu.driver import call, cuda, fail
 from convgen.runtime.gpu.tensor_maps import MAP_BYTES, MapEncoder, aligned_memory
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from convgen.program import MapType, TensorMap
+from convgen.program.records import MapType, TensorMap
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.driver import call, cuda
 

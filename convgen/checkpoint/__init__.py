@@ -1,0 +1,16 @@
+"""A net's weights: loaded from a file or a hub, or seeded, and packed for its kernels."""
+
+from convgen.checkpoint.loading import Checkpoint, WeightSource, load_checkpoint, read_tensors
+from convgen.checkpoint.packing import WeightOverflow, pack_buffers, pack_weights
+from convgen.checkpoint.seeding import seeded_checkpoint
+
+__all__ = [
+    "Checkpoint",
+    "WeightOverflow",
+    "WeightSource",
+    "load_checkpoint",
+    "pack_buffers",
+    "pack_weights",
+    "read_tensors",
+    "seeded_checkpoint",
+]

@@ -1,0 +1,1 @@
+"""From a model to its program: the passes, the choice of kernels, and lowering."""

@@ -1,0 +1,100 @@
+"""The buffers that a program's launches point into."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from convgen.base import limits
+from convgen.compiler.lowering.workspace import Lifetime, assign_offsets
+from convgen.ir.dtypes import DType
+from convgen.ir.graph import Graph
+from convgen.ir.shapes import round_up
+from convgen.kernels.core.family import Memory
+from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.program.records import ALIGNMENT, Buffer, Count, Packed, Pointer, Role
+
+
+@dataclass
+class _Entry:
+    name: str
+    role: Role
+    dtype: DType
+    elements: int  # for each sample; of weights, or with a fixed batch, in all
+    first_group: int
+    last_group: int
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.dtype.bytes
+
+    @property
+    def slot(self) -> int:
+        return round_up(self.bytes, ALIGNMENT)
+
+
+class Buffers:
+    """Names memory as launches ask for it, and lays it out at the end."""
+
+    def __init__(
+        self, graph: Graph, tensors: dict[str, Tensor], inputs: Iterable[str], outputs: Iterable[str]
+    ) -> None:
+        self._graph, self._tensors = graph, tensors
+        self._entries: dict[object, _Entry] = {}
+        self.group = 0  # the one that is being lowered
+        for role, names in ((Role.INPUT, inputs), (Role.OUTPUT, outputs)):
+            for name in names:
+                self._touch(name, role, tensors[name].dtype, self._elements_of(name))
+
+    def pointer(self, memory: Memory, samples: int = 1) -> Pointer:
+        storage = memory.storage if isinstance(memory, Tensor) else memory
+        if isinstance(storage, Packed):
+            name = self._touch(storage, Role.WEIGHTS, storage.dtype, storage.recipe.size)
+        elif isinstance(storage, Scratch):
+            elements = storage.elements_per_sample * samples
+            role = Role.ZEROED if storage.zeroed else Role.WORKSPACE
+            name = self._touch((self.group, storage), role, storage.dtype, elements)
+        else:
+            name = self._touch(
+                storage, Role.WORKSPACE, self._tensors[storage].dtype, self._elements_of(storage)
+            )
+        return Pointer(name, memory.offset * memory.dtype.bytes if isinstance(memory, Tensor) else 0)
+
+    def weights(self) -> dict[str, Packed]:
+        return {entry.name: key for key, entry in self._entries.items() if isinstance(key, Packed)}
+
+    def max_batch(self) -> int:
+        largest = max(entry.elements for entry in self._entries.values() if entry.role is not Role.WEIGHTS)
+        return 1 if self._graph.fixed_batch else max(limits.LAUNCH_ELEMENTS // largest, 1)
+
+    def lay_out(self) -> dict[str, Buffer]:
+        offsets: dict[str, int] = {}
+        ends = {Role.WEIGHTS: 0, Role.ZEROED: 0}
+        for entry in self._entries.values():
+            if entry.role in ends:
+                offsets[entry.name] = ends[entry.role]
+                ends[entry.role] += entry.slot
+        lifetimes = {
+            entry.name: Lifetime(entry.slot, range(entry.first_group, entry.last_group + 1))
+            for entry in self._entries.values()
+            if entry.role is Role.WORKSPACE
+        }
+        offsets |= {name: ends[Role.ZEROED] + offset for name, offset in assign_offsets(lifetimes).items()}
+
+        def buffer(entry: _Entry) -> Buffer:
+            size, offset = (
+                Count(constant=amount) if entry.role is Role.WEIGHTS else Count(per_sample=amount)
+                for amount in (entry.bytes, offsets.get(entry.name, 0))
+            )
+            return Buffer(entry.name, entry.role, size, offset, entry.last_group)
+
+        return {entry.name: buffer(entry) for entry in self._entries.values()}
+
+    def _elements_of(self, node: str) -> int:
+        tensor = self._tensors[node]
+        return tensor.strides[0] * (tensor.shape[0] if self._graph.fixed_batch else 1)
+
+    def _touch(self, key: object, role: Role, dtype: DType, elements: int) -> str:
+        if key not in self._entries:
+            name = f"{role}{len(self._entries)}"
+            self._entries[key] = _Entry(name, role, dtype, elements, self.group, self.group)
+        self._entries[key].last_group = self.group
+        return self._entries[key].name

@@ -1,0 +1,145 @@
+"""The walk over a graph that gives its program and its device code."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from convgen.compiler.lowering.buffers import Buffers
+from convgen.compiler.lowering.choice import Choice, Chooser, choose
+from convgen.compiler.lowering.placement import place
+from convgen.compiler.lowering.source import Kernels
+from convgen.compiler.lowering.tasks import task_of
+from convgen.compiler.passes.pipeline import Pass, all_passes, run_passes
+from convgen.errors import SpecError
+from convgen.ir.graph import Graph, Node
+from convgen.ir.op import Constant, Input
+from convgen.ir.views import Concat, View
+from convgen.kernels.core.family import Parameter, Plan
+from convgen.kernels.core.task import Task
+from convgen.program.records import Argument, Count, Group, Launch, Program, Region, TensorMap
+from convgen.program.target import Target
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    device_code: str
+    tasks: tuple[Task[Any], ...]  # one for each of the program's groups
+    kernel_texts: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One group of a net, which can be lowered alone, so that schedules can be tried on it."""
+
+    graph: Graph  # after the passes
+    name: str
+    task: Task[Any]
+
+
+def lower(
+    graph: Graph, target: Target, chooser: Chooser = choose, passes: tuple[Pass, ...] | None = None
+) -> Lowered:
+    rewritten = run_passes(graph, all_passes(target) if passes is None else passes)
+    inputs = [node.name for node in rewritten.inputs]
+    return _Lowering(rewritten, target, chooser, inputs, rewritten.outputs).result(_computed(rewritten))
+
+
+def pieces_of(graph: Graph, target: Target) -> list[Piece]:
+    rewritten = run_passes(graph, all_passes(target))
+    tensors = place(rewritten)
+    return [Piece(rewritten, n.name, task_of(rewritten, n, tensors, target)) for n in _computed(rewritten)]
+
+
+def lower_piece(piece: Piece, choice: Choice) -> Lowered:
+    """A program of one group. Its inputs and its output are the whole buffers that the group touches."""
+    task = piece.task
+    read = [tensor.storage for tensor in (*task.inputs, *task.operands.values())]
+    inputs = [storage for storage in read if isinstance(storage, str)]
+    outputs = {piece.name: str(task.output.storage)}
+    return _Lowering(piece.graph, task.target, lambda _: choice, inputs, outputs).result(
+        [piece.graph[piece.name]]
+    )
+
+
+def _computed(graph: Graph) -> list[Node]:
+    return [node for node in graph if not isinstance(node.op, Input | Constant | View | Concat)]
+
+
+class _Lowering:
+    def __init__(
+        self, graph: Graph, target: Target, chooser: Chooser, inputs: list[str], outputs: Mapping[str, str]
+    ) -> None:
+        self.graph, self.target, self.chooser = graph, target, chooser
+        self.inputs, self.outputs = inputs, outputs
+        self.tensors = place(graph)
+        self.buffers = Buffers(graph, self.tensors, inputs, outputs.values())
+        self.kernels = Kernels(graph.name)
+        self.launch_count = 0
+
+    def result(self, computed: list[Node]) -> Lowered:
+        graph = self.graph
+        tasks = tuple(task_of(graph, node, self.tensors, self.target) for node in computed)
+        groups = tuple(map(self._group, range(len(tasks)), computed, tasks))
+        program = Program(
+            name=graph.name,
+            arch=self.target.name,
+            layout=graph.layout,
+            batch=graph.batch,
+            fixed_batch=graph.fixed_batch,
+            max_batch=self.buffers.max_batch(),
+            inputs={name: self._region(name) for name in self.inputs},
+            outputs={name: self._region(node) for name, node in self.outputs.items()},
+            buffers=self.buffers.lay_out(),
+            weights=self.buffers.weights(),
+            groups=groups,
+        )
+        device_code = self.kernels.device_code(program, graph.dtype, self.target)
+        return Lowered(program, device_code, tasks, self.kernels.texts)
+
+    def _group(self, index: int, node: Node, task: Task[Any]) -> Group:
+        self.buffers.group = index
+        try:
+            choice = self.chooser(task)
+        except SpecError as error:
+            raise SpecError(f"layer {(*node.layers, node.name)[0]!r}: {error}") from None
+        return Group(
+            name=node.name,
+            layers=node.layers,
+            holds=self._original(node).name,
+            rewrites_weights=node.rewrites_weights,
+            family=choice.family.name,
+            schedule=asdict(choice.schedule),
+            reason=choice.reason,
+            launches=tuple(map(self._launch, choice.family.plan(task, choice.schedule))),
+            result=self._region(node.name),
+        )
+
+    def _original(self, node: Node) -> Node:
+        return node if node.layers else self._original(self.graph[node.inputs[0]])
+
+    def _launch(self, plan: Plan) -> Launch:
+        assert plan.shared_bytes <= self.target.shared_bytes, (
+            f"{plan.template} does not fit {self.target.name}"
+        )
+        samples = plan.task.samples
+        parameters = (*plan.reads.values(), *plan.writes.values(), samples)
+        arguments = tuple(self._argument(parameter, samples(1, 0)) for parameter in parameters)
+        # The first launch follows the caller's work, which may be what writes our weights.
+        overlaps = self.target.has_dependent_launch and self.launch_count > 0
+        self.launch_count += 1
+        return Launch(
+            self.kernels.name_of(plan), plan.grid, plan.threads, plan.shared_bytes, arguments, overlaps
+        )
+
+    def _argument(self, parameter: Parameter, samples: int) -> Argument:
+        if isinstance(parameter, Count):
+            return parameter
+        if isinstance(parameter, TensorMap):
+            mapped: TensorMap[Any] = parameter
+            return replace(mapped, base=self.buffers.pointer(parameter.base, samples))
+        return self.buffers.pointer(parameter, samples)
+
+    def _region(self, node: str) -> Region:
+        tensor = self.tensors[node]
+        return Region(self.buffers.pointer(tensor), tensor.shape, tensor.strides, tensor.dtype)

@@ -1,0 +1,75 @@
+"""Plans to CUDA text."""
+
+from collections.abc import Iterator
+
+from convgen.emit.render import render
+from convgen.ir.dtypes import DType
+from convgen.ir.epilogue import Activation
+from convgen.kernels.core.family import Parameter, Plan
+from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.program.records import Count, Packed, Program, TensorMap
+from convgen.program.target import Target
+
+
+class Kernels:
+    """The distinct kernels of one net. Plans that render alike share one."""
+
+    def __init__(self, net_name: str) -> None:
+        self._net_name = net_name
+        self._names: dict[str, str] = {}
+        self._plans: dict[str, Plan] = {}
+        self.texts: dict[str, str] = {}
+
+    def name_of(self, plan: Plan) -> str:
+        text = _render_kernel(plan, "kernel")
+        if text not in self._names:
+            self._names[text] = name = f"{self._net_name}_{plan.template.split('/')[-1]}_{len(self._names)}"
+            self._plans[name], self.texts[name] = plan, _render_kernel(plan, name)
+        return self._names[text]
+
+    def device_code(self, program: Program, dtype: DType, target: Target) -> str:
+        plans = self._plans.values()
+        parameters = [value for plan in plans for value in (*plan.reads.values(), *plan.writes.values())]
+        tensors = [tensor for plan in plans for tensor in (*plan.task.inputs, plan.task.output)]
+        steps = [step for plan in plans for step in (*plan.task.op.inner_steps(), *plan.task.epilogue)]
+        return render(
+            "device_code.cu.j2",
+            program=program,
+            target=target,
+            net_dtype=dtype,
+            element_types={each.cuda for each in (dtype, *(tensor.dtype for tensor in tensors))},
+            has_tensor_maps=any(isinstance(value, TensorMap) for value in parameters),
+            activations={step.name if isinstance(step, Activation) else step.operator for step in steps},
+            helpers=list(dict.fromkeys(helper for plan in plans for helper in plan.helpers)),
+            kernels=self.texts.values(),
+        )
+
+
+def _render_kernel(plan: Plan, name: str) -> str:
+    return render(
+        f"kernels/{plan.template}.cu.j2",
+        name=name,
+        plan=plan,
+        task=plan.task,
+        target=plan.task.target,
+        parameters=list(_declarations(plan)),
+        **plan.values,
+    )
+
+
+def _declarations(plan: Plan) -> Iterator[str]:
+    for qualifier, parameters in (("const ", plan.reads), ("", plan.writes)):
+        for name, value in parameters.items():
+            if isinstance(value, Count):
+                yield f"int {name}"
+            elif isinstance(value, TensorMap):
+                yield f"const __grid_constant__ TensorMap {name}"
+            else:
+                restrict = "__restrict__ " if _may_restrict(value, plan.task.target) else ""
+                yield f"{qualifier}{value.dtype.cuda} *{restrict}{name}"
+
+
+def _may_restrict(value: Parameter, target: Target) -> bool:
+    """A load through a restricted pointer may move above the wait for the kernel that writes it."""
+    storage = value.storage if isinstance(value, Tensor) else value
+    return isinstance(storage, Packed) or not (target.has_dependent_launch or isinstance(storage, Scratch))

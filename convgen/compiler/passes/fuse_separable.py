@@ -1,0 +1,47 @@
+"""Join a depthwise convolution and the 1x1 that alone reads it, where the cost model says that it pays."""
+
+from dataclasses import replace
+
+from convgen.ir.conv import Conv
+from convgen.ir.epilogue import Activation
+from convgen.ir.graph import Graph, Node
+from convgen.ir.separable import Separable
+from convgen.ir.window import Window
+from convgen.kernels.conv.separable import pays
+from convgen.program.target import Target
+
+
+def fuse_separable(graph: Graph, target: Target) -> Graph:
+    nodes: dict[str, Node] = {}
+    for node in graph:
+        nodes[node.name] = node
+        if not _is_pointwise(node) or graph.uses[node.inputs[0]] > 1:
+            continue
+        producer = nodes[node.inputs[0]]
+        op = _joined(producer, node)
+        operands = 1 + sum(not isinstance(step, Activation) for step in node.epilogue)
+        if op and pays(op, graph[producer.inputs[0]].shape, operands, node.dtype, target):
+            del nodes[producer.name]
+            nodes[node.name] = replace(
+                node,
+                op=op,
+                inputs=producer.inputs,
+                layers=producer.layers + node.layers,
+                rewrites_weights=producer.rewrites_weights or node.rewrites_weights,
+            )
+    return graph.with_nodes(nodes.values())
+
+
+def _is_pointwise(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, Conv) and op.groups == 1 and op.window == Window.pointwise(2)
+
+
+def _joined(producer: Node, node: Node) -> Separable | None:
+    first, second = producer.op, node.op
+    if not (isinstance(first, Conv) and isinstance(second, Conv) and first.depthwise):
+        return None
+    between = tuple(step for step in producer.epilogue if isinstance(step, Activation))
+    if between != producer.epilogue or {first.algorithm, second.algorithm} != {"auto"}:
+        return None
+    return Separable(first, between, second)

@@ -1,0 +1,41 @@
+"""The passes, in order."""
+
+from collections.abc import Callable
+from functools import partial
+
+from convgen.compiler.passes.choose_layouts import choose_layouts
+from convgen.compiler.passes.drop_dead_layers import drop_dead_layers
+from convgen.compiler.passes.expand_batch_norm import expand_batch_norm
+from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
+from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
+from convgen.compiler.passes.fuse_separable import fuse_separable
+from convgen.compiler.passes.merge_upsample import merge_upsample
+from convgen.compiler.passes.place_concats import place_concats
+from convgen.ir.graph import Graph
+from convgen.ir.verify import verify
+from convgen.program.target import Target
+
+Pass = Callable[[Graph], Graph]
+
+# The least that makes a graph ready for lowering.
+REQUIRED: tuple[Pass, ...] = (expand_batch_norm, choose_layouts, partial(place_concats, in_place=False))
+
+
+def all_passes(target: Target) -> tuple[Pass, ...]:
+    return (
+        drop_dead_layers,
+        fold_batch_norm,
+        expand_batch_norm,
+        fuse_epilogues,
+        merge_upsample,
+        partial(fuse_separable, target=target),
+        choose_layouts,
+        place_concats,
+    )
+
+
+def run_passes(graph: Graph, passes: tuple[Pass, ...]) -> Graph:
+    for rewrite in passes:
+        graph = rewrite(graph)
+        verify(graph)
+    return graph

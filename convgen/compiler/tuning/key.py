@@ -1,0 +1,106 @@
+"""All that a convolution's schedule depends on, as data.
+
+These field names and values are a file format. They are spelled out here, so that no comment's wording and no
+class's name reaches a user's file. A change to them takes a new version and a migration.
+"""
+
+from math import gcd, isfinite
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from convgen.ir.conv import Conv, ConvTranspose
+from convgen.ir.epilogue import Activation
+from convgen.ir.shapes import Shape
+from convgen.ir.window import Padding
+from convgen.kernels.core.task import Combine, Task
+from convgen.kernels.core.tensor import Tensor
+
+TUNED_OPS = (Conv, ConvTranspose)
+# JSON has no word for a number that is not finite.
+Number = float | Literal["inf", "-inf", "nan"]
+
+
+class TensorData(BaseModel, frozen=True, extra="forbid"):
+    dtype: str
+    shape: Shape  # of one sample
+    strides: Shape  # in elements, the batch's first
+    alignment: int | None = None  # of the first element, in bytes, up to 16
+
+
+class StepData(BaseModel, frozen=True, extra="forbid"):
+    op: str  # an activation, an operator, or "bias" for adding a weight
+    number: Number | None = None
+    tensor: TensorData | None = None
+
+
+class TaskData(BaseModel, frozen=True, extra="forbid"):
+    op: Literal["conv", "conv_transpose"]
+    kernel_size: Shape
+    stride: Shape
+    dilation: Shape
+    padding: Padding
+    padding_mode: str
+    groups: int
+    algorithm: str | None = None
+    input: TensorData
+    output: TensorData
+    epilogue: tuple[StepData, ...]
+
+    def outline(self) -> "TaskData":
+        """Without what version 1 did not record: the algorithm, alignments and the epilogue's tensors."""
+        return self.model_copy(
+            update={
+                "algorithm": None,
+                "input": self.input.model_copy(update={"alignment": None}),
+                "output": self.output.model_copy(update={"alignment": None}),
+                "epilogue": tuple(step.model_copy(update={"tensor": None}) for step in self.epilogue),
+            }
+        )
+
+
+class TaskKey(NamedTuple):
+    arch: str
+    batch: int
+    task: TaskData
+
+    def outline(self) -> "TaskKey":
+        return self._replace(task=self.task.outline())
+
+
+def key_of(task: Task[Any]) -> TaskKey:
+    """For a task whose op is one of TUNED_OPS."""
+    op, window = task.op, task.op.window
+    data = TaskData(
+        op="conv" if isinstance(op, Conv) else "conv_transpose",
+        kernel_size=window.kernel,
+        stride=window.stride,
+        dilation=window.dilation,
+        padding=window.padding,
+        padding_mode=op.padding_mode if isinstance(op, Conv) else "zeros",
+        groups=op.groups,
+        algorithm=op.algorithm,
+        input=_tensor(task.input),
+        output=_tensor(task.output),
+        epilogue=tuple(map(_step, task.epilogue)),
+    )
+    return TaskKey(task.target.name, task.batch, data)
+
+
+def _tensor(tensor: Tensor) -> TensorData:
+    alignment = gcd(16, tensor.offset * tensor.dtype.bytes)
+    return TensorData(
+        dtype=tensor.dtype.value, shape=tensor.shape[1:], strides=tensor.strides, alignment=alignment
+    )
+
+
+def _step(step: Activation | Combine) -> StepData:
+    if isinstance(step, Activation):
+        return StepData(op=step.name)
+    if isinstance(step.operand, Tensor):
+        is_bias = step.operator == "add" and step.is_weight
+        return StepData(op="bias" if is_bias else step.operator, tensor=_tensor(step.operand))
+    digits = f"{step.operand:.6g}"
+    return StepData.model_validate(
+        {"op": step.operator, "number": float(digits) if isfinite(step.operand) else digits}
+    )

@@ -1,0 +1,1 @@
+"""Text from templates: CUDA, the C launcher and a folder's Python."""

@@ -1,0 +1,106 @@
+"""The host code that launches a program from C, and its header."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from convgen.emit.render import render
+from convgen.program.records import ALIGNMENT, Count, Pointer, Program, Region, Role, TensorMap
+from convgen.program.target import target_named
+
+
+def launcher_text(program: Program) -> str:
+    return render("export/launcher.cu.j2", program=program, host=_Host(program), alignment=ALIGNMENT)
+
+
+def header_text(program: Program) -> str:
+    return render("export/net.h.j2", program=program, host=_Host(program), alignment=ALIGNMENT)
+
+
+def nvcc_options(arch: str) -> str:
+    """Hopper's own instructions have no portable PTX, which a plain -arch would also try to make."""
+    hopper = target_named(arch).has_wgmma
+    return "-std=c++17 " + ("-gencode arch=compute_90a,code=sm_90a" if hopper else f"-arch={arch}")
+
+
+@dataclass(frozen=True)
+class _Edge:
+    """An input or an output. A user's name for it may be any text, so in C it goes by its position."""
+
+    parameter: str
+    name: str
+    region: Region
+    bytes: int  # for each sample or, with a fixed batch, in all
+    written: bool
+
+
+@dataclass(frozen=True)
+class _Host:
+    """A program in the terms of C."""
+
+    program: Program
+
+    @cached_property
+    def edges(self) -> list[_Edge]:
+        program = self.program
+        return [
+            _Edge(
+                f"{role}_{position}" if len(regions) > 1 else role,
+                name,
+                region,
+                program.buffers[region.start.buffer].size.per_sample,
+                role is Role.OUTPUT,
+            )
+            for role, regions in ((Role.INPUT, program.inputs), (Role.OUTPUT, program.outputs))
+            for position, (name, region) in enumerate(regions.items())
+        ]
+
+    @property
+    def nvcc_options(self) -> str:
+        return nvcc_options(self.program.arch)
+
+    @property
+    def capability(self) -> int:
+        return target_named(self.program.arch).capability
+
+    @property
+    def shared_bytes(self) -> dict[str, int]:
+        """Of each kernel that has dynamic shared memory."""
+        return {launch.kernel: launch.shared_bytes for launch in self.program.launches if launch.shared_bytes}
+
+    @property
+    def has_maps(self) -> bool:
+        arguments = (argument for launch in self.program.launches for argument in launch.arguments)
+        return any(isinstance(argument, TensorMap) for argument in arguments)
+
+    @staticmethod
+    def is_map(argument: object) -> bool:
+        return isinstance(argument, TensorMap)
+
+    def expression(self, value: Pointer | Count) -> str:
+        """In terms of a chunk's `batch`, the `slots` that the workspace is laid out for, and the edges."""
+        return self._address(value) if isinstance(value, Pointer) else _count(value)
+
+    def _address(self, pointer: Pointer) -> str:
+        buffer = self.program.buffers[pointer.buffer]
+        if buffer.role in (Role.INPUT, Role.OUTPUT):
+            base = next(edge.parameter for edge in self.edges if edge.region.start.buffer == buffer.name)
+        else:
+            base = "weights" if buffer.role is Role.WEIGHTS else "workspace"
+        offset = _linear(buffer.offset.per_sample, "slots", buffer.offset.constant + pointer.offset)
+        return base if offset == "0" else f"{base} + {offset}"
+
+
+def _count(count: Count) -> str:
+    if not count.per_sample and not count.per_sm:
+        return str(count(0, 0))
+    text = _linear(count.per_sample, "batch", count.constant)
+    if count.divisor > 1 or (count.times > 1 and count.constant):
+        text = f"ceil_div({text}, {count.divisor})"
+    if count.times > 1:
+        text += f" * {count.times}"
+    return f"least({text}, {_linear(count.per_sm, 'queue.sm_count', 0)})" if count.per_sm else text
+
+
+def _linear(factor: int, variable: str, constant: int) -> str:
+    terms = [f"{factor} * {variable}".removeprefix("1 * ")] if factor else []
+    return " + ".join(terms + [str(constant)] * (constant != 0 or not terms))

@@ -1,0 +1,65 @@
+"""The one Jinja environment."""
+
+import functools
+import json
+import math
+import sys
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from jinja2.bccache import Bucket
+
+from convgen.base import cache
+from convgen.ir.shapes import show
+
+# A wheel carries the templates inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parents[1]
+_FOLDERS = (_PACKAGE / "templates", _PACKAGE.parent / "templates")
+
+
+def render(template: str, /, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def float_literal(value: float) -> str:
+    """CUDA text for exactly the nearest float32. NVRTC has no INFINITY or NAN."""
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    if math.isfinite(single):
+        return f"{single!s}f"
+    return f"__uint_as_float({single.view(np.uint32):#x}u)"
+
+
+class _CompiledTemplates(jinja2.BytecodeCache):
+    """Compiling the templates takes far longer than rendering them, so it is cached as kernels are."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.bytecode_from_string(cache.read(self._key(bucket)) or b"")
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        cache.write(self._key(bucket), bucket.bytecode_to_string())
+
+    def _key(self, bucket: Bucket) -> str:
+        # This file holds the options that the code was compiled with.
+        versions = (sys.version, jinja2.__version__, Path(__file__).stat().st_mtime_ns)
+        return cache.key_of("template", *versions, bucket.key, bucket.checksum)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDERS),
+        bytecode_cache=_CompiledTemplates(),
+        undefined=jinja2.StrictUndefined,
+        autoescape=jinja2.select_autoescape(["html.j2"]),
+        extensions=["jinja2.ext.do"],
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    # `quoted` is how a user's text enters a comment: on one line, in ASCII, and never ending in a backslash.
+    environment.filters.update(literal=float_literal, quoted=json.dumps, shape=show)
+    environment.globals.update(zip=zip, prod=math.prod, gcd=math.gcd)
+    return environment

@@ -1,0 +1,21 @@
+"""The text files of a generated folder."""
+
+from convgen.emit.c_launcher import launcher_text
+from convgen.emit.render import render
+from convgen.program.records import Program
+
+HOST_GUARD = "#ifndef __CUDACC_RTC__"
+
+
+def cuda_text(program: Program, device_code: str) -> str:
+    return render(
+        "export/net.cu.j2",
+        program=program,
+        device_code=device_code,
+        host_guard=HOST_GUARD,
+        launcher=launcher_text(program),
+    )
+
+
+def module_text(program: Program) -> str:
+    return render("export/__init__.py.j2", program=program)

@@ -1,0 +1,99 @@
+"""From a writer's layers to a spec as a person would have written it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from convgen.frontends.importing.patterns import recognise_patterns
+from convgen.frontends.importing.writer import SpecWriter, Table, Value
+from convgen.frontends.spec.activations import ACTIVATIONS
+from convgen.frontends.spec.registry import LAYERS
+from convgen.ir.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Written:
+    tables: Table
+    weights: dict[str, Array]
+
+    def same_but_for_inputs(self, other: "Written") -> bool:
+        return self.tables["layers"] == other.tables["layers"] and all(
+            array is other.weights[key] or np.array_equal(array, other.weights[key], equal_nan=True)
+            for key, array in self.weights.items()
+        )
+
+
+def finish(writer: SpecWriter, outputs: Value | Mapping[str, Value]) -> Written:
+    """A call of the net returns a dict if `outputs` is one. Its names must have been reserved."""
+    named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+    ends = {name: writer.held(value, value.shape or (1,)) for name, value in named.items()}
+    layers = _needed(recognise_patterns(writer), set(ends.values()))
+    _fold_activations(layers, ends)
+    if isinstance(outputs, Mapping) or not layers:
+        layers = _with_output_names(layers, ends)
+
+    shapes = {name: list(shape) for name, shape in writer.inputs.items()}
+    tables: Table = shapes if list(shapes) == ["input"] else {"inputs": shapes}
+    if isinstance(outputs, Mapping):
+        tables["outputs"] = list(outputs)
+    tables["dtype"] = str(writer.dtype)
+    if not writer.batch:
+        tables["fixed_batch"] = True
+    previous = [next(iter(writer.inputs)) if len(writer.inputs) == 1 else None, *layers]
+    tables["layers"] = list(map(_shortened, layers, layers.values(), previous))
+
+    prefixes = (table["weights"] for table in layers.values() if "weights" in table)
+    weights = {f"{p}.{suffix}": array for p in prefixes for suffix, array in writer.weights[p].items()}
+    return Written(tables, weights)
+
+
+def _reads(table: Table) -> list[str]:
+    return [*table["from"], *([table["indices"]] if "indices" in table else [])]
+
+
+def _needed(layers: dict[str, Table], needed: set[str]) -> dict[str, Table]:
+    for name in reversed(layers):
+        if name in needed:
+            needed.update(_reads(layers[name]))
+    return {name: dict(table) for name, table in layers.items() if name in needed}
+
+
+def _fold_activations(layers: dict[str, Table], ends: dict[str, str]) -> None:
+    """An activation that is the only reader of a layer becomes that layer's `activation` key."""
+    uses = Counter([*(source for table in layers.values() for source in _reads(table)), *ends.values()])
+    folded: dict[str, str] = {}
+    for name, table in list(layers.items()):
+        sources = table["from"]
+        if table["op"] in ACTIVATIONS and uses[sources[0]] == 1 and sources[0] in layers:
+            keys = {key: value for key, value in layers.pop(name).items() if key != "from"}
+            layers[sources[0]]["activation"] = keys if len(keys) > 1 else keys["op"]
+            folded[name] = sources[0]
+        else:
+            table["from"] = [folded.get(source, source) for source in sources]
+    ends.update({name: folded.get(layer, layer) for name, layer in ends.items()})
+
+
+def _with_output_names(layers: dict[str, Table], ends: dict[str, str]) -> dict[str, Table]:
+    renamed = {layer: name for name, layer in ends.items() if layer in layers}
+    copies: dict[str, Table] = {
+        name: {"op": "identity", "from": [layer]}
+        for name, layer in ends.items()
+        if name not in (layer, renamed.get(layer))
+    }
+    tables = {renamed.get(name, name): table for name, table in layers.items()} | copies
+    for table in tables.values():
+        if "indices" in table:
+            table["indices"] = renamed.get(table["indices"], table["indices"])
+        table["from"] = [renamed.get(source, source) for source in table["from"]]
+    return tables
+
+
+def _shortened(name: str, table: Table, previous: str | None) -> Table:
+    """Without the keys that say what the default is."""
+    op = table["op"]
+    fields = (ACTIVATIONS[op] if op in ACTIVATIONS else LAYERS[op]).model_fields
+    defaults = {key: field.default for key, field in fields.items()} | {"weights": name, "from": [previous]}
+    kept = {k: v for k, v in table.items() if defaults.get(k) not in (v, (v,)) and (k, v) != ("from", [])}
+    return {"name": name, "op": op, **kept}

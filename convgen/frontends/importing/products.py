@@ -1,0 +1,77 @@
+"""Convolutions and matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from convgen.errors import SpecError
+from convgen.frontends.importing.rearranging import expand, swap_axes
+from convgen.frontends.importing.windows import pad, per_axis, window_keys
+from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.ir.dtypes import Array
+from convgen.ir.window import Window
+
+
+def conv(
+    writer: SpecWriter, x: Value, weight: Array, bias: Array | None, window: Window, groups: int
+) -> Tensor:
+    keys = window_keys(window) | {"groups": groups, "bias": bias is not None}
+    stored = {"weight": weight, "bias": bias}
+    return writer.layer("conv", writer.held(x), stored=stored, out_channels=len(weight), **keys)
+
+
+def conv_transpose(
+    writer: SpecWriter, x: Value, weight: Array, bias: Array | None, window: Window, groups: int
+) -> Value:
+    """The window's padding crops the result, and adds cells where it is negative."""
+    # Cells of zeros around the input grow the result a stride at a time, and the crop takes back the excess.
+    margins, crops, extra = [], [], []
+    for (before, after), stride in zip(window.padding, window.stride, strict=True):
+        margin = max(-(before // stride), 0), max(-after // stride, 0)
+        margins.append(margin)
+        crops.append((before + margin[0] * stride, max(after, 0)))
+        extra.append(max(-after, 0) % stride)
+    x = pad(writer, x, [(0, 0), (0, 0), *margins])
+    keys = window_keys(replace(window, padding=tuple(crops))) | {"groups": groups, "bias": bias is not None}
+    return writer.layer(
+        "conv_transpose",
+        writer.held(x),
+        stored={"weight": weight, "bias": bias},
+        out_channels=weight.shape[1] * groups,
+        output_padding=per_axis(extra),
+        **keys,
+    )
+
+
+def linear(writer: SpecWriter, x: Value, weight: Array, bias: Array | None) -> Tensor:
+    frame = writer.frame(x.shape, (x.ndim - 1,))
+    rows = x.reshape(frame if len(frame) <= 5 else (frame[0], -1, frame[-1]))
+    stored = {"weight": weight, "bias": bias}
+    y = writer.layer(
+        "linear", writer.held(rows), stored=stored, out_features=len(weight), bias=bias is not None
+    )
+    return y.reshape((*x.shape[:-1], len(weight)))
+
+
+def matmul(writer: SpecWriter, left: Value, right: Value) -> Value:
+    """As NumPy's."""
+    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
+        raise SpecError(f"cannot multiply {list(left.shape)} by {list(right.shape)}")
+    if right.ndim == 1:
+        return matmul(writer, left, right.reshape((-1, 1))).reshape(left.shape[:-1])
+    if not isinstance(right, Tensor) and right.ndim == 2:
+        return linear(writer, left, right.T, None)
+    if left.ndim == 1:
+        return matmul(writer, left.reshape((1, -1)), right).reshape((*right.shape[:-2], right.shape[-1]))
+    if not isinstance(left, Tensor) and left.ndim == 2:
+        return swap_axes(writer, linear(writer, swap_axes(writer, right, -1, -2), left, None), -1, -2)
+
+    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    sources = [_stacked(writer, value, (*stack, *value.shape[-2:])) for value in (left, right)]
+    return writer.layer("matmul", *sources).reshape((*stack, left.shape[-2], right.shape[-1]))
+
+
+def _stacked(writer: SpecWriter, value: Value, shape: Sequence[int]) -> str:
+    full = expand(writer, value, tuple(shape)) if isinstance(value, Tensor) else np.broadcast_to(value, shape)
+    return writer.framed(full, () if len(shape) > 2 else (0,))[0]

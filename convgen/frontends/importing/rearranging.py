@@ -1,0 +1,110 @@
+"""Ops that move elements, along any axis."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from convgen.errors import SpecError
+from convgen.frontends.importing.elementwise import binary
+from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
+from convgen.ir.shapes import Shape, show
+
+# A slice that ends here or later ends with the axis, whatever the batch.
+_OPEN_END = 2**30
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def transpose(writer: SpecWriter, x: Value, order: Sequence[int]) -> Value:
+    axes = [axis_of(axis, x.ndim) for axis in order]
+    if sorted(axes) != list(range(x.ndim)):
+        raise SpecError(f"{list(order)} is no order of {x.ndim} axes")
+    if not isinstance(x, Tensor):
+        return x.transpose(axes)
+    if axes == sorted(axes):
+        return x
+    source, shift = writer.framed(x, () if axes[0] == 0 else (0,))
+    dims = [*range(shift), *(axis + shift for axis in axes)]
+    return writer.layer("transpose", source, dims=dims).reshape(x.shape[axis] for axis in axes)
+
+
+def swap_axes(writer: SpecWriter, x: Value, first: int, second: int) -> Value:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return transpose(writer, x, order)
+
+
+def concat(writer: SpecWriter, parts: Sequence[Value], axis: int) -> Value:
+    parts = [part for part in parts if 0 not in part.shape]
+    if len(parts) == 1:
+        return parts[0]
+    axis = axis_of(axis, parts[0].ndim)
+    sources, shifts = zip(*(writer.framed(part, (axis,)) for part in parts), strict=True)
+    joined = writer.layer("concat", *sources, axis=axis + shifts[0])
+    return joined.reshape(resized(parts[0].shape, axis, -1))
+
+
+def sliced(writer: SpecWriter, x: Value, axis: int, cut: slice) -> Value:
+    axis = axis_of(axis, x.ndim)
+    cells = range(x.shape[axis])[cut]
+    ends_by_chance = axis == 0 and cut.stop is not None and x.shape[0] < cut.stop < _OPEN_END
+    if cells == range(x.shape[axis]) and not ends_by_chance and (axis > 0 or (cut.start or 0) >= 0):
+        return x
+    source, shift = writer.framed(x, (axis,))
+    if len(cells) < 2:
+        cells = range(cells.start, cells.start + len(cells))
+    stop = cells.stop if cells.stop >= 0 else None
+    part = writer.layer("slice", source, axis=axis + shift, start=cells.start, stop=stop, step=cells.step)
+    return part.reshape(resized(x.shape, axis, len(cells)))
+
+
+def split(writer: SpecWriter, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    if sum(sizes) != x.shape[axis]:
+        raise SpecError(f"the parts {list(sizes)} do not add up to {x.shape[axis]}")
+    return [sliced(writer, x, axis, slice(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
+
+
+def take(writer: SpecWriter, x: Value, axis: int, indices: Sequence[int]) -> Value:
+    """Each run of adjacent indices is one slice."""
+    cells = [range(x.shape[axis])[index] for index in indices]
+    starts = [i for i in range(len(cells)) if i == 0 or cells[i] != cells[i - 1] + 1]
+    runs = [slice(cells[first], cells[end - 1] + 1) for first, end in pairwise([*starts, len(cells)])]
+    return concat(writer, [sliced(writer, x, axis, run) for run in runs], axis)
+
+
+def expand(writer: SpecWriter, x: Value, shape: Shape) -> Value:
+    shape = np.broadcast_shapes(x.shape, shape)
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    if own == shape:
+        return x.reshape(shape)
+    grown = [want if have == 1 else 1 for have, want in zip(own, shape, strict=True)]
+    return binary(writer, "mul", x, np.broadcast_to(np.float32(1), grown))
+
+
+def tile(writer: SpecWriter, x: Value, repeats: Sequence[int]) -> Value:
+    x = x.reshape((1,) * (len(repeats) - x.ndim) + x.shape)
+    for axis, count in enumerate(repeats):
+        if not 0 < count < 1000:
+            raise SpecError(f"{count:,} repeats are not supported, only 1 to 999")
+        x = concat(writer, [x] * count, axis)
+    return x
+
+
+def depth_to_space(writer: SpecWriter, x: Value, block: int, channels_outermost: bool) -> Value:
+    if channels_outermost:
+        return writer.layer("pixel_shuffle", writer.held(x), upscale_factor=block)
+    batch, _, height, width = x.shape
+    cells = transpose(writer, x.reshape((batch, block, block, -1, height, width)), (0, 3, 4, 1, 5, 2))
+    return cells.reshape((batch, -1, height * block, width * block))
+
+
+def space_to_depth(writer: SpecWriter, x: Value, block: int, channels_outermost: bool) -> Value:
+    batch, channels, height, width = x.shape
+    if height % block or width % block:
+        raise SpecError(f"blocks of {block} do not divide {show((height, width))}")
+    cells = x.reshape((batch, channels, height // block, block, width // block, block))
+    stacked = transpose(writer, cells, (0, 1, 3, 5, 2, 4) if channels_outermost else (0, 3, 5, 1, 2, 4))
+    return stacked.reshape((batch, -1, height // block, width // block))

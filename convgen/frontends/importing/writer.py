@@ -1,0 +1,191 @@
+"""A spec that grows one layer at a time.
+
+A spec keeps the batch on axis 0 and lets no op touch it, but a foreign graph can do as it likes. So a
+`Tensor` has the shape that its own graph gives it, and the writer reshapes it whenever a layer needs that.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NoReturn
+
+from convgen.base import limits
+from convgen.errors import SpecError
+from convgen.frontends.importing.refusals import TooLarge
+from convgen.frontends.spec.build import add_layer
+from convgen.frontends.spec.layer import Draft, Scope
+from convgen.ir.dtypes import Array, DType
+from convgen.ir.op import Input
+from convgen.ir.shapes import Shape, show
+
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """The elements of a layer's result, in their order, under a shape that may not be the layer's."""
+
+    layer: str
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, shape: Iterable[int]) -> "Tensor":
+        """One size may be -1."""
+        sizes = tuple(map(int, shape))
+        rest = prod(self.shape) // max(abs(prod(sizes)), 1)
+        resolved = tuple(rest if size == -1 else size for size in sizes)
+        if prod(resolved) != prod(self.shape) or sizes.count(-1) > 1 or any(size < 1 for size in resolved):
+            raise SpecError(f"{show(self.shape)} cannot become {list(sizes)}")
+        return Tensor(self.layer, resolved)
+
+
+@dataclass(frozen=True)
+class Positions(Tensor):
+    """Where a max pool found its maxima. Only an unpool can read them."""
+
+    pooled: Shape  # of the pool's input
+
+    def reshape(self, shape: Iterable[int]) -> NoReturn:
+        raise SpecError(_POSITIONS)
+
+
+_POSITIONS = "the indices of a max pool are supported only where an unpool reads them"
+
+# An array is a value that is known before the net runs.
+Value = Tensor | Array
+
+
+class MixesBatch(Exception):
+    """The graph needs a writer with a fixed batch."""
+
+
+class SpecWriter:
+    def __init__(self, dtype: DType, batch: int | None, reserved: Iterable[str] = ()) -> None:
+        """With no `batch`, it is fixed. No layer takes a `reserved` name."""
+        self.dtype, self.batch = dtype, batch
+        self.inputs: dict[str, Shape] = {}
+        self.layers: dict[str, Table] = {}
+        self.weights: dict[str, dict[str, Array]] = {}  # by the prefix and the suffix of their keys
+        self.place = "layer"  # what the next layers are called
+        self._draft = Draft(dtype, batch or 1, batch is None, set(reserved), {}, {})
+        self._reshapes: dict[tuple[str, Shape], str] = {}
+        self._keys: dict[object, str] = {}
+        self._prefixes: dict[object, str] = {}
+
+    def input(self, name: str, shape: Shape) -> Tensor:
+        if self.batch and shape[:1] != (self.batch,):
+            raise MixesBatch
+        self.inputs[name] = Scope(self._draft, name, name, ()).add(Input(shape or (1,))).shape
+        return Tensor(name, shape)
+
+    def stand_in(self, shape: Shape) -> Tensor:
+        """For the result of an op that was refused, so that the ops after it can still be tried."""
+        name = self._free_name(self.place)
+        Scope(self._draft, name, name, ()).add(Input(shape or (1,)))
+        return Tensor(name, shape)
+
+    def know(self, key: str, array: Array) -> None:
+        """A layer whose weight is `conv1.weight` in its own framework is called `conv1`."""
+        self._keys[_identity(array)] = key
+
+    def layer(
+        self, op: str, *sources: str, stored: Mapping[str, Array | None] | None = None, **keys: Any
+    ) -> Tensor:
+        """Add a layer, with the weights in `stored`. A key that is None is left to its default."""
+        if len(self.layers) >= limits.LAYERS:
+            raise TooLarge(f"it passes the limit of {limits.LAYERS:,} layers")
+        arrays = {suffix: array for suffix, array in (stored or {}).items() if array is not None}
+        known = self._keys.get(_identity(arrays["weight"]), "") if "weight" in arrays else ""
+        place = f"{self.place}_{op}" if op in ("reshape", "constant") else self.place  # these serve another
+        name = self._free_name(known.removesuffix(".weight") if known.endswith(".weight") else place, op)
+        table = {"op": op, "from": list(sources), **{k: v for k, v in keys.items() if v is not None}}
+        if arrays:
+            identity = tuple((suffix, _identity(array)) for suffix, array in arrays.items())
+            table["weights"] = prefix = self._prefixes.setdefault(identity, name)
+            self.weights.setdefault(prefix, arrays)
+        node = add_layer(self._draft, name, table, None)
+        for suffix, array in arrays.items():
+            if array.shape != (wanted := self._draft.weight_shapes[f"{table['weights']}.{suffix}"]):
+                raise SpecError(f"its {suffix} is {show(array.shape)}, but its input needs {show(wanted)}")
+        self.layers[name] = table
+        return Tensor(name, node.shape)
+
+    def constant(self, array: Array) -> Tensor:
+        """A layer that gives `array` for every sample."""
+        if array.shape == ():
+            return self.layer("constant", value=float(array))
+        return self.layer("constant", stored={"value": array}, shape=list(array.shape))
+
+    def shape_of(self, layer: str) -> Shape:
+        return self._draft.nodes[layer].shape
+
+    def holds_indices(self, value: Value) -> bool:
+        return isinstance(value, Tensor) and self._draft.nodes[value.layer].dtype is DType.INT32
+
+    def held(self, value: Value, shape: Shape | None = None) -> str:
+        """A layer that gives the value in exactly this shape; by default, its own."""
+        if isinstance(value, Positions):
+            raise SpecError(_POSITIONS)
+        shape = value.shape if shape is None else shape
+        if self.batch and shape[:1] != (self.batch,):
+            raise MixesBatch
+        tensor = value if isinstance(value, Tensor) else self._computed(value.reshape(shape))
+        source = self.shape_of(tensor.layer)
+        if source == shape:
+            return tensor.layer
+        if (tensor.layer, shape) not in self._reshapes:
+            batch = None if shape[0] == source[0] else shape[0]
+            reshaped = self.layer("reshape", tensor.layer, shape=list(shape[1:]), batch=batch)
+            self._reshapes[tensor.layer, shape] = reshaped.layer
+        return self._reshapes[tensor.layer, shape]
+
+    def frame(self, shape: Shape, touched: Iterable[int] = ()) -> Shape:
+        """The shape in which a layer can work along the `touched` axes. It may have one axis more."""
+        if not shape or 0 in touched:
+            if self.batch:
+                raise MixesBatch
+            return (1, *shape)
+        if self.batch in (None, shape[0]):
+            return shape
+        # The graph has folded something else into its batch, as attention does with its heads.
+        if shape[0] % self.batch:
+            raise MixesBatch
+        return (self.batch, shape[0] // self.batch, *shape[1:])
+
+    def framed(self, value: Value, touched: Iterable[int] = ()) -> tuple[str, int]:
+        """The layer that holds a value in its frame, and how far that has moved the axes."""
+        frame = self.frame(value.shape, touched)
+        return self.held(value, frame), len(frame) - value.ndim
+
+    def _computed(self, array: Array) -> Tensor:
+        if array.dtype.kind in "biu":
+            raise SpecError(f"a constant of {array.dtype} as a result is not supported")
+        if self.batch and not same_rows(array):
+            raise MixesBatch
+        return self.constant(array[0] if self.batch or len(array) == 1 else array)
+
+    def _free_name(self, wanted: str, role: str = "") -> str:
+        name, count = wanted, 0
+        while name in self._draft.nodes or name in self._draft.layer_names:
+            count += 1
+            name = f"{wanted}_{role}{count if count > 1 else ''}"
+        self._draft.layer_names.add(name)
+        return name
+
+
+def same_rows(array: Array) -> bool:
+    return len(array) == 1 or array.strides[0] == 0 or bool((array == array[:1]).all())
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise SpecError(f"axis {axis} is out of range for {rank} axes")
+    return int(axis) % rank
+
+
+def _identity(array: Array) -> object:
+    """Equal for two views of the same elements, while their memory lives."""
+    return array.__array_interface__["data"][0], array.shape, array.strides

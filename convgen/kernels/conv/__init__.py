@@ -1,0 +1,1 @@
+"""Families made for one kind of convolution, and `direct`, which takes them all."""

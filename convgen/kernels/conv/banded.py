@@ -1,0 +1,213 @@
+"""Large 2D depthwise filters on tensor cores.
+
+One row of a filter, slid along a row of the image, is a product with a banded matrix. A channel's result
+is the sum, over the filter's rows, of its plane shifted down by that row times that row's band.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import gcd, hypot
+
+from convgen.ir.conv import Conv
+from convgen.ir.shapes import ceil_div, round_up
+from convgen.kernels.core import cost
+from convgen.kernels.core.family import NOT_DEPTHWISE, Family, Plan, Schedule
+from convgen.kernels.core.sizes import SECTOR, WARP
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Tensor
+from convgen.program.records import Count, Packed
+
+LARGEST_FILTER = 63
+BLOCK = 8  # a band is cut into squares of this side
+MOST_FRAGMENTS = 28  # of 16x8 sums, in one warp
+ZERO_ROWS = 8
+OFFERED = 8
+
+
+@dataclass(frozen=True)
+class BandedSchedule(Schedule):
+    rows: int  # of a tile; a multiple of 16
+    columns: int  # a multiple of 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block takes one tile of up to eight channels, and each of its warps takes one channel."""
+
+    task: Task[Conv]
+    schedule: BandedSchedule
+
+    @property
+    def slab(self) -> int:
+        return gcd(self.task.input.channels, 8)
+
+    @property
+    def width(self) -> int:
+        return gcd(self.task.input.width, self.slab)
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.slab
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.task.output.sizes[0], self.schedule.rows)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.task.output.sizes[1], self.schedule.columns)
+
+    @property
+    def grid(self) -> Count:
+        return self.task.samples * (self.strips * self.tiles * self.task.input.channels // self.slab)
+
+    @property
+    def margin(self) -> int:
+        """The patch's columns to the left of its tile. A tile that spans the image has only padding there."""
+        return self.task.op.window.before[1] if self.tiles > 1 else 0
+
+    @property
+    def patch_columns(self) -> int:
+        span = self.schedule.columns + self.task.op.window.kernel[1] - 1
+        return round_up(span if self.tiles > 1 else min(span, self.task.input.sizes[1]), BLOCK)
+
+    @property
+    def patch_rows(self) -> int:
+        """The most rows of the image that lie under one tile."""
+        window, rows = self.task.op.window, self.schedule.rows
+        tops = (strip * rows - window.before[0] for strip in range(self.strips))
+        height = self.task.input.sizes[0]
+        return max(min(top + rows + window.kernel[0] - 1, height) - max(top, 0) for top in tops)
+
+    @property
+    def pitch(self) -> int:
+        """Bytes in a row of the patch: whole pairs of squares, and an odd number of 16 bytes."""
+        return round_up(self.patch_columns, 2 * BLOCK) * 2 + 16
+
+    @property
+    def sums_pitch(self) -> int:
+        """Floats in a row of finished sums: an odd number of 32 bytes."""
+        return self.schedule.columns | BLOCK
+
+    @property
+    def plane_bytes(self) -> int:
+        return round_up(max(self.patch_rows * self.pitch, self.schedule.rows * self.sums_pitch * 4), 128)
+
+    @property
+    def shared_bytes(self) -> int:
+        return ZERO_ROWS * self.pitch + self.slab * self.plane_bytes
+
+    @property
+    def first_tap(self) -> int:
+        """The tap that takes the patch's first column to the tile's first."""
+        return self.task.op.window.before[1] - self.margin
+
+    @property
+    def diagonals(self) -> range:
+        """The distances, in squares, from an output column to the input columns that may reach it."""
+        lowest = -((self.first_tap + BLOCK - 1) // BLOCK)
+        highest = (self.task.op.window.kernel[1] - self.first_tap + BLOCK - 2) // BLOCK
+        return range(lowest, highest + 1)
+
+    @property
+    def corner(self) -> int:
+        """The tap at a corner of the first square, where the packed band starts. It is below zero."""
+        return self.first_tap + self.diagonals[0] * BLOCK - (BLOCK - 1)
+
+    @property
+    def band_words(self) -> int:
+        return (len(self.diagonals) + 1) * BLOCK
+
+    @property
+    def bands(self) -> Packed:
+        """[channel][filter row][i] holds the taps i and i + 1, counted from the corner."""
+        op = self.task.op
+        rows, columns = op.window.kernel
+        taps = [self.corner + i + second for i in range(self.band_words) for second in (0, 1)]
+        with_zero = op.weight.reshape(op.groups, rows, columns).pad(2, 0, 1)
+        return Packed(with_zero.take([t if 0 <= t < columns else columns for t in taps], 2), self.task.dtype)
+
+    @property
+    def plain_weights(self) -> Tensor:
+        """The filters, where they lie in the bands."""
+        op, row = self.task.op, 2 * self.band_words
+        strides = (0, op.window.kernel[0] * row, row, 2)
+        return Tensor(
+            self.bands, (1, op.groups, *op.window.kernel), self.task.dtype, strides, -2 * self.corner
+        )
+
+    @property
+    def blocks_per_sm(self) -> int:
+        registers = self.schedule.rows * self.schedule.columns // 32 + 3 * len(self.diagonals) + 52
+        return cost.occupancy(self.task.target, self.threads, self.shared_bytes, round_up(registers, 8))
+
+    def estimate_us(self) -> float:
+        target, fragments = self.task.target, self.schedule.rows // 16
+        pairs = product(range(self.patch_columns // BLOCK), range(self.schedule.columns // BLOCK))
+        squares = sum(source - output in self.diagonals for source, output in pairs)
+        planes = ceil_div(self.grid(self.task.batch, 0), target.sm_count) * self.slab
+        steps = planes * self.task.op.window.kernel[0]
+
+        multiplying = steps * fragments * squares * 2048 / (target.tensor_tflops * 1e6 / target.sm_count)
+        reading = steps * (self.schedule.rows * self.pitch + 128 * len(self.diagonals))
+        fetching = planes * self.patch_rows * self.patch_columns * SECTOR / self.slab / cost.L2_BYTES_PER_US
+        # Loading and multiplying overlap only between blocks.
+        busy = hypot(multiplying, reading / cost.SHARED_BYTES_PER_US)
+        return hypot(busy, fetching) if self.blocks_per_sm > 1 else busy + fetching
+
+
+class Banded(Family[Conv, BandedSchedule]):
+    name = "banded"
+    ops = (Conv,)
+    purpose = "a large depthwise filter runs on tensor cores, as a banded matrix for each of its rows"
+
+    def declines(self, task: Task[Conv]) -> str | None:
+        op, window = task.op, task.op.window
+        if not op.depthwise:
+            return NOT_DEPTHWISE
+        if window.rank != 2:
+            return "it is not 2D"
+        if task.dtype.bytes != 2 or not cost.on_tensor_cores(task):
+            return "it needs float16, or bfloat16 on sm_80 and later"
+        if max(*window.stride, *window.dilation) > 1:
+            return "it has a stride or a dilation"
+        if op.padding_mode != "zeros":
+            return "its padding is not zeros"
+        if max(window.kernel) > LARGEST_FILTER:
+            return f"its filter is above {LARGEST_FILTER}x{LARGEST_FILTER}"
+        if any(max(sides) >= size for sides, size in zip(window.padding, window.kernel, strict=True)):
+            return "its padding is as wide as its filter"
+        return None if self.schedules(task) else "the input under one tile does not fit shared memory"
+
+    def schedules(self, task: Task[Conv]) -> Sequence[BandedSchedule]:
+        height, width = task.output.sizes
+        tilings = [
+            Tiling(task, BandedSchedule(16 * rows, BLOCK * columns))
+            for rows in range(1, min(ceil_div(height, 16), 4) + 1)
+            for columns in range(1, min(ceil_div(width, BLOCK), MOST_FRAGMENTS // rows, 8) + 1)
+        ]
+        fitting = (t for t in tilings if t.shared_bytes <= task.target.shared_bytes and t.blocks_per_sm)
+        return [tiling.schedule for tiling in sorted(fitting, key=Tiling.estimate_us)[:OFFERED]]
+
+    def plan(self, task: Task[Conv], schedule: BandedSchedule) -> Sequence[Plan]:
+        tiling = Tiling(task, schedule)
+        return [
+            Plan(
+                "conv/banded",
+                task,
+                reads={
+                    "input": task.input,
+                    "bands": tiling.bands,
+                    "plain_weights": tiling.plain_weights,
+                    **task.operands,
+                },
+                writes={"output": task.output},
+                grid=tiling.grid,
+                threads=tiling.threads,
+                shared_bytes=tiling.shared_bytes,
+                blocks_per_sm=tiling.blocks_per_sm,
+                helpers=("shared_memory", "mma", "resident", "cells", "mending"),
+                values={"tiling": tiling},
+            )
+        ]

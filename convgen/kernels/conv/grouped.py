@@ -1,0 +1,278 @@
+"""Narrow groups on tensor cores: rows stream through shared memory, past weights that stay in registers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import gcd
+
+from convgen.ir.conv import Conv
+from convgen.ir.shapes import Shape, ceil_div, round_up
+from convgen.ir.weight import Weight
+from convgen.kernels.core import resident
+from convgen.kernels.core.cost import occupancy
+from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
+from convgen.kernels.core.plain import mending_reads
+from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
+from convgen.kernels.core.sizes import WARP, in_2d, power_of_two_above
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Tensor
+from convgen.program.target import KB
+
+WIDEST_GROUP = 24
+MOST_COLUMNS = 16  # the rows of one mma
+MOST_SUM_REGISTERS = 64
+OTHER_REGISTERS = 48
+BYTES_IN_FLIGHT = 48 * KB  # for each SM: about three times what an H100's bandwidth and latency need
+PIXEL_COST = 48  # what breaking off after a slab of a pixel costs, as if it were bytes moved
+
+
+@dataclass(frozen=True)
+class GroupedSchedule(Schedule):
+    rows: int  # that one block walks down
+    warps: int
+    bundles: int  # for each warp
+    stages: int
+
+
+@dataclass(frozen=True)
+class Side:
+    """How a block's channels of one pixel of the input, or of the output, lie in shared memory."""
+
+    tensor: Tensor
+    bundle: int  # channels
+    bundles: int
+
+    @property
+    def slot(self) -> int:
+        """A bundle's channels, padded to whole blocks of a product."""
+        return round_up(self.bundle, 8)
+
+    @property
+    def chunks(self) -> int:
+        return self.slot // self.tensor.dtype.lanes
+
+    @property
+    def bytes(self) -> int:
+        return 16 * self.bundles * self.chunks
+
+    @property
+    def pitch(self) -> int:
+        """An odd number of 16 bytes, so that one chunk of eight adjacent pixels covers all the banks."""
+        return self.bytes | 16
+
+    @property
+    def piece(self) -> int:
+        """The channels that one access moves."""
+        return gcd(self.bundle, self.tensor.width)
+
+    @property
+    def pieces(self) -> int:
+        return self.bundles * self.slot // self.piece
+
+    @property
+    def movers(self) -> int:
+        """Threads for each pixel: a power of two, so that no pass through the banks meets two pixels."""
+        return power_of_two_above(self.pieces)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A layer as the kernel sees it.
+
+    Groups narrower than a block of the product join into *bundles*, with block-diagonal weights. The
+    samples are stacked into one tall image, of which a block walks down a strip.
+    """
+
+    task: Task[Conv]
+    schedule: GroupedSchedule
+
+    @property
+    def bundle_groups(self) -> int:
+        return max(8 // max(_widths(self.task.op)), 1)
+
+    @property
+    def inputs(self) -> Side:
+        return self._side(self.task.input)
+
+    @property
+    def outputs(self) -> Side:
+        return self._side(self.task.output)
+
+    @property
+    def slabs(self) -> int:
+        """Blocks across the channels."""
+        return ceil_div(self.task.op.groups, self.bundle_groups * self.inputs.bundles)
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.task.output.sizes[-1], MOST_COLUMNS)
+
+    @property
+    def columns(self) -> int:
+        return ceil_div(self.task.output.sizes[-1], self.strips)
+
+    @property
+    def stride(self) -> Shape:
+        return in_2d(self.task.op.window.stride)
+
+    @property
+    def in_columns(self) -> int:
+        return (self.columns - 1) * self.stride[1] + self.task.op.window.reach[-1]
+
+    @property
+    def live(self) -> int:
+        """The output rows that are being summed at any time."""
+        return ceil_div(in_2d(self.task.op.window.reach)[0], self.stride[0])
+
+    @property
+    def period(self) -> int:
+        """Output rows of the tall image for each sample. Neighbours share the zeros between them."""
+        op, height = self.task.op, in_2d(self.task.output.sizes)[0]
+        apart = height + self.live - 1
+        if op.padding_mode != "zeros" or op.window.rank == 1:
+            return apart
+        sharing = ceil_div(self.task.input.sizes[0] + max(op.window.padding[0]), self.stride[0])
+        return min(apart, max(height, sharing))
+
+    @property
+    def weight_registers(self) -> int:
+        return self.schedule.bundles * self.task.op.window.taps * self.inputs.chunks * self.outputs.slot // 8
+
+    @property
+    def sum_registers(self) -> int:
+        return self.schedule.bundles * self.live * self.outputs.slot // 2
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.stride[0] * round_up(self.in_columns, self.stride[1]) * self.inputs.pitch
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.schedule.stages * self.stage_bytes + 2 * MOST_COLUMNS * self.outputs.pitch
+
+    @property
+    def copies_async(self) -> bool:
+        return self.task.copies_async(self.inputs.piece)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        registers = round_up(self.weight_registers + self.sum_registers + OTHER_REGISTERS, 8)
+        return min(occupancy(self.task.target, WARP * self.schedule.warps, self.shared_bytes, registers), 8)
+
+    @property
+    def fits(self) -> bool:
+        return (
+            self.weight_registers <= MOST_WEIGHT_REGISTERS
+            and self.sum_registers <= MOST_SUM_REGISTERS
+            and self.shared_bytes <= self.task.target.shared_bytes
+        )
+
+    def matrices(self) -> Weight:
+        """The weights as [warp, output channel, (bundle, tap along y), (tap along x, input channel)]."""
+        op, groups, (ins, outs) = self.task.op, self.bundle_groups, _widths(self.task.op)
+        filters = op.weight.reshape(op.groups, -1).pad_to_multiple(0, groups * self.inputs.bundles)
+        with_zeros = filters.reshape(-1, groups, filters.shape[1]).pad(1, 0, 1)
+        blocks = with_zeros.take([a if a == b else groups for a, b in product(range(groups), repeat=2)], 1)
+        filters = blocks.reshape(-1, groups, groups, outs, ins * op.window.taps).transpose(0, 1, 3, 2, 4)
+        filters = filters.reshape(-1, self.schedule.bundles, groups * outs, groups * ins, op.window.taps)
+        filters = filters.pad_to_multiple(2, 8).pad_to_multiple(3, 8).transpose(0, 2, 1, 4, 3)
+        return filters.reshape(*filters.shape[:2], self.schedule.bundles * in_2d(op.window.kernel)[0], -1)
+
+    def _side(self, tensor: Tensor) -> Side:
+        bundle = tensor.channels // self.task.op.groups * self.bundle_groups
+        return Side(tensor, bundle, self.schedule.warps * self.schedule.bundles)
+
+
+class Grouped(Family[Conv, GroupedSchedule]):
+    name = "grouped"
+    ops = (Conv,)
+    purpose = "narrow groups: each row is read once, and the weights stay in registers"
+
+    def declines(self, task: Task[Conv]) -> str | None:
+        op = task.op
+        if op.groups == 1 or max(_widths(op)) > WIDEST_GROUP:
+            return OtherKind(f"it takes several groups of at most {WIDEST_GROUP} channels")
+        if objection := resident.lacks_tensor_cores(task):
+            return objection
+        if op.window.rank > 2:
+            return "it takes one or two spatial axes"
+        if max(op.window.stride) > 2:
+            return "it takes strides 1 and 2"
+        if not Walk(task, GroupedSchedule(1, 1, 1, 2)).fits:
+            return "the filter is too large, or too dilated, to stay on chip"
+        return None
+
+    def defers(self, task: Task[Conv]) -> str | None:
+        return "a pixel's channels are not adjacent" if task.input.channel_stride != 1 else None
+
+    def schedules(self, task: Task[Conv]) -> Sequence[GroupedSchedule]:
+        walks = [
+            Walk(task, GroupedSchedule(rows, warps, bundles, stages))
+            for warps, bundles, stages in product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8))
+            if _is_useful(walk := Walk(task, GroupedSchedule(1, warps, bundles, stages)))
+            for rows in _row_counts(walk)
+        ]
+        return [walk.schedule for walk in sorted(walks, key=_cost)]
+
+    def plan(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Plan]:
+        walk = Walk(task, schedule)
+        weights = resident.packed_filters(walk.matrices(), task.dtype)
+        mending = mending_reads(task, packs_zeros=walk.bundle_groups > 1)
+        return [
+            Plan(
+                "conv/grouped",
+                task,
+                reads={"input": task.input, "weights": weights, **mending, **task.operands},
+                writes={"output": task.output},
+                grid=(task.samples * walk.period).tiles(schedule.rows) * (walk.strips * walk.slabs),
+                threads=WARP * schedule.warps,
+                shared_bytes=walk.shared_bytes,
+                blocks_per_sm=walk.blocks_per_sm,
+                helpers=resident.helpers(task, walk.copies_async, bool(mending)),
+                values={
+                    "schedule": schedule,
+                    "walk": walk,
+                    "width": gcd(walk.outputs.bundle, task.op.out_channels, 2),
+                    "in_2d": in_2d,
+                },
+            )
+        ]
+
+
+def _widths(op: Conv) -> tuple[int, int]:
+    return op.in_channels // op.groups, op.out_channels // op.groups
+
+
+def _is_useful(walk: Walk) -> bool:
+    """Whether it fits, with a thread for each piece of a pixel, and no stage or half a block to spare."""
+    schedule = walk.schedule
+    return (
+        walk.fits
+        and (schedule.bundles == 1 or max(walk.inputs.slot, walk.outputs.slot) == 8)
+        and (schedule.stages == 2 or walk.copies_async)
+        and walk.inputs.bundles // 2 * walk.bundle_groups < walk.task.op.groups
+    )
+
+
+def _row_counts(walk: Walk) -> list[int]:
+    """Those that give each SM of the typical card a whole number of blocks."""
+    task, resident_blocks = walk.task, walk.blocks_per_sm
+    grids = (blocks * task.target.sm_count for blocks in (1, resident_blocks, 2 * resident_blocks))
+    runs = (max(grid // (walk.strips * walk.slabs), 1) for grid in grids)
+    return sorted({ceil_div(task.batch * walk.period, count) for count in runs})
+
+
+def _cost(walk: Walk) -> float:
+    """The bytes that the busiest SM moves, made larger where too few are in flight or too few warps run."""
+    task, schedule = walk.task, walk.schedule
+    runs = ceil_div(task.batch * walk.period, schedule.rows)
+    blocks = ceil_div(runs * walk.strips * walk.slabs, task.target.sm_count)
+    together = min(blocks, walk.blocks_per_sm)
+    steps = schedule.rows + walk.live - 1
+    weights = walk.weight_registers * 4 * WARP * schedule.warps
+    read = walk.stride[0] * walk.in_columns * (walk.inputs.bytes + PIXEL_COST)
+    moved = weights + steps * (read + walk.columns * (walk.outputs.bytes + PIXEL_COST))
+    in_flight = together * min(schedule.stages - 1, steps) * walk.stage_bytes
+    # A block's warps move in step, so it takes other blocks to keep the tensor cores busy between products.
+    idling = 1 + (0.4 + 1 / schedule.warps) / together
+    return blocks * moved * max(BYTES_IN_FLIGHT / in_flight, 1) * idling

@@ -1,0 +1,85 @@
+"""What the narrow family takes, when a general kernel is better, and its two kernels."""
+
+from collections.abc import Sequence
+from math import prod
+
+from convgen.ir.conv import Conv
+from convgen.kernels.conv.narrow.patching import Patched, Patching, rank_patchings
+from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor_maps import matrix_map, patch_map, unmappable
+from convgen.kernels.gemm.implicit_gemm.product import products_of
+from convgen.kernels.gemm.implicit_gemm.tiling import Tiled, rank_tilings
+from convgen.kernels.gemm.wgmma import tiling
+from convgen.kernels.gemm.wgmma.family import HELPERS, THREADS, Wgmma
+from convgen.kernels.gemm.wgmma.product import Product
+
+MOST_CHANNELS = 96
+MOST_TAPS = 49  # the main loop is unrolled
+
+
+class Narrow(Family[Conv, Patching]):
+    name = "narrow"
+    ops = (Conv,)
+    purpose = "few channels, so the weights stay on chip and each input patch is loaded once"
+
+    def declines(self, task: Task[Conv]) -> str | None:
+        op = task.op
+        if max(op.in_channels, op.out_channels) > MOST_CHANNELS or op.groups > 1:
+            return OtherKind(f"it takes one group of up to {MOST_CHANNELS} channels")
+        if max(op.window.stride) > 1 or op.window.rank > 3:
+            return OtherKind("it takes layers of stride 1")
+        if task.dtype.bytes != 2:
+            return "it takes float16 and bfloat16"
+        if not task.target.has_cp_async:
+            return "it needs sm_80 or later"
+        if op.padding_mode != "zeros":
+            return "it pads only with zeros"
+        if op.window.taps > MOST_TAPS:
+            return f"it takes up to {MOST_TAPS} taps"
+        if task.input.alignment < task.dtype.lanes:
+            return "the input does not have channels-last pixels that start on 16 bytes"
+        if task.target.has_wgmma and (reason := unmappable(task.input)):
+            return f"the input {reason}"
+        return None if rank_patchings(task) else "the weights and a patch of input do not fit on chip"
+
+    def defers(self, task: Task[Conv]) -> str | None:
+        if task.op.window.taps == 1:
+            return "with one tap, no input is read twice anyway"
+        if rank_patchings(task)[0].estimate_us() > _general_us(task):
+            return "the cost model expects a general kernel to be faster"
+        return None
+
+    def schedules(self, task: Task[Conv]) -> Sequence[Patching]:
+        return [patched.patching for patched in rank_patchings(task)]
+
+    def plan(self, task: Task[Conv], schedule: Patching) -> Sequence[Plan]:
+        patched, hopper = Patched(task, schedule), task.target.has_wgmma
+        reads: dict[str, Parameter] = {"input": task.input, "weights": patched.weights()}
+        if hopper:
+            # A box is wider than the tensor's channels, and TMA fills the rest of each pitch with zeros.
+            reads["input"] = patch_map(task.input, task.samples, patched.box, patched.pitch)
+            reads["weights"] = matrix_map(patched.weights(), patched.columns)
+        return [
+            Plan(
+                "conv/narrow/narrow_wgmma" if hopper else "conv/narrow/narrow_mma",
+                task,
+                reads={**reads, **task.operands},
+                writes={"output": task.output},
+                grid=(task.samples * prod(patched.tile_counts)).at_most_per_sm(patched.blocks_per_sm),
+                threads=THREADS if hopper else 128,
+                shared_bytes=patched.shared_bytes,
+                blocks_per_sm=patched.blocks_per_sm,
+                helpers=(*(HELPERS if hopper else ("shared_memory", "async_copy")), "mma"),
+                values={"patched": patched, "patching": schedule},
+            )
+        ]
+
+
+def _general_us(task: Task[Conv]) -> float:
+    """The estimate for the family that would otherwise take the task."""
+    if Wgmma().declines(task):
+        (gathered,) = products_of(task)
+        return Tiled(gathered, rank_tilings([gathered])[0]).estimate_us()
+    product = Product(task)
+    return tiling.estimate_us(product, tiling.tilings(product)[0])

@@ -1,0 +1,159 @@
+"""A depthwise layer and the 1x1 after it in one kernel. What lies between them stays on chip."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil, hypot
+
+from convgen.ir.conv import Conv
+from convgen.ir.dtypes import DType
+from convgen.ir.separable import Separable
+from convgen.ir.shapes import Layout, Shape, ceil_div, round_up
+from convgen.kernels.conv.depthwise import SMALL_FILTER, best_walks
+from convgen.kernels.conv.row_walk import Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
+from convgen.kernels.core import cost
+from convgen.kernels.core.family import Family, OpT, Plan
+from convgen.kernels.core.sizes import WARP
+from convgen.kernels.core.task import Combine, Task
+from convgen.kernels.core.tensor import Tensor
+from convgen.program.records import Count, Packed
+from convgen.program.target import Target
+
+SIDE = 16  # a warp makes this many pixels by this many channels at a time, from this many channels a step
+PIECE = 4  # the adjacent output channels that one lane holds
+
+
+@dataclass(frozen=True)
+class ProjectingWalk(Walk):
+    """A walk over all the channels, whose warps multiply each finished row by the 1x1's weights."""
+
+    whole: Task[Separable]
+
+    @property
+    def skips_padding(self) -> bool:
+        return False
+
+    @property
+    def hidden_pitch(self) -> int:
+        """Bytes from one finished pixel to the next: an odd number of 16."""
+        return self.slab * 2 + 16
+
+    @property
+    def projection(self) -> Packed:
+        """As [16 outputs][16 inputs][lane]: each lane's operands for two mma, in one access.
+
+        The outputs are dealt to the columns of the two so that a lane ends with four adjacent ones.
+        """
+        pointwise = self.whole.op.pointwise
+        matrix = pointwise.weight.reshape(pointwise.out_channels, -1)
+        matrix = matrix.pad_to_multiple(0, SIDE).pad_to_multiple(1, SIDE)
+        split = matrix.reshape(-1, 4, 2, 2, self.slab // SIDE, 2, 4, 2)
+        return Packed(split.transpose(0, 4, 1, 3, 6, 2, 5, 7), self.whole.dtype)
+
+    @property
+    def projection_bytes(self) -> int:
+        return round_up(self.whole.output.channels, SIDE) * self.slab * 2
+
+    @property
+    def shared_bytes(self) -> int:
+        finished_rows = 2 * round_up(self.tile, SIDE) * self.hidden_pitch
+        return super().shared_bytes + self.projection_bytes + finished_rows
+
+    @cached_property
+    def registers(self) -> int:
+        """The product borrows the finished row's registers, and needs more where those are few."""
+        borrowed = self.schedule.channels * self.schedule.columns
+        return super().registers + round_up(max(8 * len(self.whole.operands) - borrowed, 0), 8)
+
+    @property
+    def least_us(self) -> float:
+        return cost.memory_us(self.whole)
+
+    def setup_bytes(self) -> int:
+        return super().setup_bytes() + self.projection_bytes
+
+    def step_instructions(self) -> float:
+        """A warp's mma wait for each other, or for shared memory when every warp has work."""
+        jobs = ceil_div(self.tile, SIDE) * ceil_div(self.whole.output.channels, SIDE) * WARP / self.threads
+        rounds = ceil(jobs)
+        return super().step_instructions() + self.slab // SIDE * max(16 * rounds, 32 * jobs) + 80 * rounds
+
+
+class SeparableFamily(Family[Separable, WalkSchedule]):
+    name = "separable"
+    ops = (Separable,)
+    purpose = "a depthwise layer hands its rows to the next 1x1 on chip, which the cost model finds faster"
+
+    def schedules(self, task: Task[Separable]) -> Sequence[WalkSchedule]:
+        return [walk.schedule for walk in fastest(_layouts(task))]
+
+    def plan(self, task: Task[Separable], schedule: WalkSchedule) -> Sequence[Plan]:
+        walk = ProjectingWalk(_depthwise_part(task), schedule, task)
+        return [
+            Plan(
+                "conv/separable",
+                task,
+                reads={
+                    "input": task.input,
+                    "weights": walk.weights,
+                    **walk.layer.operands,
+                    "projection": walk.projection,
+                    **task.operands,
+                },
+                writes={"output": task.output},
+                grid=walk.grid,
+                threads=walk.threads,
+                shared_bytes=walk.shared_bytes,
+                blocks_per_sm=walk.blocks_per_sm,
+                helpers=(*walk.helpers, "mma"),
+                values={"walk": walk},
+            )
+        ]
+
+
+def pays(op: Separable, shape: Shape, operands: int, dtype: DType, target: Target) -> bool:
+    """Whether one kernel can take the pair, however its input lies, and is estimated to beat two.
+
+    `shape` is the input's, and `operands` counts the tensors that the epilogue reads.
+    """
+
+    def task_of(part: OpT, shape: Shape, layout: Layout = Layout.CHANNELS_LAST) -> Task[OpT]:
+        source, result = (
+            Tensor.dense("", each, dtype, layout.order(len(shape)))
+            for each in (shape, part.output_shape(shape))
+        )
+        epilogue = tuple(Combine(str(i), "add", result) for i in range(operands if part is op else 0))
+        return Task(part, (source,), result, epilogue, Count(per_sample=1), target)
+
+    fused = task_of(op, shape)
+    if cannot_walk(op.depthwise) or op.depthwise.window.taps > SMALL_FILTER:
+        return False
+    if dtype.bytes != 2 or not cost.on_tensor_cores(fused) or op.pointwise.out_channels % PIECE:
+        return False
+    # An input that is copied an element at a time takes the most registers.
+    if not any(walk.blocks_per_sm for walk in _layouts(task_of(op, shape, Layout.CHANNELS_FIRST))):
+        return False
+
+    depthwise = task_of(op.depthwise, shape)
+    pointwise = task_of(op.pointwise, depthwise.output.shape)
+    # The 1x1 is given the best that any kernel could do: its floor, and a load, a product and a store.
+    pointwise_us = cost.LAUNCH_US + hypot(cost.floor_us(pointwise), 3 * cost.ROUND_TRIP_US)
+    return fastest(_layouts(fused))[0].estimate_us < best_walks(depthwise)[0].estimate_us + pointwise_us
+
+
+def _layouts(task: Task[Separable]) -> list[Walk]:
+    layer = _depthwise_part(task)
+    slab = round_up(layer.input.channels, SIDE)
+    return [ProjectingWalk(layer, schedule, task) for schedule in thread_layouts(layer, {slab}, widest=4)]
+
+
+def _depthwise_part(task: Task[Separable]) -> Task[Conv]:
+    """Its output is never stored. Its bias is padded as its weights are, so every lane has one."""
+    op = task.op.depthwise
+    hidden = replace(task.output, shape=op.output_shape(task.input.shape))
+    bias = []
+    if op.bias is not None:
+        packed = Packed(op.bias.pad_to_multiple(0, SIDE), DType.FLOAT32)
+        shape = (task.batch, packed.recipe.size, *hidden.sizes)
+        bias.append(Combine("inner_bias", "add", Tensor(packed, shape, packed.dtype, (0, 1, 0, 0))))
+    return Task(op, task.inputs, hidden, (*bias, *task.op.between), task.samples, task.target)

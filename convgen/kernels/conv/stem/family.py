@@ -1,0 +1,164 @@
+"""What the stem family takes, how it tiles a layer, and the plan of its kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+
+from convgen.ir.conv import Conv
+from convgen.ir.shapes import FEW_CHANNELS, ceil_div, round_up
+from convgen.kernels.conv.stem.patch import Patch
+from convgen.kernels.conv.stem.product import as_product
+from convgen.kernels.core import resident
+from convgen.kernels.core.cost import occupancy
+from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
+from convgen.kernels.core.plain import mending_reads
+from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
+from convgen.kernels.core.sizes import WARP, even_share, in_3d
+from convgen.kernels.core.task import Task
+from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
+from convgen.kernels.gemm.implicit_gemm.tiling import Tiling
+from convgen.program.target import KB
+
+STRIP = 8  # pixels; two strips are the rows of one mma
+MOST_PATCH_BYTES = 32 * KB  # so that several blocks share an SM, and some multiply while others wait
+OTHER_REGISTERS = 44
+# What a block's start and a line's ragged ends cost, as if they were bytes moved.
+BLOCK_COST, LINE_COST = 4 * KB, 64
+
+
+@dataclass(frozen=True)
+class StemSchedule(Schedule):
+    rows: int
+    columns: int
+    warp_channels: int  # a slice of the output channels
+    slices: int  # in one block
+
+
+class Stem(Family[Conv, StemSchedule | Tiling]):
+    name = "stem"
+    ops = (Conv,)
+    purpose = "few input channels, read from the image as it lies, with no padding or layout pass"
+
+    def declines(self, task: Task[Conv]) -> str | None:
+        if task.op.groups > 1 or task.op.in_channels > FEW_CHANNELS:
+            return OtherKind(f"it takes one group of at most {FEW_CHANNELS} input channels")
+        return None if _large_product(task) else _objection(Patch(task))
+
+    def schedules(self, task: Task[Conv]) -> Sequence[StemSchedule | Tiling]:
+        if product := _large_product(task):
+            return ImplicitGemm().schedules(product)
+        patch = Patch(task)
+        tiles = list(_tiles(patch))
+        schedules: list[StemSchedule] = []
+        for channels in _warp_channels(patch):
+            total = ceil_div(task.op.out_channels, channels)
+            slices = even_share(total, 4)
+            options = (StemSchedule(rows, columns, channels, slices) for rows, columns in tiles)
+            schedules += sorted(options, key=lambda schedule: _cost(patch, schedule))
+        return schedules
+
+    def plan(self, task: Task[Conv], schedule: StemSchedule | Tiling) -> Sequence[Plan]:
+        if isinstance(schedule, StemSchedule):
+            return [_plan(Patch(task), schedule)]
+        product = as_product(task)
+        assert product, "only a product is offered a tiling"
+        return ImplicitGemm().plan(product, schedule)
+
+
+def _objection(patch: Patch) -> str | None:
+    window = patch.task.op.window
+    if objection := resident.lacks_tensor_cores(patch.task):
+        return objection
+    if window.reach != window.kernel:
+        return "the filter is dilated"
+    if patch.chunks > MOST_WEIGHT_REGISTERS:
+        return "the filter is too large to stay in registers"
+    if not any(_tiles(patch)):
+        return "the stride is too long for a patch to fit shared memory"
+    return None
+
+
+def _large_product(task: Task[Conv]) -> Task[Conv] | None:
+    """A patch embedding with more weights than a full slice can hold is better off with a product's tiles."""
+    too_deep = task.op.in_channels * task.op.window.taps * task.dtype.bytes // 4 > MOST_WEIGHT_REGISTERS
+    return as_product(task) if too_deep else None
+
+
+def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
+    task, channels = patch.task, schedule.warp_channels
+    # A lane's sums are columns 2 * (lane % 4) and the next of each block of 8. Ordering the columns
+    # like this makes them adjacent channels, which the lane stores at once.
+    matrices = patch.matrices().pad_to_multiple(1, _block_channels(schedule))
+    matrices = matrices.reshape(patch.phases, -1, 4, channels // 8, 2, matrices.shape[2])
+    matrices = matrices.transpose(1, 0, 3, 2, 4, 5).reshape(-1, channels, 1, matrices.shape[-1])
+
+    filters = schedule.slices * patch.phases
+    threads = WARP * filters * ceil_div(4, filters)
+    shared_bytes = _patch_bytes(patch, schedule.rows, schedule.columns)
+    registers = round_up(patch.chunks * channels // 8 + OTHER_REGISTERS, 32)
+    copies_async = task.copies_async(patch.piece)
+    mending = mending_reads(task, packs_zeros=patch.reads_spare_cells)
+    return Plan(
+        "conv/stem",
+        task,
+        reads={
+            "input": task.input,
+            "weights": resident.packed_filters(matrices, task.dtype),
+            **mending,
+            **task.operands,
+        },
+        writes={"output": task.output},
+        grid=task.samples * _blocks_per_sample(task, schedule),
+        threads=threads,
+        shared_bytes=shared_bytes,
+        blocks_per_sm=min(occupancy(task.target, threads, shared_bytes, registers), 8),
+        helpers=resident.helpers(task, copies_async, bool(mending)),
+        values={
+            "schedule": schedule,
+            "patch": patch,
+            "copies_async": copies_async,
+            "width": gcd(channels // 4, task.op.out_channels),
+            "in_3d": in_3d,
+        },
+    )
+
+
+def _warp_channels(patch: Patch) -> list[int]:
+    """Widest first. At the most, each lane stores 16 bytes of a pixel."""
+    most = min(4 * patch.task.dtype.lanes, 2 * patch.task.op.out_channels - 1)
+    return [n for n in (32, 16) if n <= most and patch.chunks * n // 8 <= MOST_WEIGHT_REGISTERS] or [8]
+
+
+def _tiles(patch: Patch) -> Iterator[tuple[int, int]]:
+    """Rows and columns that split the output evenly, in whole pairs of strips, and whose patch fits."""
+    _, height, width = in_3d(patch.task.output.sizes)
+    strip = STRIP * patch.phases
+    for rows in sorted({even_share(height, most) for most in (1, 2, 4, 8, 16)}):
+        multiple = strip * (1 + rows % 2)
+        widths = {even_share(width, most) for most in (16, 64, 128, 256, 512)}
+        for columns in sorted({round_up(columns, multiple) for columns in widths}):
+            if _patch_bytes(patch, rows, columns) <= MOST_PATCH_BYTES:
+                yield rows, columns
+
+
+def _patch_bytes(patch: Patch, rows: int, columns: int) -> int:
+    return patch.lines(rows) * patch.pitch_words(columns) * 4
+
+
+def _blocks_per_sample(task: Task[Conv], schedule: StemSchedule) -> int:
+    sizes = (*in_3d(task.output.sizes), task.op.out_channels)
+    return prod(map(ceil_div, sizes, (1, schedule.rows, schedule.columns, _block_channels(schedule))))
+
+
+def _block_channels(schedule: StemSchedule) -> int:
+    return schedule.slices * schedule.warp_channels
+
+
+def _cost(patch: Patch, schedule: StemSchedule) -> int:
+    """The bytes that the busiest SM moves, with two blocks more for the start and end that nothing hides."""
+    task, rows, columns = patch.task, schedule.rows, schedule.columns
+    weights = patch.phases * patch.chunks * 16 * _block_channels(schedule) // 2  # most come from L1
+    outputs = rows * columns * _block_channels(schedule) * task.dtype.bytes
+    inputs = _patch_bytes(patch, rows, columns) + patch.lines(rows) * LINE_COST
+    blocks = ceil_div(task.batch * _blocks_per_sample(task, schedule), task.target.sm_count)
+    return (blocks + 2) * (BLOCK_COST + inputs + weights + outputs)

@@ -1,0 +1,95 @@
+"""The three questions that a kernel family answers, and the plan that is its last answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from convgen.ir.conv import Conv
+from convgen.ir.op import Op
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.program.records import Count, Packed, TensorMap
+
+Memory = Tensor | Packed | Scratch
+Parameter = Memory | Count | TensorMap[Memory]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a task is divided. A family adds its own fields, all ints, so that a tuning file can hold them.
+
+    A field that is added later needs a default that keeps the earlier kernel, which stored entries then get.
+    """
+
+    def __str__(self) -> str:
+        return schedule_text(vars(self))
+
+
+def schedule_text(fields: Mapping[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in fields.items())
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One kernel and its launch.
+
+    The template extends kernel.cu.j2, and sees `task`, `plan`, `target` and everything in `values`.
+    The kernel's parameters are `reads`, then `writes`, then `int batch`.
+    """
+
+    template: str  # under templates/kernels/, without ".cu.j2"
+    task: Task[Any]
+    reads: Mapping[str, Parameter]  # add **task.operands if the kernel applies the epilogue
+    writes: Mapping[str, Parameter]
+    grid: Count
+    threads: int
+    shared_bytes: int = 0  # dynamic
+    blocks_per_sm: int = 1  # the second launch bound
+    helpers: tuple[str, ...] = ()  # files under templates/device/, without ".cuh.j2", that it calls
+    values: Mapping[str, object] = field(default_factory=dict)
+
+
+class OtherKind(str):
+    """An objection that goes without saying, as that a dense layer is not depthwise. `explain` omits it."""
+
+
+NOT_DEPTHWISE = OtherKind("it is not depthwise (groups = in_channels = out_channels)")
+
+
+def padding_helpers(op: Op) -> tuple[str, ...]:
+    """The device code that a convolution's padding mode calls."""
+    return ("padding",) if isinstance(op, Conv) and op.padding_mode != "zeros" else ()
+
+
+OpT = TypeVar("OpT", bound=Op)
+ScheduleT = TypeVar("ScheduleT", bound=Schedule)
+
+
+class Family(ABC, Generic[OpT, ScheduleT]):
+    name: ClassVar[str]  # what `algorithm` says in a spec
+    ops: ClassVar[tuple[type[Op], ...]]
+    purpose: ClassVar[str]  # why it is chosen, for `explain`
+
+    def declines(self, task: Task[OpT]) -> str | None:
+        """Why it cannot take the task, or None if it can."""
+        return None
+
+    def defers(self, task: Task[OpT]) -> str | None:
+        """Why `auto` should leave a task that it can take to a later family."""
+        return None
+
+    @abstractmethod
+    def schedules(self, task: Task[OpT]) -> Sequence[ScheduleT]:
+        """Every schedule that is right for the task and fits the target, the most promising first."""
+
+    @abstractmethod
+    def plan(self, task: Task[OpT], schedule: ScheduleT) -> Sequence[Plan]:
+        """The kernels to launch, in order."""
+
+
+class FixedFamily(Family[OpT, Schedule]):
+    """A family with nothing to tune."""
+
+    def schedules(self, task: Task[OpT]) -> Sequence[Schedule]:
+        return [Schedule()]

@@ -1,0 +1,147 @@
+"""A tensor as a kernel meets it: where it lies, and the C expressions that address it.
+
+Kernels see a tensor as a matrix. A *row* counts over the batch and the spatial axes, and a *channel*
+over axis 1. Every index fits an int, because a batch that would not runs in chunks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from convgen.ir.dtypes import DType
+from convgen.ir.shapes import Layout, Order, Shape, show, strides_of
+from convgen.program.records import Packed
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Workspace that the kernels of one task share. It holds garbage at first, unless `zeroed`."""
+
+    name: str
+    dtype: DType
+    elements_per_sample: int
+    zeroed: bool = False
+
+
+@dataclass(frozen=True)
+class Tensor:
+    storage: str | Packed | Scratch  # a str names the node that owns the memory; each is 16-byte aligned
+    shape: Shape
+    dtype: DType
+    strides: Shape  # in elements; 0 where it broadcasts
+    offset: int = 0
+
+    @classmethod
+    def dense(cls, storage: str | Packed | Scratch, shape: Shape, dtype: DType, order: Order) -> "Tensor":
+        return cls(storage, shape, dtype, strides_of(shape, order))
+
+    @property
+    def channels(self) -> int:
+        return self.shape[1] if len(self.shape) > 1 else 1
+
+    @property
+    def channel_stride(self) -> int:
+        return self.strides[1] if self.channels > 1 else 1
+
+    @property
+    def sizes(self) -> Shape:
+        return self.shape[2:]
+
+    @property
+    def pixels(self) -> int:
+        """Rows in one sample."""
+        return prod(self.sizes)
+
+    @property
+    def pitch(self) -> int | None:
+        """Elements from one row to the next, if channels are adjacent and all rows are evenly spaced."""
+        (_, stride), *others = self._row_runs()
+        return stride if self.channel_stride == 1 and not others and stride >= self.channels else None
+
+    @property
+    def alignment(self) -> int:
+        """The most elements, up to 16 bytes, that the start of every row is a multiple of.
+
+        It is 1 when channels are not adjacent.
+        """
+        if self.channel_stride != 1:
+            return 1
+        return gcd(self.dtype.lanes, self.offset, *(stride for _, stride in self._row_runs()))
+
+    @property
+    def width(self) -> int:
+        """The most channels that one aligned access can move without passing the end of a row."""
+        return gcd(self.alignment, self.channels)
+
+    @property
+    def innermost_axis(self) -> int:
+        """The axis, other than the batch, along which elements lie closest."""
+        long_axes = [axis for axis in range(1, len(self.shape)) if self.shape[axis] > 1]
+        return min(long_axes, key=lambda axis: abs(self.strides[axis]), default=1)
+
+    def at(self, row: str = "row", channel: str = "channel") -> str:
+        """A C expression for the offset of one element. Both arguments may be expressions."""
+        terms, inner = [], 1
+        for size, stride in self._row_runs():
+            position = _group(row) + (f" / {inner}" if inner > 1 else "") + (f" % {size}" if size else "")
+            terms.append(_scaled(position, stride))
+            inner *= size
+        across = _scaled(_group(channel), self.strides[1] if self.channels > 1 else 0)
+        return " + ".join(filter(None, [*reversed(terms), across])) or "0"
+
+    def index(self, *coordinates: str) -> str:
+        """A C expression for the offset of one element, from a coordinate for each axis."""
+        axes = zip(coordinates, self.strides, strict=True)
+        return " + ".join(filter(None, (_scaled(_group(name), stride) for name, stride in axes))) or "0"
+
+    def transposed(self, axes: Sequence[int]) -> "Tensor":
+        shape = tuple(self.shape[axis] for axis in axes)
+        return replace(self, shape=shape, strides=tuple(self.strides[axis] for axis in axes))
+
+    def with_channel_axis(self, axis: int) -> "Tensor":
+        """The same memory, with one axis moved to where the channels are. It has three axes or more."""
+        grown = self
+        while len(grown.shape) < 3:
+            grown = replace(grown, shape=(*grown.shape, 1), strides=(*grown.strides, 0))
+        return grown.transposed([0, axis, *(a for a in range(1, len(grown.shape)) if a != axis)])
+
+    def sliced(self, axis: int, start: int, size: int, step: int = 1) -> "Tensor":
+        shape, strides = list(self.shape), list(self.strides)
+        offset = self.offset + start * strides[axis]
+        shape[axis], strides[axis] = size, strides[axis] * step
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def broadcast(self, shape: Shape) -> "Tensor":
+        axes = zip(self.shape, shape, self.strides, strict=True)
+        strides = tuple(stride if have == want else 0 for have, want, stride in axes)
+        return replace(self, shape=shape, strides=strides)
+
+    def __str__(self) -> str:
+        for layout in Layout:
+            if self.strides == strides_of(self.shape, layout.order(len(self.shape))):
+                return f"{show(self.shape[1:]) or 1} {self.dtype} {layout}"
+        return f"{show(self.shape[1:]) or 1} {self.dtype} with strides {self.strides}"
+
+    def _row_runs(self) -> list[tuple[int, int]]:
+        """The size and stride of each evenly spaced run of row axes, innermost first.
+
+        The last takes in the batch, so its size is open and given as 0.
+        """
+        spatial = [axis for axis in zip(self.sizes, self.strides[2:], strict=True) if axis[0] > 1]
+        runs: list[tuple[int, int]] = []
+        for size, stride in [*reversed(spatial), (0, self.strides[0])]:
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1] = (runs[-1][0] * size, runs[-1][1])
+            else:
+                runs.append((size, stride))
+        return runs
+
+
+def _group(expression: str) -> str:
+    return expression if expression.isidentifier() or expression.isdigit() else f"({expression})"
+
+
+def _scaled(term: str, stride: int) -> str:
+    if stride == 0 or term == "0":
+        return ""
+    return term if stride == 1 else f"{term} * {stride}"

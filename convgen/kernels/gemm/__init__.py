@@ -1,0 +1,1 @@
+"""Families that compute a general tiled matrix product."""

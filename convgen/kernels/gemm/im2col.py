@@ -1,0 +1,72 @@
+"""A convolution in two kernels: unroll every window into a workspace, then multiply that matrix."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import gcd
+
+from convgen.base import limits
+from convgen.ir.conv import Conv, ConvTranspose
+from convgen.ir.shapes import Layout, round_up
+from convgen.ir.window import Window
+from convgen.kernels.core.family import Family, Plan, padding_helpers
+from convgen.kernels.core.phases import merged_phase, phases_of
+from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.kernels.gemm.implicit_gemm.family import plan_product
+from convgen.kernels.gemm.implicit_gemm.product import ConvTask, Product
+from convgen.kernels.gemm.implicit_gemm.tiling import Tiling, rank_tilings
+
+THREADS = 256
+
+
+class Im2col(Family[Conv | ConvTranspose, Tiling]):
+    name = "im2col"
+    ops = (Conv, ConvTranspose)
+    purpose = "unrolls the windows into a workspace, then takes a matrix product"
+
+    def declines(self, task: ConvTask) -> str | None:
+        elements = _unrolled(_windows(task)).source.strides[0]
+        if elements > limits.LAUNCH_ELEMENTS:
+            return f"one sample unrolls to {elements:,} elements, and the limit is {limits.LAUNCH_ELEMENTS:,}"
+        return None
+
+    def defers(self, task: ConvTask) -> str | None:
+        return "implicit_gemm takes the same product without the workspace"
+
+    def schedules(self, task: ConvTask) -> Sequence[Tiling]:
+        return rank_tilings([_unrolled(_windows(task))])
+
+    def plan(self, task: ConvTask, schedule: Tiling) -> Sequence[Plan]:
+        windows = _windows(task)
+        product = _unrolled(windows)
+        width = gcd(task.input.alignment, windows.inputs)
+        copies = windows.positions * windows.groups * product.inputs // width
+        unroll = Plan(
+            "gemm/im2col",
+            task,
+            reads={"input": task.input},
+            writes={"matrix": product.source},
+            grid=(task.samples * copies).tiles(THREADS),
+            threads=THREADS,
+            helpers=("cells", *padding_helpers(task.op)),
+            values={"windows": windows, "matrix": product.source, "width": width},
+        )
+        return [unroll, plan_product(product, schedule)]
+
+
+def _windows(task: ConvTask) -> Product:
+    phase = phases_of(task)[0] if isinstance(task.op, Conv) else merged_phase(task)
+    return Product(task, task.input, (phase,))
+
+
+def _unrolled(windows: Product) -> Product:
+    """The same product, from a matrix in the workspace. Each group's part of a row starts on 16 bytes."""
+    task, (phase,) = windows.task, windows.phases
+    depth = phase.window.taps * windows.inputs
+    row = windows.groups * round_up(depth, task.dtype.lanes)
+    shape = (task.batch, row, *windows.sizes)
+    scratch = Scratch("matrix", task.dtype, row * windows.positions)
+    matrix = Tensor.dense(scratch, shape, task.dtype, Layout.CHANNELS_LAST.order(len(shape)))
+    weight = phase.weight.reshape(windows.groups, phase.columns, 1, depth)
+    return Product(
+        task, matrix, (replace(phase, window=Window.pointwise(len(windows.sizes)), weight=weight),)
+    )

@@ -1,0 +1,114 @@
+"""The general family, and the plan of its kernel: the packed weights, the grid and the phase table."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from convgen.ir.conv import Conv, ConvTranspose
+from convgen.ir.shapes import Shape, ceil_div
+from convgen.ir.weight import Weight
+from convgen.kernels.core.family import Family, Plan
+from convgen.kernels.core.phases import Phase
+from convgen.kernels.core.plain import mending_reads
+from convgen.kernels.core.split_sums import split_scratch
+from convgen.kernels.gemm.implicit_gemm.product import ConvTask, Product, products_of
+from convgen.kernels.gemm.implicit_gemm.tiling import Tiled, Tiling, rank_tilings
+from convgen.program.records import Packed
+
+# Below this many weights for each tap of a group, nearly all of a tile would be padding.
+FEWEST_WEIGHTS = 8
+
+
+class ImplicitGemm(Family[Conv | ConvTranspose, Tiling]):
+    name = "implicit_gemm"
+    ops = (Conv, ConvTranspose)
+    purpose = "a tiled matrix product, gathered straight from the input"
+
+    def defers(self, task: ConvTask) -> str | None:
+        inputs, outputs = task.op.in_channels // task.op.groups, task.op.out_channels // task.op.groups
+        if inputs * outputs < FEWEST_WEIGHTS:
+            return f"{inputs} input and {outputs} output channels in a group are too few for a matrix product"
+        return None
+
+    def schedules(self, task: ConvTask) -> Sequence[Tiling]:
+        return rank_tilings(products_of(task))
+
+    def plan(self, task: ConvTask, schedule: Tiling) -> Sequence[Plan]:
+        (product,) = (product for product in products_of(task) if product.merged == schedule.merged)
+        return [plan_product(product, schedule)]
+
+
+def plan_product(product: Product, tiling: Tiling) -> Plan:
+    task, tiled = product.task, Tiled(product, tiling)
+    weights = Weight.concatenate([_in_reading_order(tiled, phase) for phase in product.phases])
+    weights = weights.pad(0, 0, int(weights.size == 0))  # padding may crop away every tap
+    scratch = split_scratch(
+        tiling.splits,
+        sums=product.positions * tiled.tiles_across * tiling.tile_columns,
+        tiles=ceil_div(product.positions, tiling.tile_rows) * tiled.tiles_across,
+    )
+    mending = mending_reads(task, product.packs_zeros)
+    if mending and product.source != task.input:
+        mending["plain_input"] = task.input
+    helpers = {
+        "shared_memory": True,
+        "async_copy": product.copies_async,
+        "padding": product.padding_mode != "zeros",
+        "tap_masks": product.masked,
+        "mma": product.on_tensor_cores,
+        "lane_sums": True,
+        "mma_operands" if product.on_tensor_cores else "fma_operands": True,
+        "split_sums": tiling.splits > 1,
+        "mending": product.packs_zeros,
+    }
+    return Plan(
+        "gemm/implicit_gemm/implicit_gemm",
+        task,
+        reads={"input": product.source, "weights": Packed(weights, task.dtype), **mending, **task.operands},
+        writes={"output": task.output, **scratch},
+        grid=(task.samples * product.positions).tiles(tiling.tile_rows)
+        * (tiled.tiles_across * tiling.splits),
+        threads=tiled.threads,
+        shared_bytes=tiled.shared_bytes,
+        blocks_per_sm=tiled.blocks_per_sm,
+        helpers=tuple(name for name, needed in helpers.items() if needed),
+        values={"product": product, "tiling": tiling, "tiled": tiled, "table": _phase_table(tiled)},
+    )
+
+
+def _in_reading_order(tiled: Tiled, phase: Phase) -> Weight:
+    """[step][tile], where a tile lies just as its warps read it, so that a plain copy brings it in.
+
+    The columns are dealt to the four lanes that share a row of sums in runs of adjacent channels.
+    A lane can then store a whole run from its registers.
+    """
+    product, tiling = tiled.product, tiled.tiling
+    matrix = phase.matrix(product.piece, tiling.tile_depth, tiling.tile_columns)
+    groups, columns, depth = matrix.shape
+    warp_columns, steps = tiled.warp_tile[1], depth // tiling.tile_depth
+    warps, runs = groups * columns // warp_columns, warp_columns // (4 * tiled.run)
+    dealt = matrix.reshape(warps, runs, 4, tiled.run, depth).transpose(0, 2, 1, 3, 4)
+    fours = warp_columns // 16  # a lane's columns, four at a time
+    if product.on_tensor_cores:
+        lanes = product.source.dtype.lanes
+        cut = dealt.reshape(warps, 4, fours, 2, 2, steps, tiling.tile_depth // (2 * lanes), 2, lanes)
+        # [step][warp][slice][four][8-column block][half of the slice][lane][its pair][depth]
+        ordered = cut.transpose(5, 0, 6, 2, 3, 7, 1, 4, 8)
+    else:
+        # [step][warp][depth][four][lane][its four]
+        ordered = dealt.reshape(warps, 4, fours, 4, steps, tiling.tile_depth).transpose(4, 0, 5, 2, 1, 3)
+    return ordered.reshape(ordered.size)
+
+
+def _phase_table(tiled: Tiled) -> dict[str, Shape]:
+    """The figures that differ from phase to phase, by their names in the kernel."""
+    table = {
+        "steps_before": tuple(accumulate(tiled.steps[:-1], initial=0)),
+        "taps": tuple(phase.window.taps for phase in tiled.product.phases),
+    }
+    for axis in tiled.product.axes:
+        table |= {
+            f"taps_{axis.name}": axis.taps,
+            f"corner_{axis.name}": axis.corners,
+            f"first_{axis.name}": axis.firsts,
+        }
+    return {name: figures for name, figures in table.items() if len(set(figures)) > 1}

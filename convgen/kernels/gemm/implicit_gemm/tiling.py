@@ -1,0 +1,192 @@
+"""The tiles that a product can be cut into, and which of them suit it best."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product as combinations
+from math import gcd, prod
+
+from convgen.ir.shapes import Shape, ceil_div, round_up
+from convgen.kernels.core.cost import Work, estimate_us, occupancy, useful_splits
+from convgen.kernels.core.family import Schedule
+from convgen.kernels.core.sizes import WARP
+from convgen.kernels.gemm.implicit_gemm.product import Product
+
+# A block's rows and columns, and each of its warps'.
+TENSOR_CORE_TILES = {
+    (128, 128): (64, 64),
+    (128, 256): (64, 64),
+    (256, 128): (64, 64),
+    (256, 64): (64, 64),
+    (128, 96): (32, 96),
+    (128, 64): (64, 32),
+    (64, 64): (32, 32),
+    (128, 32): (32, 32),
+    (128, 16): (32, 16),
+    (64, 32): (16, 32),
+    (16, 64): (16, 16),
+}
+FMA_TILES = {
+    (128, 128): (64, 32),
+    (128, 64): (64, 32),
+    (64, 64): (32, 32),
+    (128, 32): (32, 32),
+    (128, 16): (32, 16),
+    (64, 32): (16, 32),
+    (16, 64): (16, 16),
+}
+CHUNK_BYTES = 16
+MOST_REGISTERS = 255
+MOST_STORES = 64  # by one lane; each has its own unrolled copy of the epilogue
+OTHER_REGISTERS = 19  # for addresses and counters
+OTHER_INSTRUCTIONS = 50  # in a step, to find its tap and start its copies
+# About the most that mma.sync reaches on any card; the rest of a newer peak takes other instructions.
+MMA_TFLOPS = 600
+
+
+@dataclass(frozen=True)
+class Tiling(Schedule):
+    tile_rows: int
+    tile_columns: int
+    tile_depth: int
+    stages: int
+    splits: int = 1
+    merged: int = 0  # 1 puts the phases of a transposed convolution side by side, as columns
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A product and a tiling, and all that follows from the two."""
+
+    product: Product
+    tiling: Tiling
+
+    @cached_property
+    def warp_tile(self) -> tuple[int, int]:
+        return _tiles(self.product)[self.tiling.tile_rows, self.tiling.tile_columns]
+
+    @property
+    def warps(self) -> int:
+        return self.tiling.tile_rows * self.tiling.tile_columns // prod(self.warp_tile)
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps
+
+    @property
+    def row_bytes(self) -> int:
+        return self.tiling.tile_depth * self.product.source.dtype.bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tiling.stages * (self.tiling.tile_rows + self.tiling.tile_columns) * self.row_bytes
+
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(self.product.columns, self.tiling.tile_columns)
+
+    @property
+    def tiles_across(self) -> int:
+        """The tiles that read the same rows."""
+        return self.column_tiles * self.product.groups * len(self.product.phases)
+
+    @property
+    def tiles(self) -> int:
+        """At the spec's batch."""
+        rows = self.product.task.batch * self.product.positions
+        return ceil_div(rows, self.tiling.tile_rows) * self.tiles_across
+
+    @cached_property
+    def steps(self) -> Shape:
+        return tuple(ceil_div(depth, self.tiling.tile_depth) for depth in self.product.depths)
+
+    @property
+    def most_steps(self) -> int:
+        """That any one block takes."""
+        return ceil_div(max(self.steps), self.tiling.splits)
+
+    @property
+    def run(self) -> int:
+        """The adjacent output channels in one lane's sums."""
+        return gcd(self.product.run, self.warp_tile[1] // 4)
+
+    @property
+    def passes(self) -> int:
+        """The rows of which each thread copies one chunk."""
+        return self.tiling.tile_rows * self.row_bytes // (CHUNK_BYTES * self.threads)
+
+    @property
+    def registers(self) -> int:
+        """An estimate of the fewest that ptxas can do with. It sets the launch bounds."""
+        product, (rows, columns) = self.product, self.warp_tile
+        sums = rows * columns // WARP
+        fragments = (rows + columns) // 2 if product.on_tensor_cores else rows + columns // 4
+        row_state = 2 + (1 if product.masked else len(product.padded_axes))
+        pieces = product.source.dtype.lanes // product.piece
+        copies = self.passes * (row_state + pieces - 1)
+        if not product.copies_async:
+            copies += 4 * self.shared_bytes // (self.tiling.stages * CHUNK_BYTES * self.threads)
+        return sums + fragments + copies + OTHER_REGISTERS
+
+    @property
+    def blocks_per_sm(self) -> int:
+        # Below these, more warps gain nothing, and ptxas starts to spill.
+        registers = max(round_up(self.registers, 8), 128 if self.product.on_tensor_cores else 136)
+        return occupancy(self.product.task.target, self.threads, self.shared_bytes, registers)
+
+    @property
+    def fits(self) -> bool:
+        return (
+            self.passes > 0
+            and self.shared_bytes <= self.product.task.target.shared_bytes
+            and self.registers <= MOST_REGISTERS
+            and prod(self.warp_tile) // (WARP * self.run) <= MOST_STORES
+        )
+
+    def estimate_us(self) -> float:
+        tiling, task = self.tiling, self.product.task
+        work = Work(
+            self.tiles,
+            tiling.tile_rows,
+            tiling.tile_columns,
+            tiling.tile_depth,
+            steps=sum(self.steps) / len(self.steps),
+            splits=tiling.splits,
+            stages=tiling.stages,
+            warps=self.warps,
+            shared_reads=self.warps * sum(self.warp_tile),
+            blocks_per_sm=self.blocks_per_sm,
+        )
+        return estimate_us(task, work, self._share_of_peak)
+
+    @property
+    def _share_of_peak(self) -> float:
+        if self.product.on_tensor_cores:
+            return min(MMA_TFLOPS / self.product.task.target.tensor_tflops, 1)
+        # Every other instruction takes the turn of a multiply-add.
+        (rows, columns), depth = self.warp_tile, self.tiling.tile_depth
+        multiplies, loads = rows * columns * depth / WARP, (rows / 8 + columns / 4) * depth / 4
+        return multiplies / (multiplies + loads + OTHER_INSTRUCTIONS)
+
+
+def rank_tilings(products: Sequence[Product]) -> list[Tiling]:
+    fitting = {tiled.tiling: tiled for product in products for tiled in _candidates(product) if tiled.fits}
+    return sorted(fitting, key=lambda tiling: fitting[tiling].estimate_us())
+
+
+def _candidates(product: Product) -> Iterator[Tiled]:
+    stage_counts = (2, 3, 4) if product.copies_async else (2,)
+    for (rows, columns), row_bytes in combinations(_tiles(product), (64, 128)):
+        depth = row_bytes // product.source.dtype.bytes
+        whole = Tiled(product, Tiling(rows, columns, depth, stages=1, merged=int(product.merged)))
+        # A step is unrolled, and a longer one would outgrow the instruction cache.
+        if not product.on_tensor_cores and row_bytes > 64 and rows + columns > 96:
+            continue
+        for splits in useful_splits(product.task.target, whole.tiles, max(whole.steps)):
+            steps = max(ceil_div(whole.most_steps, splits), 1)
+            for stages in sorted({min(stages, steps) for stages in stage_counts}):
+                yield Tiled(product, replace(whole.tiling, stages=stages, splits=splits))
+
+
+def _tiles(product: Product) -> dict[tuple[int, int], tuple[int, int]]:
+    return TENSOR_CORE_TILES if product.on_tensor_cores else FMA_TILES

@@ -1,0 +1,119 @@
+"""What the wgmma family takes, and the tensor maps and constants of its kernel."""
+
+from collections.abc import Sequence
+from math import prod
+
+from convgen.ir.conv import Conv, ConvTranspose
+from convgen.ir.dtypes import DType
+from convgen.ir.shapes import ceil_div
+from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
+from convgen.kernels.core.split_sums import split_scratch
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Tensor
+from convgen.kernels.core.tensor_maps import (
+    Map,
+    Walk,
+    as_operand,
+    matrix_map,
+    pixels_map,
+    rows_map,
+    unmappable,
+)
+from convgen.kernels.gemm.wgmma.product import Product
+from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, Tiling, footprint, tilings
+
+THREADS = 128 * (1 + CONSUMERS)
+HELPERS = ("shared_memory", "ring", "tma", "wgmma")
+# Each phase has its own maps, among 4 KB of parameters, and its taps in a table in constant memory.
+MOST_PHASES = 14
+MOST_TRANSPOSED_TAPS = 256
+
+
+class Wgmma(Family[Conv | ConvTranspose, Tiling]):
+    name = "wgmma"
+    ops = (Conv, ConvTranspose)
+    purpose = "Hopper's tensor cores, fed by TMA"
+
+    def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
+        op = task.op
+        if not task.target.has_wgmma:
+            return OtherKind("it needs sm_90")
+        if task.dtype is DType.FLOAT32:
+            return "tensor cores would round float32"
+        if op.groups > 1:
+            return "it takes one group"
+        if isinstance(op, Conv) and op.padding_mode != "zeros":
+            return "TMA pads only with zeros"
+        for role, tensor in (("input", task.input), ("output", task.output)):
+            if reason := unmappable(tensor):
+                return f"the {role} {reason}"
+        if op.out_channels % task.dtype.lanes:
+            return f"it stores 16 bytes at a time, so output channels come in {task.dtype.lanes}s"
+        product = Product(task)
+        if isinstance(op, ConvTranspose) and (reason := _transposed_objection(product)):
+            return reason
+        return product.walk.objection(task.input.sizes, max(map(max, product.tap_offsets)))
+
+    def schedules(self, task: Task[Conv | ConvTranspose]) -> Sequence[Tiling]:
+        return tilings(Product(task))
+
+    def plan(self, task: Task[Conv | ConvTranspose], schedule: Tiling) -> Sequence[Plan]:
+        product = Product(task)
+        space = footprint(product, schedule)
+        across = ceil_div(task.op.out_channels, schedule.tile_channels)
+        reads: dict[str, Parameter] = {
+            "input": as_operand(_input_map(product, schedule)),
+            "weights": matrix_map(product.weights(schedule.tile_depth), schedule.tile_channels),
+            **task.operands,
+        }
+        writes: dict[str, Parameter]
+        if schedule.splits > 1:
+            tiles = ceil_div(product.pixels, schedule.tile_rows) * across
+            scratch = split_scratch(schedule.splits, product.pixels * task.op.out_channels, tiles)
+            writes = {"output": task.output, **scratch}
+        else:
+            writes = {**_slab_maps(product, space, "output", task.output)}
+            if product.residual:
+                del reads[product.residual]
+                reads |= _slab_maps(product, space, product.residual, task.operands[product.residual])
+        down = (task.samples * product.pixels).tiles(schedule.tile_rows)
+        return [
+            Plan(
+                "gemm/wgmma/wgmma",
+                task,
+                reads,
+                writes,
+                grid=(down * (across * len(product.phases) * schedule.splits)).at_most_per_sm(1),
+                threads=THREADS,
+                shared_bytes=space.bytes,
+                helpers=HELPERS + (("split_sums",) if schedule.splits > 1 else ("mma", "fragments")),
+                values={"product": product, "tiling": schedule, "space": space},
+            )
+        ]
+
+
+def _transposed_objection(product: Product) -> str | None:
+    window = product.task.op.window
+    if prod(window.stride) > MOST_PHASES or window.taps > MOST_TRANSPOSED_TAPS:
+        return f"it takes up to {MOST_PHASES} phases and {MOST_TRANSPOSED_TAPS} taps of a transposed layer"
+    if any(size % stride for size, stride in zip(product.task.output.sizes, window.stride, strict=True)):
+        return "its phases must be of one size, so the stride must divide the output's sizes"
+    if not all(phase.window.taps for phase in product.phases):
+        return "some output pixels are reached by no tap"
+    if len(product.phases) > 1 and not all(step.per_channel for step in product.fetched):
+        return "after a transposed layer it fuses one residual, and otherwise only values for each channel"
+    return None
+
+
+def _input_map(product: Product, tiling: Tiling) -> Map:
+    box = (product.task.input, product.task.samples, tiling.tile_rows, tiling.tile_depth)
+    return rows_map(*box) if product.reads_rows else pixels_map(*box, product.walk)
+
+
+def _slab_maps(product: Product, space: Footprint, name: str, tensor: Tensor) -> dict[str, Map]:
+    """A map for each phase's pixels of the output or the residual."""
+    box = (product.task.samples, space.consumer_rows, space.slab_channels)
+    if product.writes_rows:
+        return {name: rows_map(tensor, *box)}
+    maps = [pixels_map(phase.view(tensor), *box, Walk.over(phase.positions)) for phase in product.phases]
+    return {f"{name}_{index}" if len(maps) > 1 else name: each for index, each in enumerate(maps)}

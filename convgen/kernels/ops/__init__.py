@@ -1,0 +1,1 @@
+"""Families for the ops that multiply no matrices."""

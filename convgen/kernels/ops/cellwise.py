@@ -1,0 +1,101 @@
+"""Ops whose every output cell looks up a few input cells: pooling, unpooling, upsampling and padding."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from convgen.ir.pooling import MaxPool, MaxUnpool, Pool
+from convgen.ir.resampling import AxisMap, Pad, Upsample
+from convgen.kernels.core.family import FixedFamily, Plan, Schedule
+from convgen.kernels.core.task import Task
+
+THREADS = 256
+SPATIAL_AXES = range(2, 5)
+
+
+class Pooling(FixedFamily[Pool]):
+    name = "pool"
+    ops = (Pool,)
+    purpose = "a thread folds each window"
+
+    def plan(self, task: Task[Pool], schedule: Schedule) -> Sequence[Plan]:
+        window = task.op.window
+        axes = zip(task.output.sizes, window.stride, window.before, window.reach, strict=True)
+        ends = [(count - 1) * stride - before + reach for count, stride, before, reach in axes]
+        # Seeing the edge cell twice changes no maximum, so long as the window holds that cell anyway.
+        clamps = isinstance(task.op, MaxPool) and all(
+            dilation == 1 and before < reach and end - reach < size
+            for dilation, before, reach, end, size in zip(
+                window.dilation, window.before, window.reach, ends, task.input.sizes, strict=True
+            )
+        )
+        # Neighbouring windows overlap, so along a spatial axis it is neighbouring threads that take them.
+        return [_plan("pool", task, SPATIAL_AXES, widens=False, padding=clamps, ends=ends, clamps=clamps)]
+
+
+class Unpooling(FixedFamily[MaxUnpool]):
+    name = "unpool"
+    ops = (MaxUnpool,)
+    purpose = "each cell asks the windows that cover it, so no two threads write one cell"
+
+    def plan(self, task: Task[MaxUnpool], schedule: Schedule) -> Sequence[Plan]:
+        return [_plan("unpool", task, SPATIAL_AXES)]
+
+
+class Upsampling(FixedFamily[Upsample]):
+    name = "upsample"
+    ops = (Upsample,)
+    purpose = "each cell works out where its source lies"
+
+    def plan(self, task: Task[Upsample], schedule: Schedule) -> Sequence[Plan]:
+        axes = zip(task.op.maps, task.input.sizes, task.output.sizes, strict=True)
+        largest = [
+            max(n * m.step + abs(m.start), source * m.divisor) for m, source, n in axes if type(m) is AxisMap
+        ]
+        integer = "int" if max(largest, default=0) < 2**31 else "long long"
+        return [_plan("upsample", task, SPATIAL_AXES, integer=integer)]
+
+
+class Padding(FixedFamily[Pad]):
+    name = "pad"
+    ops = (Pad,)
+    purpose = "writes the border and the inside in one pass"
+
+    def plan(self, task: Task[Pad], schedule: Schedule) -> Sequence[Plan]:
+        padded = [axis for axis, pair in enumerate(task.op.padding) if any(pair)]
+        return [_plan("pad", task, padded, padding=task.op.mode != "constant", padded=padded)]
+
+
+def _plan(
+    template: str,
+    task: Task[Any],
+    moved_axes: Container[int],
+    widens: bool = True,
+    padding: bool = False,
+    **values: object,
+) -> Plan:
+    """A thread writes adjacent cells of the output's innermost axis.
+
+    If that is one of the axes along which the op moves cells, each is looked up alone, and a thread takes
+    several only if the op `widens`. `padding` says whether the template calls the padding modes.
+    """
+    inner, rank = task.output.innermost_axis, len(task.output.shape)
+    seen = task.with_channel_axis(inner)
+    width = seen.output.width if widens or inner not in moved_axes else 1
+    spatial = list("zyx"[5 - rank :]) if rank <= 5 else [f"at{axis}" for axis in range(2, rank)]
+    return Plan(
+        f"ops/cellwise/{template}",
+        task,
+        reads={**dict(zip(("input", "taps"), task.inputs, strict=False)), **task.operands},
+        writes={"output": task.output},
+        grid=(seen.rows * (seen.output.channels // width)).tiles(THREADS),
+        threads=THREADS,
+        helpers=("padding",) if padding else (),
+        values={
+            "seen": seen,
+            "inner": inner,
+            "names": ["sample", "channel", *spatial],
+            "width": width,
+            "lanes": 1 if inner in moved_axes else width,
+            **values,
+        },
+    )

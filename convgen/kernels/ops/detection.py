@@ -1,0 +1,53 @@
+"""From a grid of predictions to boxes, and from those to the few that matter."""
+
+from collections.abc import Sequence
+
+from convgen.ir.detection import Nms, YoloDecode
+from convgen.ir.shapes import ceil_div
+from convgen.kernels.core.family import FixedFamily, Plan, Schedule
+from convgen.kernels.core.sizes import power_of_two_above
+from convgen.kernels.core.task import Task
+
+DECODE_THREADS = 128
+# A thread keeps one bit for each of its boxes in 64, so the largest block holds limits.BOXES.
+NMS_THREADS = range(32, 1025)
+BOXES_PER_THREAD = 4
+
+
+class Decoding(FixedFamily[YoloDecode]):
+    name = "yolo_decode"
+    ops = (YoloDecode,)
+    purpose = "a thread decodes each cell of the grid"
+
+    def plan(self, task: Task[YoloDecode], schedule: Schedule) -> Sequence[Plan]:
+        return [
+            Plan(
+                "ops/yolo_decode",
+                task,
+                reads={"input": task.input},
+                writes={"output": task.output},
+                grid=(task.samples * task.input.pixels).tiles(DECODE_THREADS),
+                threads=DECODE_THREADS,
+                helpers=("summaries",),
+            )
+        ]
+
+
+class Suppression(FixedFamily[Nms]):
+    name = "nms"
+    ops = (Nms,)
+    purpose = "a block picks each sample's boxes in turn, with no sort and no trip to the host"
+
+    def plan(self, task: Task[Nms], schedule: Schedule) -> Sequence[Plan]:
+        wanted = power_of_two_above(ceil_div(task.input.shape[1], BOXES_PER_THREAD))
+        return [
+            Plan(
+                "ops/nms",
+                task,
+                reads={"input": task.input},
+                writes={"output": task.output},
+                grid=task.samples,
+                threads=min(max(wanted, NMS_THREADS[0]), NMS_THREADS[-1]),
+                helpers=("summaries",),
+            )
+        ]

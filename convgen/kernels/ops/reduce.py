@@ -1,0 +1,199 @@
+"""Means, softmax, argmax, norms and global pools: a team of threads summarises each set of cells.
+
+A small set takes one kernel. A large one is cut into parts for several blocks, a second kernel merges
+their summaries, and for softmax and the norms a third applies the result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from convgen.ir.dtypes import DType
+from convgen.ir.pooling import AvgPool, MaxPool
+from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Reduction, Softmax
+from convgen.ir.shapes import ceil_div, round_up
+from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
+from convgen.kernels.core.family import Family, Parameter, Plan, Schedule
+from convgen.kernels.core.sizes import WARP, even_share, power_of_two_above
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.program.records import Count
+
+THREADS = 256
+# Loads for each thread: enough to overlap their latency, and few enough to be cached for a second pass.
+FEW_LOADS = 4
+# The oracle's bound counts on no thread summing more than this in turn.
+MOST_LOADS = 256
+LINE_BYTES = 128
+
+# Each op's struct in device/summaries.cuh.j2, and its size in words.
+SUMMARIES = {
+    Mean: ("Sum", 1),
+    AvgPool: ("Sum", 1),
+    MaxPool: ("Largest", 1),
+    Argmax: ("Best", 2),
+    Softmax: ("Powers", 2),
+    LayerNorm: ("Moments", 3),
+    GroupNorm: ("Moments", 3),
+}
+
+ReducingOp = Reduction | MaxPool | AvgPool
+
+
+@dataclass(frozen=True)
+class ReduceSchedule(Schedule):
+    team: int  # threads of one block that share a set
+    parts: int  # blocks that share a set
+
+
+@dataclass(frozen=True)
+class Sets:
+    """A task as a matrix whose channels are adjacent in the input.
+
+    If that axis is reduced, a set is some whole rows. If not, sets lie `side_by_side`: each is one channel
+    of some rows, and a thread works on as many sets as one access holds.
+    """
+
+    seen: Task[Any]
+    side_by_side: bool
+    cells: int  # in one set
+    group: int = 1  # adjacent sets whose summaries merge in the end
+
+    @property
+    def per_sample(self) -> int:
+        return prod(self.seen.input.shape[1:]) // self.cells
+
+    @property
+    def width(self) -> int:
+        return self.seen.input.width
+
+    @property
+    def loads(self) -> int:
+        """That one team makes."""
+        return self.cells if self.side_by_side else self.cells // self.width
+
+    @property
+    def teams_per_sample(self) -> int:
+        return self.per_sample // self.width if self.side_by_side else self.per_sample
+
+    def teams_per_block(self, team: int) -> int:
+        if self.side_by_side and team > 1:
+            return min(THREADS // team, WARP)
+        return THREADS // team if team <= WARP else 1
+
+
+class Reduce(Family[ReducingOp, ReduceSchedule]):
+    name = "reduce"
+    ops = (Reduction, MaxPool, AvgPool)
+    purpose = "a team of threads shares each set of cells"
+
+    def declines(self, task: Task[ReducingOp]) -> str | None:
+        if isinstance(task.op, Reduction) or task.op.is_global(task.input.shape):
+            return None
+        return "the window is not the whole input"
+
+    def schedules(self, task: Task[ReducingOp]) -> Sequence[ReduceSchedule]:
+        sets = _sets_of(task)
+        teams = task.batch * sets.teams_per_sample
+        full = task.target.sm_count * task.target.threads_per_sm // 2
+        if sets.side_by_side:
+            # Neighbouring teams must span a line, or every channel that there is.
+            line = min(LINE_BYTES // (sets.width * task.dtype.bytes), sets.seen.input.channels // sets.width)
+            largest = THREADS // min(power_of_two_above(line), WARP)
+            # These teams merge through shared memory, so they grow only to fill the GPU or to stay cached.
+            cached = ceil_div(sets.loads, 4 * FEW_LOADS) if _applies(task.op) else 1
+            wanted = max(min(ceil_div(full, teams), ceil_div(sets.loads, FEW_LOADS)), cached)
+        else:
+            largest, wanted = THREADS, ceil_div(sets.loads, FEW_LOADS)
+        team = min(power_of_two_above(max(wanted, ceil_div(sets.loads, MOST_LOADS))), largest)
+        each = ceil_div(sets.loads, team)
+        # More launches pay only where the GPU would otherwise idle through a long loop.
+        filling = min(2 * full // (teams * team), each // FEW_LOADS) if each > 8 * FEW_LOADS else 1
+        return [ReduceSchedule(team, max(filling, ceil_div(each, MOST_LOADS)))]
+
+    def plan(self, task: Task[ReducingOp], schedule: ReduceSchedule) -> Sequence[Plan]:
+        sets = _sets_of(task)
+        summary, words = SUMMARIES[type(task.op)]
+        teams = sets.teams_per_block(schedule.team)
+        result = "apply" if _applies(task.op) else "collapse"
+        loads = ceil_div(sets.loads, schedule.team * schedule.parts)
+        burst = even_share(loads, FEW_LOADS)
+        values = {
+            "sets": sets,
+            "summary": summary,
+            "team": schedule.team,
+            "parts": schedule.parts,
+            "loads": round_up(loads, burst) if result == "apply" else loads,
+            "burst": burst,
+        }
+        cells: dict[str, Parameter] = {"input": task.input}
+        output: dict[str, Parameter] = {"output": task.output}
+        whole = Plan(
+            "ops/reduce/reduce",
+            task,
+            reads={**cells, **task.operands},
+            writes=output,
+            grid=(task.samples * sets.teams_per_sample).tiles(teams) * schedule.parts,
+            threads=teams * schedule.team,
+            helpers=("summaries",),
+            values={**values, "stages": ("summarise", result)},
+        )
+        if schedule.parts == sets.group == 1:
+            return [whole]
+
+        merged_sets = sets.per_sample // sets.group
+        partials = {"partials": Scratch("partials", DType.FLOAT32, sets.per_sample * schedule.parts * words)}
+        totals = {"totals": Scratch("totals", DType.FLOAT32, merged_sets * words)}
+        first = replace(whole, reads=cells, writes=partials, values={**values, "stages": ("summarise",)})
+        merge = _merge(whole, task.samples * merged_sets, schedule.parts * sets.group)
+        if result == "collapse":
+            return [first, replace(merge, reads={**partials, **task.operands})]
+        last = replace(whole, reads={**totals, **whole.reads}, values={**values, "stages": ("apply",)})
+        return [first, replace(merge, reads=partials, writes=totals), last]
+
+
+def _merge(whole: Plan, sets: Count, partials: int) -> Plan:
+    team = min(power_of_two_above(ceil_div(partials, FEW_LOADS)), THREADS)
+    teams = THREADS // team if team <= WARP else 1
+    values = {**whole.values, "team": team, "partials": partials}
+    return replace(
+        whole, template="ops/reduce/merge_parts", grid=sets.tiles(teams), threads=teams * team, values=values
+    )
+
+
+def _applies(op: ReducingOp) -> bool:
+    """Whether it gives a result for every cell, and not one for each set."""
+    return isinstance(op, Softmax | LayerNorm | GroupNorm)
+
+
+def _sets_of(task: Task[ReducingOp]) -> Sets:
+    op, source = task.op, task.input
+    reduced = set(op.axes if isinstance(op, Reduction) else range(2, len(source.shape)))
+    if isinstance(op, Collapse) and not op.keepdim:
+        task = replace(replace(task, inputs=()).mapped(lambda t: _restored(t, op.axes)), inputs=(source,))
+    seen, group = task.mapped(lambda tensor: tensor.broadcast(source.shape)), 1
+    if isinstance(op, GroupNorm):
+        members = source.channels // op.groups
+        if source.innermost_axis == 1 and source.pixels > 1 and members * task.dtype.bytes < LINE_BYTES:
+            # A group's cells lie in short runs. Whole lines are read if each channel is summarised first.
+            reduced, group = reduced - {1}, members
+        else:
+            seen = seen.mapped(lambda tensor: split_axis(tensor, 1, members))
+            reduced = {axis + 1 for axis in reduced}
+
+    seen = seen.with_channel_axis(1)
+    inner, kept = seen.input.innermost_axis, set(range(1, len(seen.input.shape))) - reduced
+    cells = prod(seen.input.shape[axis] for axis in reduced)
+    rows = [*outermost_first(seen.input, kept), *outermost_first(seen.input, reduced)]
+    joined = lengthened(seen, inner, kept if inner in kept else reduced)
+    return Sets(arranged(joined, inner, rows), inner in kept, cells, group)
+
+
+def _restored(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """With the axes that the op dropped, each of one cell."""
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    for axis in axes:
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+    return replace(tensor, shape=tuple(shape), strides=tuple(strides))

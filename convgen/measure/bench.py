@@ -1,0 +1,243 @@
+"""Times on a GPU, beside cuDNN and `direct`. A result is checked before it is timed."""
+
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
+from typing import Any
+
+from convgen.compiler.lowering.lower import Piece, pieces_of
+from convgen.errors import Error, KernelFault
+from convgen.ir.graph import Graph
+from convgen.kernels.core.cost import floor_us
+from convgen.kernels.core.task import Task
+from convgen.measure.agreement import compare
+from convgen.measure.ceilings import Ceilings
+from convgen.measure.rig import Rig
+from convgen.measure.trial import DIRECT, Trial, choice_in, convolutions, trial_of
+from convgen.net.net import Net
+from convgen.program.target import target_named
+from convgen.runtime.gpu.timing import race
+from convgen.runtime.selection import gpu_named
+
+ORACLE_MULTIPLY_ADDS = 5 * 10**9  # in one sample; more would keep the oracle busy for too long
+Call = Callable[..., Any]  # calls a function with its arguments in a worker, within a time limit
+
+
+class WrongResult(Error):
+    """A kernel ran, and gave a wrong answer."""
+
+
+class FamilyFailure(Error):
+    """One family's kernel was wrong, faulted or hung."""
+
+    def __init__(self, family: str, cause: Error) -> None:
+        super().__init__(f"the {family} kernel failed: {cause}")
+        self.family, self.cause = family, cause
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A net with all that its measurement needs compiled. It pickles, so that any process can make it."""
+
+    net: Net
+    whole: Trial
+    pairs: list[tuple[str, Trial, Trial]]  # each distinct convolution, alone, and its twin on `direct`
+    tasks: list[Task[Any]]
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    group: str
+    family: str
+    us: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    convgen_us: float | None = None
+    cudnn_us: float | None = None  # the best of PyTorch's ways to do the same work, torch.compile aside
+    floor_us: float | None = None
+    direct_us: float | None = None
+    bare_us: float | None = None  # cuDNN's convolution with no bias or activation
+    compiled_us: float | None = None  # torch.compile
+    tflops: float | None = None
+    families: list[str] = field(default_factory=list)
+    schedule: dict[str, int] | None = None  # of a lone group
+    checked: list[str] = field(default_factory=list)
+    pytorch_us: dict[str, float] = field(default_factory=dict)
+    pytorch_refused: dict[str, str] = field(default_factory=dict)
+    kernels: list[KernelTime] = field(default_factory=list)  # of a net of several
+    failed_families: dict[str, str] = field(default_factory=dict)  # that were tried before those timed
+    error: str | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.cudnn_us / self.convgen_us if self.cudnn_us and self.convgen_us else None
+
+    @property
+    def bare_speedup(self) -> float | None:
+        return self.bare_us / self.convgen_us if self.bare_us and self.convgen_us else None
+
+
+def enter(net: Net) -> Entrant:
+    gpu, graph, program = gpu_named(net.device), net.spec.graph, net.program
+    target, groups = target_named(program.arch), {group.name: group for group in program.groups}
+    whole = Trial.of(program, net.binary, graph.dtype)
+
+    def pair(piece: Piece) -> tuple[str, Trial, Trial]:
+        alone = whole if len(groups) == 1 else trial_of(piece, choice_in(groups[piece.name], piece), gpu)
+        return piece.name, alone, trial_of(piece, DIRECT, gpu)
+
+    with ThreadPoolExecutor() as compilers:
+        pairs = list(compilers.map(pair, convolutions(graph, target)))
+    return Entrant(net, whole, pairs, [piece.task for piece in pieces_of(graph, target)])
+
+
+def measure(entrant: Entrant, ceilings: Ceilings, call: Call, with_direct: bool = True) -> Measurement:
+    """convgen's side alone."""
+    net, groups = entrant.net, entrant.net.program.groups
+    checked = _check(entrant, call)
+    with _blaming(groups[0].family) if len(groups) == 1 else nullcontext():
+        us, kernels = call(time_alone, net.device, entrant.whole)
+    lone_convolution = len(groups) == len(entrant.pairs) == 1
+    return Measurement(
+        name=net.name,
+        convgen_us=us,
+        floor_us=sum(floor_us(_with_ceilings(task, ceilings)) for task in entrant.tasks),
+        direct_us=call(time_briefly, net.device, entrant.pairs[0][2])
+        if with_direct and lone_convolution
+        else None,
+        tflops=2 * _multiply_adds(net.spec.graph) / us / 1e6,
+        families=sorted({group.family for group in groups}),
+        schedule=groups[0].schedule if len(groups) == 1 else None,
+        checked=checked,
+        kernels=kernels,
+    )
+
+
+def beside_pytorch(alone: Measurement, entrant: Entrant, call: Call, compiled: bool = False) -> Measurement:
+    """Our kernels have run by now, so whatever goes wrong here is PyTorch's, and our time stands."""
+    net = entrant.net
+    try:
+        times, refused = call(time_with_pytorch, net.device, entrant.whole, net.spec.graph, compiled)
+    except (Error, RuntimeError) as error:
+        return replace(alone, pytorch_refused={"every way": str(error).strip().splitlines()[-1]})
+    ours = times.pop("convgen")
+
+    def best(*calls: str) -> float | None:
+        return min((us for variant, us in times.items() if variant.endswith(calls)), default=None)
+
+    return replace(
+        alone,
+        convgen_us=ours,
+        cudnn_us=best("separate", "fused"),
+        bare_us=best("bare"),
+        compiled_us=best("compiled"),
+        tflops=2 * _multiply_adds(net.spec.graph) / ours / 1e6,
+        pytorch_us=times,
+        pytorch_refused=refused,
+    )
+
+
+def has_pytorch() -> bool:
+    """Whether PyTorch is installed, and built for CUDA."""
+    return bool(importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available())
+
+
+def summary(measurements: Iterable[Measurement]) -> list[str]:
+    """Losses and failures are said as plainly as wins."""
+    rows = list(measurements)
+    lines = []
+    if speedups := {row.name: row.speedup for row in rows if row.speedup}:
+        headline = (
+            f"geometric mean of cuDNN's time over convgen's: {geometric_mean(speedups.values()):.2f}, "
+            f"on {len(speedups)} of {len(rows)} rows"
+        )
+        if bare := [row.bare_speedup for row in rows if row.bare_speedup]:
+            headline += (
+                f"; with no bias or activation on cuDNN's side: {geometric_mean(bare):.2f}, on {len(bare)}"
+            )
+        losses = [
+            f"{name} ({s:.2f}x)" for name, s in sorted(speedups.items(), key=lambda row: row[1]) if s < 1
+        ]
+        lines += [
+            headline,
+            f"slower than cuDNN on {len(losses)}" + (f": {', '.join(losses)}" if losses else ""),
+        ]
+    for row in rows:
+        lines += [f"FAILED {row.name} on {family}: {cause}" for family, cause in row.failed_families.items()]
+        lines += [f"FAILED {row.name}: {row.error}"] * bool(row.error)
+    return lines
+
+
+def time_alone(device: str, trial: Trial) -> tuple[float, list[KernelTime]]:
+    gpu = gpu_named(device)
+    owners = [group for group in trial.program.groups for _ in group.launches]
+    with Rig(gpu, trial) as rig:
+        us = race(gpu, {"convgen": rig.contender(rig.copies())})["convgen"]
+        times = rig.launch_times() if len(owners) > 1 else []
+    return us, [
+        KernelTime(group.name, group.family, each) for group, each in zip(owners, times, strict=False)
+    ]
+
+
+def time_briefly(device: str, trial: Trial) -> float:
+    """On one set of buffers, for a kernel that can take a thousand times as long as the others."""
+    with Rig(gpu := gpu_named(device), trial) as rig:
+        return race(gpu, {"trial": rig.contender(1)}, brief=True)["trial"]
+
+
+def time_with_pytorch(
+    device: str, trial: Trial, graph: Graph, compiled: bool
+) -> tuple[dict[str, float], dict[str, str]]:
+    from convgen.measure.cudnn import race_pytorch
+
+    with Rig(gpu := gpu_named(device), trial) as rig:
+        return race_pytorch(gpu, {"convgen": rig.contender(rig.copies())}, graph, compiled)
+
+
+def against_the_oracle(net: Net, batch: int | None = None) -> None:
+    if not (report := net.check(batch=batch)):
+        raise WrongResult(report.verdict)
+
+
+def _check(entrant: Entrant, call: Call) -> list[str]:
+    """Raises, or says what was compared."""
+    net, graph, checked = entrant.net, entrant.net.spec.graph, []
+    for name, alone, reference in entrant.pairs:
+        with _blaming(alone.program.groups[-1].family):
+            if cause := call(compare, gpu_named(net.device).ordinal, alone, reference):
+                raise WrongResult(f"{name!r}: {cause}")
+        checked = ["each convolution against direct, at full size"]
+    if not checked or (
+        len(entrant.tasks) > 1 and _multiply_adds(graph) <= ORACLE_MULTIPLY_ADDS * entrant.whole.batch
+    ):
+        call(against_the_oracle, net, None if graph.fixed_batch else 1)
+        checked.append("every group against the oracle, on one sample")
+    return checked
+
+
+@contextmanager
+def _blaming(family: str) -> Iterator[None]:
+    try:
+        yield
+    except (WrongResult, KernelFault) as error:
+        raise FamilyFailure(family, error) from None
+
+
+def _multiply_adds(graph: Graph) -> int:
+    return sum(map(graph.multiply_adds, graph))
+
+
+def _with_ceilings(task: Task[Any], ceilings: Ceilings) -> Task[Any]:
+    target = replace(
+        task.target,
+        memory_gb_per_s=ceilings.copy_gb_per_s or task.target.memory_gb_per_s,
+        tensor_tflops=ceilings.float16_tflops or task.target.tensor_tflops,
+        float32_tflops=ceilings.float32_tflops or task.target.float32_tflops,
+    )
+    return replace(task, target=target)

@@ -1,0 +1,70 @@
+"""A program made ready to be tried. Making one needs no context on the GPU, and it pickles."""
+
+from dataclasses import dataclass, replace
+
+from convgen.checkpoint import pack_weights, seeded_checkpoint
+from convgen.compiler.lowering.choice import Choice, for_any_family, offered
+from convgen.compiler.lowering.lower import Piece, lower_piece, pieces_of
+from convgen.compiler.tuning import TaskKey, key_of
+from convgen.ir.dtypes import Array, DType
+from convgen.ir.epilogue import Activation
+from convgen.ir.graph import Graph
+from convgen.kernels.conv.direct import Direct
+from convgen.kernels.core.family import Schedule
+from convgen.kernels.core.task import Combine
+from convgen.kernels.core.tensor import Tensor
+from convgen.nvrtc import Binary
+from convgen.program.records import Group, Program
+from convgen.program.target import Target
+from convgen.runtime.gpu.device import Gpu
+from convgen.runtime.gpu.fitting import binary_for
+
+DIRECT = Choice(Direct(), Schedule(), "it is the reference")
+
+
+@dataclass(frozen=True)
+class Trial:
+    program: Program
+    binary: Binary
+    weights: Array  # seeded, so that two programs for one layer hold the same values
+
+    @classmethod
+    def of(cls, program: Program, binary: Binary, dtype: DType) -> "Trial":
+        wanted = {
+            source.key: source for array in program.weights.values() for source in array.recipe.sources()
+        }
+        return cls(program, binary, pack_weights(program, seeded_checkpoint(wanted, dtype)))
+
+    @property
+    def batch(self) -> int:
+        return 1 if self.program.fixed_batch else self.program.batch
+
+
+def convolutions(graph: Graph, target: Target) -> list[Piece]:
+    """One of each distinct piece of a net that can be compared with `direct`."""
+    found: dict[TaskKey, Piece] = {}
+    # Under one name for every net, so that nets share their compiled trials and their verdicts.
+    for piece in pieces_of(replace(graph, name="trial"), target):
+        if isinstance(piece.task.op, Direct.ops) and not any(map(_magnifies_rounding, piece.task.epilogue)):
+            found.setdefault(key_of(piece.task), piece)
+    return list(found.values())
+
+
+def _magnifies_rounding(step: Activation | Combine) -> bool:
+    """On random data, two right kernels could then differ without limit, or both give NaN."""
+    if isinstance(step, Activation):
+        return step.name == "sqrt"
+    return step.operator == "div" and (step.swapped or isinstance(step.operand, Tensor))
+
+
+def choice_in(group: Group, piece: Piece) -> Choice:
+    """The choice that a program made."""
+    choice = offered(for_any_family(piece.task), group.family, group.schedule)
+    assert choice, "a program's schedules come from its families"
+    return choice
+
+
+def trial_of(piece: Piece, choice: Choice, gpu: Gpu) -> Trial:
+    lowered = lower_piece(piece, choice)
+    binary = binary_for(gpu, lowered.program, lowered.device_code)
+    return Trial.of(lowered.program, binary, piece.graph.dtype)

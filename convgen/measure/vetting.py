@@ -1,0 +1,94 @@
+"""A net's first meeting with a GPU model and driver: each fast convolution has to agree with `direct`.
+
+The emulator has checked the kernels, but it is not the hardware. The comparison runs in another process, so
+that a kernel which hangs or faults costs the caller nothing, and its verdict is cached.
+"""
+
+import json
+import os
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from math import prod
+
+from convgen import nvrtc
+from convgen.base import cache
+from convgen.compiler.driver import Translation
+from convgen.compiler.lowering.lower import Piece
+from convgen.errors import DeviceError, KernelFault
+from convgen.measure.agreement import compare
+from convgen.measure.trial import DIRECT, Trial, choice_in, convolutions, trial_of
+from convgen.measure.worker import Worker
+from convgen.program.target import target_named
+from convgen.runtime.gpu import driver
+from convgen.runtime.gpu.device import Gpu, open_gpu
+
+SECONDS = 60  # for one comparison
+ELEMENTS = 2**24  # of a smaller batch's output: several tiles for every SM, and quick on `direct`
+
+
+def vetted(
+    translate: Callable[[frozenset[str]], Translation], gpu: Gpu
+) -> tuple[Translation, frozenset[str]]:
+    """A translation whose kernels passed, and the families that it does without. `translate` takes those."""
+    distrusted: frozenset[str] = frozenset()
+    while failures := _failures(translation := translate(distrusted), gpu):
+        for family, cause in failures.items():
+            warnings.warn(
+                f"{translation.program.name}: the {family} kernel failed on {gpu.card}, so the next family "
+                f"takes over; please report this: {cause}",
+                stacklevel=3,
+            )
+        distrusted |= failures.keys()
+    return translation, distrusted
+
+
+def _failures(translation: Translation, gpu: Gpu) -> dict[str, str]:
+    """The cause, for each family that has a kernel in the net which failed."""
+    try:
+        return _remembered(gpu, translation.source, lambda: _meet(translation, gpu))
+    except DeviceError as error:
+        warnings.warn(
+            f"{translation.program.name}: its kernels were not compared with direct: {error}", stacklevel=4
+        )
+        return {}
+
+
+def _meet(translation: Translation, gpu: Gpu) -> dict[str, str]:
+    groups = {group.name: group for group in translation.program.groups}
+    pieces = convolutions(translation.spec.graph, target_named(translation.program.arch))
+    pieces = [piece for piece in pieces if groups[piece.name].family != DIRECT.family.name]
+
+    def prepare(piece: Piece) -> tuple[Piece, Trial, Trial]:
+        return piece, trial_of(piece, choice_in(groups[piece.name], piece), gpu), trial_of(piece, DIRECT, gpu)
+
+    def verdict(piece: Piece, trial: Trial, reference: Trial) -> dict[str, str]:
+        batch = min(trial.batch, max(ELEMENTS // prod(piece.task.output.shape[1:]), 1))
+        try:
+            worker.call(SECONDS, wake, gpu.ordinal)
+        except KernelFault as fault:  # no kernel has run, so this is no verdict
+            raise DeviceError(f"a second process could not reach the GPU: {fault}") from None
+        try:
+            cause = worker.call(SECONDS, compare, gpu.ordinal, trial, reference, batch)
+        except KernelFault as fault:
+            cause = str(fault)
+        return {groups[piece.name].family: f"{piece.task.describe()[0]}: {cause}"} if cause else {}
+
+    failures: dict[str, str] = {}
+    with Worker() as worker, ThreadPoolExecutor(os.cpu_count()) as compilers:
+        for piece, trial, reference in compilers.map(prepare, pieces):
+            kernel = f"{list(trial.program.launches)}{trial.binary.ptx}"
+            failures |= _remembered(gpu, kernel, partial(verdict, piece, trial, reference))
+    return failures
+
+
+def wake(ordinal: int) -> None:
+    open_gpu(ordinal).wait()
+
+
+def _remembered(gpu: Gpu, text: str, find: Callable[[], dict[str, str]]) -> dict[str, str]:
+    key = cache.key_of("verdict", gpu.card, gpu.sm_count, driver.version(), nvrtc.version(), text)
+    if (entry := cache.read(key)) is None:
+        cache.write(key, entry := json.dumps(find()).encode())
+    return dict(json.loads(entry))

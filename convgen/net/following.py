@@ -1,0 +1,62 @@
+"""A net whose source belongs to somebody else, who may change it in place."""
+
+import copy
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from convgen.check import Report
+from convgen.net.net import Net, Specialiser, why_unpicklable
+
+
+@dataclass
+class Leader:
+    look: Callable[[], object]  # changes whenever the source does
+    rebuild: Specialiser
+    seen: object
+
+
+class FollowingNet(Net):
+    """Stands for the net that was built last. Each use looks at the source, and may build another."""
+
+    def __init__(self, net: Net, leader: Leader | None) -> None:
+        self._net, self._leader = net, leader
+        self._following = threading.Lock()
+
+    def run(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._current().run(*arguments, **keywords)
+
+    def reference(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._current().reference(*arguments, **keywords)
+
+    def check(self, /, *arguments: Any, **keywords: Any) -> Report:
+        return self._current().check(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_net"), name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The copy follows a copy of the source. If there can be none, it keeps the present function."""
+        if why_unpicklable(self._leader):
+            return {"net": self._current(), "leader": None}
+        with self._following:
+            return {"net": self._net, "leader": copy.copy(self._leader)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        FollowingNet.__init__(self, **state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Net:
+        with self._following:
+            memo[id(self)] = twin = FollowingNet(self._net, None)
+            twin._leader = copy.deepcopy(self._leader, memo)
+        return twin
+
+    def _current(self) -> Net:
+        with self._following:
+            leader = self._leader
+            if leader and (now := leader.look()) != leader.seen:
+                net = leader.rebuild({name: region.shape for name, region in self.program.inputs.items()})
+                net._calls.captured = self._net._calls.captured  # the caller's graphs still replay those
+                self._net, leader.seen = net, now
+            return self._net

@@ -1,0 +1,337 @@
+"""A compiled net: what `convgen.compile` and a generated folder's `load` return."""
+
+import io
+import pickle
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from convgen import oracle
+from convgen.check import Report, examine, require_memory
+from convgen.checkpoint import Checkpoint, pack_buffers
+from convgen.compiler.driver import Translation
+from convgen.errors import SpecError
+from convgen.ir.dtypes import Array
+from convgen.ir.shapes import Shape, show
+from convgen.program.records import Group, Region
+from convgen.program.target import target_named
+from convgen.runtime.executor import Executor, PackedWeights
+from convgen.runtime.gpu.calls import Calls
+from convgen.runtime.gpu.executor import GpuExecutor
+from convgen.runtime.gpu.libraries import library_of
+from convgen.runtime.host_arrays import in_library_of, to_numpy, writable
+from convgen.runtime.recent import Recent
+from convgen.runtime.selection import EMULATOR, compile_for, gpu_named, load_on
+from convgen.runtime.sharing import shared
+
+Progress = Callable[[Group], None]
+# Compiles the same model for other input shapes.
+Specialiser = Callable[[dict[str, Shape]], "Net"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch, at the spec's batch."""
+
+    name: str
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+    family: str
+    layers: tuple[str, ...]
+
+
+class Net:
+    def __init__(
+        self,
+        translation: Translation,
+        device: str,
+        checkpoint: Checkpoint | None,
+        packed: Array | None = None,
+        specialiser: Specialiser | None = None,
+    ) -> None:
+        """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
+        self.spec, self.program, self.source = translation.spec, translation.program, translation.source
+        self.name, self.device = self.program.name, device
+        if checkpoint is None and not self.spec.graph.stored_weights:
+            checkpoint = {}
+        self._checkpoint = checkpoint
+        self._packed = packed
+        self._weights: PackedWeights | None = packed
+        if checkpoint is not None:
+            self._weights = {name: shared(data) for name, data in pack_buffers(self.program, checkpoint)}
+        self.binary = compile_for(device, self.program, self.source)
+        self._specialiser = specialiser
+        self._start_afresh()
+        if device != EMULATOR and self._weights is not None:
+            self._executor(device)  # now, so that a first call inside a capture has nothing to load
+
+    def __call__(self, /, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        return self.run(self._bind(arrays, named), out=out, stream=stream)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Any = None,
+        stream: Any = None,
+        progress: Progress | None = None,
+    ) -> Any:
+        """A call with its inputs in a mapping. `progress` hears of each group as it ends."""
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):  # the first test is the quick one
+            raise SpecError(f"run takes a mapping from names to arrays, not {type(inputs).__name__}")
+        if self.device != EMULATOR and (library := library_of(next(iter(inputs.values()), None))):
+            return self._returned(self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu))
+        _check_progress(progress)
+        arrays = self._on_host(inputs)
+        net = self._for_shapes({name: array.shape for name, array in arrays.items()})
+        batch = len(next(iter(arrays.values())))
+        targets = {
+            name: writable(f"out for {name!r}", array, *net._result_type(name, batch))
+            for name, array in self._outs(out).items()
+        }
+        results = net._executor(net.device).run_host(arrays, progress and (lambda group, _: progress(group)))
+        for name, target in targets.items():
+            np.copyto(target, results[name])
+        example = next(iter(inputs.values()))
+        return self._returned(
+            {name: in_library_of(example, y) for name, y in results.items()} | self._outs(out)
+        )
+
+    def reference(self, /, *arrays: Any, **named: Any) -> Any:
+        """The float64 oracle's result, from the inputs as the net's dtype holds them."""
+        if self._checkpoint is None:
+            raise SpecError(f"the oracle for {self.name} needs weights; pass weights= as a mapping or a file")
+        inputs = self._on_host(self._bind(arrays, named))
+        graph = self._for_shapes({name: array.shape for name, array in inputs.items()}).spec.graph
+        stored = {name: graph.dtype.store(array) for name, array in inputs.items()}
+        return self._returned(oracle.evaluate(graph, stored, self._checkpoint))
+
+    def check(
+        self, *arrays: Any, batch: int | None = None, progress: Progress | None = None, **named: Any
+    ) -> Report:
+        """Each fused group against the oracle, in the net and alone. What was not given is seeded."""
+        if batch is not None and (arrays or named or not isinstance(batch, Integral) or batch < 1):
+            raise SpecError("batch= is the size of the seeded inputs: give a whole number from 1, or inputs")
+        _check_progress(progress)
+        batch = batch and int(batch)
+        net, inputs, samples = self, None, batch or self.spec.graph.batch
+        if arrays or named:
+            inputs = self._on_host(self._bind(arrays, named))
+            net = self._for_shapes({name: array.shape for name, array in inputs.items()})
+            samples = min(len(next(iter(inputs.values()))), net.program.max_batch)
+        elif batch:
+            net = self._for_shapes({n.name: (batch, *n.shape[1:]) for n in self.spec.graph.inputs})
+        if samples == 0:
+            raise SpecError("a batch of 0 checks nothing; give at least one sample")
+        require_memory(net.spec.graph, samples)
+        weights = net._packed if net._checkpoint is None else net._checkpoint
+        load = partial(net._load, net.device)
+        return examine(
+            net.spec.graph,
+            net.program,
+            net.source,
+            load,
+            weights,
+            inputs,
+            batch,
+            progress or (lambda _: None),
+        )
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        program, binary = self.program, self.binary
+        sm_count = (
+            target_named(program.arch) if self.device == EMULATOR else gpu_named(self.device)
+        ).sm_count
+        return [
+            Kernel(
+                launch.kernel,
+                binary.ptx,
+                binary.cubin,
+                (launch.grid(program.launch_batch, sm_count), 1, 1),
+                (launch.threads, 1, 1),
+                launch.shared_bytes,
+                binary.usage(launch.kernel).registers,
+                binary.usage(launch.kernel).spill_bytes,
+                group.family,
+                group.layers,
+            )
+            for group in program.groups
+            for launch in group.launches
+        ]
+
+    def workspace_bytes(self, batch: int | None = None) -> int:
+        """The device memory that a call needs beside its inputs, outputs and weights."""
+        if batch is not None and (not isinstance(batch, Integral) or batch < 0):
+            raise SpecError(f"batch: give a whole number from 0, not {batch!r:.80}")
+        return self.program.workspace_bytes(self.program.batch if batch is None else int(batch))
+
+    def __repr__(self) -> str:
+        graph, count = self.spec.graph, sum(1 for _ in self.program.launches)
+        return f"<Net {self.name}: {graph.dtype}, {count} kernels for {self.program.arch}, on {self.device}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What lives on a device stays behind. The copy loads itself again when it is first called."""
+        local = ("_lock", "_on_gpus", "_calls", "_twins")
+        state = {name: value for name, value in vars(self).items() if name not in local}
+        if cause := why_unpicklable(self._specialiser):
+            state["_specialiser"] = partial(_refuse_without_source, cause)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Net":
+        """Nothing can change a net, so it serves as its own copy."""
+        return self
+
+    def __copy__(self) -> "Net":
+        return self
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._on_gpus: dict[str, Executor] = {}
+        self._calls = Calls()
+        self._twins: Recent[Net] = Recent()
+
+    def _executor(self, device: str) -> Executor:
+        if self._weights is None:
+            raise SpecError(
+                f"{self.name} has no weights; pass weights= or --weights to run it, or only check it"
+            )
+        if device == EMULATOR:  # it serves one thread, and loading it costs little beside a run
+            return self._load(device, self._weights)
+        with self._lock:
+            if device not in self._on_gpus:
+                self._on_gpus[device] = self._load(device, self._weights)
+        return self._on_gpus[device]
+
+    def _load(self, device: str, packed: PackedWeights) -> Executor:
+        """A GPU may be another than the net was compiled on: the input's own, or one in another process."""
+        binary = self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
+        return load_on(device, self.program, binary, packed)
+
+    def _on_gpu(self, shapes: dict[str, Shape], ordinal: int) -> GpuExecutor:
+        self._check_names(shapes)
+        net = self._for_shapes({name: shapes[name] for name in self.program.inputs})
+        executor = net._executor(f"cuda:{ordinal}")
+        assert isinstance(executor, GpuExecutor)
+        return executor
+
+    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        bound = dict(zip(self.program.inputs, arrays), **named)  # noqa: B905 (the keyword slows every call)
+        if len(bound) != len(arrays) + len(named):
+            raise SpecError(f"{self.name} takes the inputs {list(self.program.inputs)}, each once")
+        return bound
+
+    def _check_names(self, inputs: Mapping[str, object]) -> None:
+        if inputs.keys() != self.program.inputs.keys():
+            raise SpecError(f"{self.name} takes the inputs {list(self.program.inputs)}, not {list(inputs)}")
+
+    def _on_host(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        self._check_names(inputs)
+        return {name: to_numpy(f"the input {name!r}", inputs[name]) for name in self.program.inputs}
+
+    def _for_shapes(self, shapes: dict[str, Shape]) -> "Net":
+        """This net, or its twin for other spatial sizes."""
+        program = self.program
+        first = 0 if program.fixed_batch else 1
+        for name, shape in shapes.items():
+            wanted = program.inputs[name].shape
+            if len(shape) != len(wanted) or (self._specialiser is None and shape[first:] != wanted[first:]):
+                raise SpecError(self._mismatch(name, shape))
+        if len({shape[0] for shape in shapes.values()}) > 1 and not program.fixed_batch:
+            raise SpecError(f"the inputs differ in batch: {', '.join(map(show, shapes.values()))}")
+        changed = [name for name in shapes if shapes[name][first:] != program.inputs[name].shape[first:]]
+        if not changed or self._specialiser is None:
+            return self
+
+        complaint = self._mismatch(changed[0], shapes[changed[0]])
+        if any(shapes[name][:2][first:] != program.inputs[name].shape[:2][first:] for name in changed):
+            raise SpecError(complaint)
+        try:
+            with self._lock:
+                return self._twin(self._specialiser, shapes)
+        except SpecError as error:
+            raise SpecError(f"{complaint}, and does not allow this size: {error}") from None
+
+    def _twin(self, specialiser: Specialiser, shapes: dict[str, Shape]) -> "Net":
+        """Planned for this net's batch, unless the model ties its batch down at that size."""
+
+        def kept_or_built(wanted: dict[str, Shape]) -> Net:
+            if twin := self._twins.get(tuple(wanted.values())):
+                return twin
+            twin = specialiser(wanted)
+            if list(twin.program.outputs) != list(self.program.outputs):
+                raise SpecError(f"its outputs would be {list(twin.program.outputs)}")
+            self._twins.add(tuple(wanted.values()), twin)
+            # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.
+            self._calls.forget()
+            return twin
+
+        usual = {name: (self.program.inputs[name].shape[0], *shape[1:]) for name, shape in shapes.items()}
+        if usual != shapes and not self._twins.get(tuple(shapes.values())):
+            with suppress(SpecError):
+                if not (twin := kept_or_built(usual)).program.fixed_batch:
+                    return twin
+        return kept_or_built(shapes)
+
+    def _mismatch(self, name: str, shape: Shape) -> str:
+        wanted = self.program.inputs[name].shape
+        sizes = ", ".join([str(wanted[0]) if self.program.fixed_batch else "batch", *map(str, wanted[1:])])
+        note = " (its batch is fixed)" if self.program.fixed_batch else ""
+        return f"the input {name!r} has the shape {shape}, but {self.name} takes ({sizes}){note}"
+
+    def _result_type(self, name: str, batch: int) -> tuple[Shape, np.dtype[Any]]:
+        region: Region = self.program.outputs[name]
+        return region.shape if self.program.fixed_batch else (batch, *region.shape[1:]), region.dtype.numpy
+
+    def _outs(self, out: Any) -> dict[str, Any]:
+        if out is None:
+            return {}
+        names = list(self.program.outputs)
+        if isinstance(out, Mapping) and out.keys() <= set(names):
+            return dict(out)
+        if isinstance(out, Mapping) or len(names) > 1:
+            raise SpecError(f"give out as a dict with keys from {names}")
+        return {names[0]: out}
+
+    def _returned(self, results: dict[str, Any]) -> Any:
+        return results if self.spec.named_outputs else next(iter(results.values()))
+
+
+def _check_progress(progress: object) -> None:
+    if progress is not None and not callable(progress):
+        raise SpecError(f"progress: give a function, not {type(progress).__name__}")
+
+
+def why_unpicklable(value: object) -> str:
+    """Empty if it pickles."""
+
+    class Trial(pickle.Pickler):
+        def persistent_id(self, held: object) -> str | None:
+            return "a net" if isinstance(held, Net) else None  # which may be the one that asks
+
+    try:
+        Trial(io.BytesIO()).dump(value)
+    except Exception as error:  # the value's own code runs here
+        return repr(error)
+    return ""
+
+
+def _refuse_without_source(cause: str, shapes: dict[str, Shape]) -> Net:
+    raise SpecError(
+        f"it was pickled without its module, which does not pickle ({cause}); compile a net for this size"
+    )

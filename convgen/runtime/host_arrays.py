@@ -1,0 +1,61 @@
+"""Arrays in the CPU's memory, from NumPy or PyTorch."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from convgen.errors import SpecError
+from convgen.ir.dtypes import Array
+
+
+def to_numpy(name: str, value: Any) -> Array:
+    """The same memory where that is possible. A tensor on a GPU is copied."""
+    try:
+        array = _on_host(value)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise SpecError(f"{name} cannot be read as an array: {error}") from None
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise SpecError(f"{name} holds {array.dtype}; give real numbers")
+    return array
+
+
+def in_library_of(example: Any, array: Array) -> Any:
+    """A result as the kind of array that the input was."""
+    if not _is_torch(example):
+        return array
+    torch = sys.modules["torch"]
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(example.device)
+    return torch.from_numpy(array).to(example.device)
+
+
+def writable(name: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """The memory of a caller's `out`, once it is known to suit the result."""
+    if not (isinstance(out, np.ndarray) or (_is_torch(out) and out.device.type == "cpu")):
+        raise SpecError(f"{name} must be an array on the host, as the input is")
+    array = to_numpy(name, out)
+    if (array.shape, array.dtype) != (shape, dtype) or not array.flags.writeable:
+        raise SpecError(f"{name} is {array.shape} {array.dtype}; give a writable array of {shape} {dtype}")
+    if (
+        any(stride == 0 and size > 1 for stride, size in zip(array.strides, shape, strict=True))
+        and array.size
+    ):
+        raise SpecError(f"{name} is an expanded view, whose elements share memory; give an array of its own")
+    return array
+
+
+def _on_host(value: Any) -> Array:
+    if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
+        return np.asarray(value.get())
+    if not _is_torch(value):
+        return np.asarray(value)
+    tensor, torch = value.detach().cpu(), sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+    return np.asarray(tensor.numpy(force=True))
+
+
+def _is_torch(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)

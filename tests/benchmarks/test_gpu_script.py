@@ -1,0 +1,139 @@
+"""benchmarks/gpu.sh from end to end on the stand-in driver, with tiny layers. Its times mean nothing."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks import crowded, layers
+from benchmarks.gpu.run import NOT_RUN
+from convgen.program.target import target_named
+from tests.standin import Card
+from tests.support import lowered
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu.sh"
+# PyTorch for the CPU has nothing to race, and takes seconds to import.
+NO_PYTORCH = "class cuda:\n    is_available = bool\n\n\nTensor = cuda\n"
+# It gives its versions, and then never ends.
+SLOW_PYTORCH = """
+import sys, time, types
+cuda, Tensor = types.SimpleNamespace(is_available=lambda: True), bool
+sys.modules["convgen.measure.cudnn"] = types.SimpleNamespace(
+    versions=dict, matrix_tflops=lambda *_: 1.0, race_pytorch=lambda *_: time.sleep(3600)
+)
+"""
+KEYS = {"card", "commit", "source_sha256", "arguments", "versions", "left_out_families"}
+
+
+@pytest.fixture
+def script(tmp_path, standin_variables):
+    def run(card, names, *options, pytorch=NO_PYTORCH):
+        rows = [f"{name},dense,Tiny,conv,1,16,16,4x4,1x1,1x1,0x0,1x1,1,0x0" for name in names]
+        (tmp_path / "layers.csv").write_text("\n".join([layers.SUITE.read_text().splitlines()[0], *rows]))
+        (tmp_path / "torch.py").write_text(pytorch)
+        variables = {
+            "PYTHON": sys.executable,
+            "PYTHONPATH": f"{tmp_path}{os.pathsep}{standin_variables['PYTHONPATH']}",
+        }
+        done = subprocess.run(
+            [SCRIPT, *options, "--layers", "layers.csv", "--output", "."],
+            cwd=tmp_path,
+            env={**os.environ, **standin_variables, **card.variables(), **variables},
+            capture_output=True,
+            text=True,
+        )
+        assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
+        (result,) = tmp_path.glob("stand-in-*.json")
+        return done, json.loads(result.read_text())
+
+    return run
+
+
+def test_the_commands_add_to_one_file_and_go_on_where_they_stopped(script):
+    card, names = Card(), ["case_a", "case_b"]
+    _, proven = script(card, names, "prove", "--only", "direct")
+    assert proven["first_contact"] == {"direct": "ok", "direct for sm_75": "ok"}
+    done, stopped = script(card, names, "time", "--only", "case", "--minutes", "0")
+    assert done.returncode == 1 and [row["error"] for row in stopped["layers"]] == [NOT_RUN] * 2
+
+    _, begun = script(card, names, "time", "--only", "case_a")
+    done, result = script(card, names, "time", "--only", "case")
+    assert done.returncode == 0 and "layers case_b [" in done.stdout and "case_a [" not in done.stdout
+    assert result["layers"][0] == begun["layers"][0] and result["first_contact"] == proven["first_contact"]
+    for row in result["layers"]:
+        assert min(row["convgen_us"], row["direct_us"], row["floor_us"]) > 0 and len(row["checked"]) == 2
+    assert min(result["ceilings"]["copy_gb_per_s"], result["ceilings"]["l2_gb_per_s"]) > 0
+    assert result.keys() >= KEYS and result["runs"].keys() == {"prove", "time"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("defect", "cause"), [("faults", "ILLEGAL_ADDRESS"), ("hangs", "did not end within 20 s")]
+)
+def test_after_a_fault_or_a_hang_the_next_family_is_timed(script, defect, cause):
+    card, options = Card((90,), **{defect: "_wgmma_"}), ("--only", "case", "--row-seconds", "20")
+    done, result = script(card, ["case_a", "case_b"], "time", *options)
+    assert done.returncode == 1 and result["left_out_families"] == ["wgmma"]
+    for row in result["layers"]:
+        assert row["families"] == ["implicit_gemm"] and row["convgen_us"] > 0
+        assert cause in row["failed_families"]["wgmma"]
+    assert "case_a: " in result["layers"][1]["failed_families"]["wgmma"], "it was not tried a second time"
+
+    _, result = script(card, ["case_a"], "tune", *options, "--minutes", "0.3")
+    (outcome,) = result["tuning"]
+    assert outcome["entry"]["family"] != "wgmma" and not outcome["rejected"] and len(result["layers"]) == 2
+
+
+@pytest.mark.slow
+def test_a_hang_in_prove_or_tune_costs_one_wait(script):
+    card = Card((90,), hangs="_wgmma_")
+    _, result = script(card, ["case"], "prove", "--only", "wgmma", "gemm_one_step_int", "--row-seconds", "20")
+    verdicts = result["first_contact"]
+    assert verdicts["gemm_one_step_integers"] == "ok" and "did not end" in verdicts["wgmma_one_tile_integers"]
+    assert verdicts["wgmma_split"] == "skipped: wgmma is left out" and result["left_out_families"] == [
+        "wgmma"
+    ]
+
+    script(card, [], "prove", "--only", "nothing", "--again")
+    _, result = script(card, ["case_a", "case_b"], "tune", "--row-seconds", "20", "--minutes", "0.8")
+    assert [len(outcome["rejected"]) for outcome in result["tuning"]] == [1, 0]
+    assert all(outcome["entry"] for outcome in result["tuning"]) and result["left_out_families"] == ["wgmma"]
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_is_reported_and_never_timed(script):
+    card = Card((90,), writes_nothing="_wgmma_")
+    done, result = script(card, ["case"], "prove", "--only", "wgmma_one_tile_int")
+    assert done.returncode == 1 and "elements differ" in result["first_contact"]["wgmma_one_tile_integers"]
+    (row,) = script(card, ["case"], "time", "--only", "case")[1]["layers"]
+    assert row["families"] == ["implicit_gemm"] and "differ from direct's" in row["failed_families"]["wgmma"]
+
+
+@pytest.mark.slow
+def test_a_rival_that_never_ends_leaves_our_time_and_takes_the_blame(script):
+    done, result = script(
+        Card(), ["case"], "time", "--only", "case", "--row-seconds", "15", pytorch=SLOW_PYTORCH
+    )
+    (row,) = result["layers"]
+    assert row["convgen_us"] > 0 and row["cudnn_us"] is row["error"] is None
+    assert "did not end" in row["pytorch_refused"]["every way"]
+    assert done.returncode == 0 and not result["left_out_families"]
+
+
+def test_crowded_samples_give_each_block_several_tiles_of_each_shape_in_the_suite():
+    target, rows = target_named("sm_90"), layers.rows()
+    samples = list(crowded.samples(rows, target, 132))
+    groups = [group for row in rows for group in lowered(layers.spec_of(row), "sm_90").program.groups]
+    picked = {(g.family, *g.schedule.items()) for g in groups if g.launches[0].grid.per_sm}
+    assert {(sample.family, *sample.schedule.items()) for sample in samples} == picked
+    for sample in samples:
+        grid = sample.grid()
+        assert replace(grid, per_sm=0)(sample.batch, 132) > 4 * grid(sample.batch, 132) >= 4 * 132
+        assert "residual" in sample.planned()[0].task.operands
+    tilings = [sample.schedule for sample in samples if sample.family == "wgmma"]
+    assert {tiling["ping_pong"] for tiling in tilings} == {0, 1}
+    assert max(tiling["tile_channels"] for tiling in tilings) == 256

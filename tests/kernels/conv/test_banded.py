@@ -1,0 +1,70 @@
+import random
+
+import numpy as np
+import pytest
+
+import convgen
+from convgen import SpecError
+from convgen.kernels.conv.banded import BandedSchedule
+from convgen.program.target import TARGETS
+from tests.kernels.support import seeds, verify_a_drawn_schedule
+from tests.support import conv, layer, lowered, spec_of, verify
+
+
+def banded(channels, kernel, **keys):
+    return conv(channels, kernel, groups=channels, **{"algorithm": "banded", **keys})
+
+
+@seeds(5, 65)
+def test_random_layers(seed):
+    draw = random.Random(seed)
+    channels, kernel = (
+        draw.choice([1, 3, 6, 8, 12, 16]),
+        [draw.choice([1, 5, 9, 12, 13, 27, 31]) for _ in "yx"],
+    )
+    padding = [[draw.randrange(k) for _ in "ab"] for k in kernel]
+    sizes = [max(k - sum(pair), 1) + draw.randrange(70) for k, pair in zip(kernel, padding, strict=True)]
+    arch = draw.choice(list(TARGETS))
+    dtype = "float16" if arch == "sm_75" else draw.choice(["float16", "bfloat16"])
+    layer = banded(channels, kernel, padding=padding, activation="gelu")
+    layout = draw.choice(["channels_first", "channels_last"]) if channels <= 4 else "channels_last"
+    spec = spec_of([draw.choice([1, 300]), channels, *sizes], layer, dtype=dtype, layout=layout)
+    verify_a_drawn_schedule(draw, spec, arch, "banded", batch=2)
+
+
+@pytest.mark.parametrize("past_the_tile", [-1, 0, 1])
+def test_tile_edges(past_the_tile):
+    spec = spec_of([1, 8, 16 + past_the_tile, 24 + past_the_tile], banded(8, 9, padding=4))
+    verify(spec, schedule=BandedSchedule(rows=16, columns=24))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_31x31_with_a_residual_at_another_batch(arch):
+    layers = banded(16, 31, padding=15, algorithm="auto"), layer("add", "0", "input", activation="relu")
+    run = verify(spec_of([64, 16, 20, 28], *layers), arch, batch=2)
+    assert run.families == ["banded"]
+    assert run.counters[0].count("mma") and not run.counters[0].main_loop_bank_conflicts
+
+
+def test_a_nan_stays_under_its_windows():
+    x = np.ones((2, 8, 12, 12), np.float32)
+    x[0, 3, 6, 6] = np.nan
+    weights = {"0.weight": np.ones((8, 1, 9, 9)), "0.bias": np.zeros(8)}
+    y = convgen.compile(spec_of(x.shape, banded(8, 9, padding=4)), weights, device="emulator")(x)
+    assert np.isnan(y[0, 3, 2:11, 2:11]).all()
+    assert np.isnan(y).sum() == 9 * 9
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype", "arch", "reason"),
+    [
+        ({}, "float32", "sm_80", "needs float16"),
+        ({}, "bfloat16", "sm_75", "needs float16"),
+        ({"stride": 2}, "float16", "sm_80", "stride"),
+        ({"padding": 4, "padding_mode": "reflect"}, "float16", "sm_80", "not zeros"),
+        ({"padding": 9}, "float16", "sm_80", "as wide as"),
+    ],
+)
+def test_declines(keys, dtype, arch, reason):
+    with pytest.raises(SpecError, match=reason):
+        lowered(spec_of([1, 8, 20, 20], banded(8, 9, **keys), dtype=dtype), arch)

@@ -1,0 +1,110 @@
+"""PyTorch's side of the race does the same work as ours. Here it runs on the CPU."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import numpy as np
+import pytest
+
+from benchmarks.first_contact import shrunk
+from benchmarks.layers import rows
+from convgen import oracle
+from convgen.api import read_model
+from convgen.check import seeded_inputs
+from convgen.checkpoint import seeded_checkpoint
+from convgen.compiler.driver import spec_of as spec_of_model
+from convgen.ir.shapes import Layout
+from convgen.runtime.gpu.timing import Contender
+from tests.support import conv, layer, spec_of
+
+torch = pytest.importorskip("torch")
+from convgen.measure import cudnn  # noqa: E402
+from convgen.measure.rival import Folded, NoRival, Rival, Variant  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def fused_calls(monkeypatch):
+    """cuDNN's fused calls, on the CPU, with their arguments bound by PyTorch's own schemas."""
+    calls = []
+    for name in ("cudnn_convolution_relu", "cudnn_convolution_add_relu"):
+        names = [argument.name for argument in getattr(torch.ops.aten, name).default._schema.arguments]
+
+        def fused(*arguments, names=names):
+            a = dict(zip(names, arguments, strict=True))
+            calls.append(a)
+            convolve = getattr(torch, f"conv{a['self'].dim() - 2}d")
+            y = convolve(
+                a["self"], a["weight"], a["bias"], a["stride"], a["padding"], a["dilation"], a["groups"]
+            )
+            return torch.relu(y + a.get("alpha", 0) * a.get("z", 0))
+
+        monkeypatch.setattr(torch, name, fused)
+    return calls
+
+
+def graph_of(source, input=None):
+    return spec_of_model(read_model(source, input), "float32").graph
+
+
+def assert_agrees(graph, calls):
+    weights, inputs = seeded_checkpoint(graph.stored_weights, graph.dtype), seeded_inputs(graph)
+    expected, folded = oracle.evaluate(graph, inputs, weights), Folded(graph, weights, "cpu")
+    for variant in (Variant(layout, each) for layout in Layout for each in calls):
+        rival = Rival(folded, variant)
+        tensors = {name: rival.in_layout(torch.from_numpy(x)) for name, x in inputs.items()}
+        for _ in range(2):  # a step in place must not touch an input
+            for name, y in rival(tensors).items():
+                np.testing.assert_allclose(
+                    y.numpy(), expected[name], rtol=1e-3, atol=1e-5, err_msg=str(variant)
+                )
+
+
+def test_every_row_of_the_suite():
+    for row in rows():
+        assert_agrees(graph_of(shrunk(row, "float32")), ["separate", "fused"][: 1 + (row["op"] == "conv")])
+
+
+def test_resnet(fused_calls):
+    assert_agrees(graph_of("specs/resnet18.toml", [1, 3, 32, 32]), ["fused"])
+    assert any("z" in call for call in fused_calls)
+
+
+def test_other_layers():
+    spec = spec_of(
+        (2, 4, 9),
+        layer("silu", name="a"),
+        conv(4, 2, padding="same", padding_mode="reflect", activation="relu6", name="b"),
+        conv(4, 3, padding="causal"),
+        layer("mul", "2", "a"),
+        layer("concat", "3", "b"),
+        layer("avg_pool", kernel_size=2, ceil_mode=True),
+    )
+    assert_agrees(graph_of(spec), ["separate"])
+    with pytest.raises(NoRival, match="layer_norm"):
+        assert_agrees(graph_of(spec_of((2, 4), layer("layer_norm", normalized_shape=4))), ["separate"])
+
+
+def test_each_variant_is_warmed_then_captured_on_rotating_buffers(monkeypatch):
+    """torch.cuda is mocked with its own signatures. The layers are real."""
+    for name in ("ExternalStream", "device", "stream", "graph", "graph_pool_handle", "empty_cache"):
+        monkeypatch.setattr(
+            torch.cuda, name, create_autospec(getattr(torch.cuda, name), return_value=nullcontext())
+        )
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", create_autospec(torch.cuda.CUDAGraph))
+    for backend, flag in ((torch.backends.cudnn, "benchmark"), (torch.backends.cudnn, "allow_tf32")):
+        monkeypatch.setattr(backend, flag, getattr(backend, flag))
+
+    def race(gpu, contenders):
+        assert torch.backends.cudnn.benchmark and not torch.backends.cudnn.allow_tf32
+        return {name: contender.enqueue() or contender.runs for name, contender in contenders.items()}
+
+    monkeypatch.setattr(cudnn, "race", race)
+    gpu = SimpleNamespace(name="cpu", ordinal=0, stream=64)
+    graph = graph_of(spec_of((1, 4, 5, 5), conv(4, 3, op="conv_transpose", activation="relu")))
+    times, refused = cudnn.race_pytorch(gpu, {"convgen": Contender(lambda: None, 3)}, graph, compiled=False)
+    assert times == {"convgen": 3} | {
+        f"{layout} {calls}": 3 for layout in Layout for calls in ("separate", "bare")
+    }
+    assert list(refused) == [f"{layout} fused" for layout in Layout]
+    assert torch.cuda.graph.call_count == torch.cuda.CUDAGraph.return_value.replay.call_count == 4

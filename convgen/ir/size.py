@@ -1,0 +1,330 @@
+"""Integers that are known only at a call: expressions over named sizes, such as the batch.
+
+A `Size` evaluates in Python, knows its bounds, prints as C, and is read back from that text. It is kept as a
+sum of products in lowest terms, so two ways to one size are equal: `(h - 1) // 2 + 1 == ceil_div(h, 2)`.
+"""
+
+import ast
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, inf
+from typing import Any
+
+Bounds = tuple[float, float]  # both included; whole numbers, or infinite
+
+
+@dataclass(frozen=True)
+class _Name:
+    text: str
+    bounds: Bounds
+
+    def value(self, values: Mapping[str, Any]) -> Any:
+        return values[self.text]
+
+
+@dataclass(frozen=True)
+class _Operation:
+    """What sums and products cannot say: "/", "%", "min" or "max". Nothing negative is divided."""
+
+    symbol: str
+    left: "Size"
+    right: "Size"
+
+    def value(self, values: Mapping[str, Any]) -> Any:
+        return _FUNCTIONS[self.symbol](self.left._value(values), self.right._value(values))
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        (a, b), (c, d) = self.left.bounds, self.right.bounds
+        if self.symbol == "/":
+            return (0 if d == inf else a // max(d, 1)), (inf if b == inf else b // max(c, 1))
+        if self.symbol == "%":
+            return 0, min(b, d - 1)
+        return (min(a, c), min(b, d)) if self.symbol == "min" else (max(a, c), max(b, d))
+
+    @property
+    def tiled(self) -> "Size | None":
+        """The count, if this is `ceil_div(count, right)`."""
+        count = self.left - self.right + 1
+        return count if self.symbol == "/" and min(count._terms.values(), default=0) > 0 else None
+
+    @cached_property
+    def text(self) -> str:
+        left, right = self.left, self.right
+        if self.symbol.isalpha():
+            return f"{self.symbol}({left}, {right})"
+        if (count := self.tiled) is not None:
+            return f"ceil_div({count}, {right})"
+        dividend = f"({left})" if len(left._terms) > 1 else left
+        return f"{dividend} {self.symbol} {_grouped(str(right))}"
+
+
+_Factor = _Name | _Operation
+_Product = tuple[_Factor, ...]  # sorted; empty for the constant term
+
+
+class Size:
+    """Use it as an int: + - * // and %. It has no order; ask `least` and `most`."""
+
+    def __init__(self, terms: Iterable[tuple[_Product, int]]) -> None:
+        sums: dict[_Product, int] = {}
+        for product, times in terms:
+            sums[product] = sums.get(product, 0) + times
+        self._terms = {product: times for product, times in sums.items() if times}
+
+    @staticmethod
+    def of(value: "Size | int") -> "Size":
+        return value if isinstance(value, Size) else Size([((), operator.index(value))])
+
+    @staticmethod
+    def named(name: str, least: float = 0, most: float = inf) -> "Size":
+        """The bounds are promises, which simplify what is built on it. They are part of its identity."""
+        return Size([((_Name(name, (least, most)),), 1)])
+
+    @staticmethod
+    def parse(text: str, names: Iterable["Size"]) -> "Size":
+        """The inverse of `str`. Any other text is a ValueError."""
+        try:
+            return Size.of(_parsed(ast.parse(text, mode="eval").body, {str(name): name for name in names}))
+        except (SyntaxError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
+            raise ValueError(f"{text[:80]!r} is not a size") from None
+
+    def __call__(self, **values: int) -> int:
+        """Its value, given one for each of its names."""
+        value: int = self._value(values)
+        return value
+
+    def given(self, **values: "Size | int") -> "Size":
+        """With some of its names replaced."""
+        kept = {name.text: Size([((name,), 1)]) for name in self._factors() if isinstance(name, _Name)}
+        return Size.of(self._value(kept | values))
+
+    def __int__(self) -> int:
+        if not self.is_constant:
+            raise ValueError(f"{self} is known only at a call")
+        return self._terms.get((), 0)
+
+    @property
+    def is_constant(self) -> bool:
+        return not any(self._terms)
+
+    @property
+    def names(self) -> set[str]:
+        return {factor.text for factor in self._factors() if isinstance(factor, _Name)}
+
+    @property
+    def tilings(self) -> list[tuple["Size", "Size"]]:
+        """The count and the tile of each `ceil_div` in it: where a last tile can be partial."""
+        operations = (factor for factor in self._factors() if isinstance(factor, _Operation))
+        return [(count, each.right) for each in operations if (count := each.tiled) is not None]
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """No value lies outside them. Where a name occurs twice they may be wider than need be."""
+        least: float = 0
+        most: float = 0
+        for product, times in self._terms.items():
+            ends: list[float] = [times]
+            for factor in product:
+                ends = [end * other if end and other else 0 for end in ends for other in factor.bounds]
+            least, most = least + min(ends), most + max(ends)
+        return least, most
+
+    @property
+    def least(self) -> float:
+        return self.bounds[0]
+
+    @property
+    def most(self) -> float:
+        return self.bounds[1]
+
+    def __add__(self, other: "Size | int") -> "Size":
+        return Size([*self._terms.items(), *Size.of(other)._terms.items()])
+
+    def __mul__(self, other: "Size | int") -> "Size":
+        if not isinstance(other, Size):
+            return Size((product, times * operator.index(other)) for product, times in self._terms.items())
+        return Size(
+            (tuple(sorted(first + second, key=_constants_last)), a * b)
+            for first, a in self._terms.items()
+            for second, b in other._terms.items()
+        )
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Size":
+        return self * -1
+
+    def __sub__(self, other: "Size | int") -> "Size":
+        return self + -other
+
+    def __rsub__(self, other: int) -> "Size":
+        return -self + other
+
+    def __floordiv__(self, other: "Size | int") -> "Size":
+        divisor = Size.of(other)
+        factors = [times for product, times in self._terms.items() if product]
+        if divisor.is_constant and factors and max(factors) < 0:
+            return -(-self).tiles(divisor)
+        whole, rest = self._divided(divisor)
+        if divisor.is_constant:
+            common = gcd(int(divisor), *(times for product, times in rest._terms.items() if product))
+            rest = Size((product, times // common) for product, times in rest._terms.items())
+            divisor = Size.of(int(divisor) // common)
+            match [(product, times) for product, times in rest._terms.items() if product]:
+                case [((_Operation("/", left, right),), 1)] if right.is_constant:
+                    return whole + (left + right * rest._terms.get((), 0)) // (right * divisor)
+        return whole + _operation("/", rest, divisor)
+
+    def __mod__(self, other: "Size | int") -> "Size":
+        divisor = Size.of(other)
+        _, rest = self._divided(divisor)
+        return rest if rest.most < divisor.least else _operation("%", rest, divisor)
+
+    def __rfloordiv__(self, other: int) -> "Size":
+        return Size.of(other) // self
+
+    def __rmod__(self, other: int) -> "Size":
+        return Size.of(other) % self
+
+    def tiles(self, size: "Size | int") -> "Size":
+        """How many tiles of a size cover this many items: `ceil_div`."""
+        return (self + size - 1) // size
+
+    def __eq__(self, other: object) -> bool:
+        """Whether they are written alike, and so agree at every call. A constant equals its int."""
+        return self._terms == Size.of(other)._terms if isinstance(other, Size | int) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(int(self) if self.is_constant else frozenset(self._terms.items()))
+
+    def __bool__(self) -> bool:
+        return bool(self._terms)
+
+    def __str__(self) -> str:
+        """C, for a scope that has the names, `ceil_div`, `min` and `max`. Terms keep their order."""
+        text = ""
+        for product, times in sorted(self._terms.items(), key=lambda term: (term[1] < 0, not term[0])):
+            parts = [factor.text for factor in product] + [str(abs(times))] * (abs(times) > 1 or not product)
+            term = " * ".join([parts[0], *map(_grouped, parts[1:])])
+            text += (f" - {term}" if text else f"-{_grouped(term)}") if times < 0 else f" + {term}"
+        return text.removeprefix(" + ") or "0"
+
+    def __repr__(self) -> str:
+        return f"Size({self})"
+
+    def _value(self, values: Mapping[str, Any]) -> Any:
+        total = 0
+        for product, term in self._terms.items():
+            for factor in product:
+                term = term * factor.value(values)
+            total = total + term
+        return total
+
+    def _factors(self) -> Iterator[_Factor]:
+        for product in self._terms:
+            for factor in product:
+                yield factor
+                if isinstance(factor, _Operation):
+                    yield from (*factor.left._factors(), *factor.right._factors())
+
+    def _divided(self, divisor: "Size") -> tuple["Size", "Size"]:
+        """`whole` and `rest`, so that this is `whole * divisor + rest`.
+
+        C rounds a quotient towards zero and Python downwards, so the rest is never negative.
+        """
+        if not divisor:
+            raise ZeroDivisionError(f"{self} is divided by zero")
+        (below, step), *others = divisor._terms.items()
+        whole = Size(
+            (above, times // step)
+            for product, times in self._terms.items()
+            if not others and (above := _without(product, below)) is not None
+            if times % step == 0 or times < 0 or not product
+        )
+        rest = self - whole * divisor
+        if rest.least < 0 or divisor.least < 0:
+            raise ValueError(f"cannot divide {self} by {divisor}: one of them may be negative")
+        return whole, rest
+
+
+def minimum(first: Size | int, second: Size | int) -> Size:
+    gap = Size.of(first) - second
+    if gap.most <= 0 or gap.least >= 0:
+        return Size.of(first if gap.most <= 0 else second)
+    return _operation("min", *sorted(map(Size.of, (first, second)), key=_operand_order))
+
+
+def maximum(first: Size | int, second: Size | int) -> Size:
+    gap = Size.of(first) - second
+    if gap.most <= 0 or gap.least >= 0:
+        return Size.of(second if gap.most <= 0 else first)
+    return _operation("max", *sorted(map(Size.of, (first, second)), key=_operand_order))
+
+
+def _operation(symbol: str, left: Size, right: Size) -> Size:
+    operation = _Operation(symbol, left, right)
+    least, most = operation.bounds
+    return Size.of(int(least)) if least == most else Size([((operation,), 1)])
+
+
+def _without(product: _Product, factors: _Product) -> _Product | None:
+    left = list(product)
+    for factor in factors:
+        if factor not in left:
+            return None
+        left.remove(factor)
+    return tuple(left)
+
+
+def _constants_last(factor: _Factor) -> tuple[bool, str]:
+    return factor.text.isupper(), factor.text
+
+
+def _operand_order(size: Size) -> tuple[bool, list[tuple[list[str], int]]]:
+    return size.is_constant, sorted(
+        ([each.text for each in product], n) for product, n in size._terms.items()
+    )
+
+
+def _grouped(text: str) -> str:
+    """In parentheses, if it has an operator outside all of its own."""
+    depth = 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == " " and not depth:
+            return f"({text})"
+    return text
+
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.floordiv,
+    "%": operator.mod,
+    "ceil_div": lambda count, size: (count + size - 1) // size,
+    "min": lambda a, b: minimum(a, b) if Size in (type(a), type(b)) else min(a, b),
+    "max": lambda a, b: maximum(a, b) if Size in (type(a), type(b)) else max(a, b),
+}
+_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
+
+
+def _parsed(node: ast.expr, names: Mapping[str, Size]) -> Any:
+    match node:
+        case ast.Constant(value) if type(value) is int:
+            return Size.of(value)
+        case ast.Name(name):
+            return names[name]
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_parsed(operand, names)
+        case ast.BinOp(left, symbol, right):
+            return _FUNCTIONS[_SYMBOLS[type(symbol)]](_parsed(left, names), _parsed(right, names))
+        case ast.Call(ast.Name(name), [left, right], []):
+            return _FUNCTIONS[name](_parsed(left, names), _parsed(right, names))
+    raise SyntaxError
+
+
+BATCH = Size.named("batch")

@@ -15,7 +15,7 @@ from typing import Any
 import convgen
 from benchmarks.families import conv
 from convgen.checkpoint import seeded_checkpoint
-from convgen.compiler.driver import translate
+from convgen.compiler.driver import lower_model
 from convgen.frontends.source import read_source
 from convgen.measure.worker import Worker
 from convgen.runtime.selection import default_target
@@ -37,7 +37,7 @@ def cases(torch: Any, device: str) -> dict[str, Callable[[], object]]:
     def net_of(layers: int) -> convgen.Net:
         spec = {"input": SHAPE, "dtype": "float16", "layout": "channels_last"}
         model = read_source({**spec, "layers": [conv("auto", SHAPE[1], 1)] * layers})
-        made = translate(model, None, default_target("cuda:0"))
+        made = lower_model(model, None, default_target("cuda:0"))
         return convgen.Net(
             made, "cuda:0", seeded_checkpoint(made.spec.graph.stored_weights, made.spec.graph.dtype)
         )

@@ -64,7 +64,7 @@ class Counts:
 
 def count(spec: dict[str, Any], target: Target) -> Counts:
     """For a spec of one convolution."""
-    lowered = lower(build_spec(spec).graph, target)
+    lowered = lower(build_spec(spec), target)
     program, (task,), (group,) = lowered.program, lowered.tasks, lowered.program.groups
     binary = compile_cuda(lowered.device_code, target.name)
     usages = [binary.usage(launch.kernel) for launch in group.launches]

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.first_contact import DEVICE
 from benchmarks.layers import Row, spec_of
 from convgen.compiler.lowering.choice import Choice, choose, offered
-from convgen.compiler.lowering.lower import Piece, lower_piece
+from convgen.compiler.lowering.lower import Piece, lower_piece, pieces_of
 from convgen.frontends.spec.build import build_spec
 from convgen.measure.agreement import compare
 from convgen.measure.bench import WrongResult
@@ -40,7 +40,7 @@ class Crowded:
         return piece, choice
 
     def grid(self) -> Count:
-        return next(lower_piece(*self.planned()).program.launches).grid
+        return next(lower_piece(*self.planned())[0].launches).grid
 
 
 def samples(rows: Iterable[Row], target: Target, sm_count: int) -> Iterator[Crowded]:
@@ -49,7 +49,7 @@ def samples(rows: Iterable[Row], target: Target, sm_count: int) -> Iterator[Crow
         task = (piece := _piece(spec := spec_of(row), target)).task
         choice = choose(task)
         shape = choice.family.name, str(choice.schedule)
-        if shape in seen or not next(lower_piece(piece, choice).program.launches).grid.per_sm:
+        if shape in seen or not next(lower_piece(piece, choice)[0].launches).grid.per_sm:
             continue
         seen.add(shape)
         inputs = {"input": spec.pop("input"), "residual": list(task.output.shape)}
@@ -71,4 +71,4 @@ def against_direct(sample: Crowded) -> None:
 
 
 def _piece(spec: dict[str, Any], target: Target) -> Piece:
-    return convolutions(build_spec(spec).graph, target)[0]
+    return convolutions(pieces_of(build_spec(spec).graph, target))[0]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.families import SAMPLES, Sample
 from convgen.check import check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
-from convgen.compiler.lowering.lower import Lowered, lower
+from convgen.compiler.lowering.lower import Compilation, lower
 from convgen.emulator.parser import parse
 from convgen.emulator.syntax import Instruction
 from convgen.errors import SpecError
@@ -56,7 +56,9 @@ class MidNetwork(EmulatedDevice):
         super().launch(module, replace(launch, overlaps=True), blocks, parameters)
 
 
-def statements(sample: Sample, lowered: Lowered, ptx: str) -> Iterator[tuple[Statement, list[Instruction]]]:
+def statements(
+    sample: Sample, lowered: Compilation, ptx: str
+) -> Iterator[tuple[Statement, list[Instruction]]]:
     source = lowered.device_code.split("\n")
     families = {launch.kernel: group.family for group in lowered.program.groups for launch in group.launches}
     for kernel, family in families.items():
@@ -71,7 +73,7 @@ def statements(sample: Sample, lowered: Lowered, ptx: str) -> Iterator[tuple[Sta
 
 def objection(graph: Graph, program: Program, binary: Binary) -> str | None:
     weights = seeded_checkpoint(graph.stored_weights, graph.dtype)
-    device = MidNetwork if target_named(program.arch).has_dependent_launch else EmulatedDevice
+    device = MidNetwork if target_named(program.arch).features.dependent_launch else EmulatedDevice
     executor = Executor(program, binary, pack_weights(program, weights), device(sm_count=2))
     failure = check(graph, executor, weights, seeded_inputs(graph)).first_failure
     return failure.detail if failure else None
@@ -79,11 +81,12 @@ def objection(graph: Graph, program: Program, binary: Binary) -> str | None:
 
 def deletions(sample: Sample, arches: Sequence[str] = ARCHES) -> dict[Statement, str | None]:
     """What each deletion leads to on the first target that objects: a fault, or a wrong answer."""
-    graph = build_spec(sample.spec).graph
+    spec = build_spec(sample.spec)
+    graph = spec.graph
     objections: dict[Statement, str | None] = {}
     for arch in [sample.arch] if sample.arch else arches:
         try:
-            lowered = lower(graph, target_named(arch))
+            lowered = lower(spec, target_named(arch))
         except SpecError:  # sm_75 lacks some dtypes and families
             continue
         binary = compile_cuda(lowered.device_code, arch)

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from convgen.api import read_model
-from convgen.compiler.driver import translate
+from convgen.compiler.driver import lower_model
 from convgen.emit.c_launcher import nvcc_options
 from convgen.export.folder import write_folder
 from convgen.program.target import TARGETS, Target
@@ -23,7 +23,7 @@ LIMIT_BYTES = 5_000_000
 
 def program_bytes(target: Target, parent: Path) -> int:
     """Built by the header's own nvcc line, so the runtime is static and nothing is stripped."""
-    made = translate(read_model(SPEC), None, target)
+    made = lower_model(read_model(SPEC), None, target)
     name = made.program.name
     folder = write_folder(parent, made.spec.tables, made.program, made.source, None)
     (folder / "main.cpp").write_text(

@@ -13,7 +13,7 @@ import convgen
 from benchmarks.families import SAMPLES, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
-from convgen.compiler.driver import Translation, translate
+from convgen.compiler.driver import lower_model
 from convgen.measure.bench import WrongResult, against_the_oracle
 from convgen.net.net import Net
 from convgen.program.target import target_named
@@ -28,7 +28,7 @@ CHAIN = Sample("chain", [2, 64, 12, 12], [conv("auto", 64, 3, padding=1, activat
 def unvetted(spec: object, arch: str | None = None, distrusted: Collection[str] = ()) -> Net:
     """As `compile` gives, but a kernel that is wrong on this GPU stays in, to be found and reported."""
     target = target_named(arch) if arch else default_target(DEVICE)
-    return Net(translate(read_model(spec), None, target, distrusted), DEVICE, None)
+    return Net(lower_model(read_model(spec), None, target, distrusted), DEVICE, None)
 
 
 def on_integers(spec: object, arch: str) -> None:
@@ -38,7 +38,7 @@ def on_integers(spec: object, arch: str) -> None:
     weights = {key: random.integers(-2, 3, weight.shape) for key, weight in graph.stored_weights.items()}
     x = random.integers(-2, 3, graph.inputs[0].shape)
     emulated = convgen.compile(net.spec.tables, weights, arch=net.program.arch, device="emulator")
-    on_gpu = Net(Translation(net.spec, net.program, net.source), DEVICE, weights)(x)
+    on_gpu = Net(net.compilation, DEVICE, weights)(x)
     for witness, expected in (("the emulator", emulated(x)), ("the oracle", emulated.reference(x))):
         if wrong := np.argwhere(on_gpu != expected).tolist():
             found = f"{on_gpu[tuple(wrong[0])]} for {expected[tuple(wrong[0])]}"

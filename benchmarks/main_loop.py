@@ -30,7 +30,7 @@ def report(row: layers.Row, dtype: str, target: Target, listing: bool) -> bool:
     """Prints one line of the table, and says whether it meets the aims."""
     spec = layers.spec_of(row, dtype, "implicit_gemm")
     started = time.process_time()
-    lowered = lower(build_spec(spec).graph, target)
+    lowered = lower(build_spec(spec), target)
     binary = compile_cuda(lowered.device_code, target.name)
     seconds = time.process_time() - started
 

@@ -30,7 +30,8 @@ ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
 
 def trial(seed: int, probes: bool = False) -> Report:
     random = Random(f"trial {seed}")
-    graph = build_spec(random_spec(seed)).graph
+    spec = build_spec(random_spec(seed))
+    graph = spec.graph
     target = TARGETS[random.choice(ARCHES)]
 
     def any_choice(task: Task[Any]) -> Choice:
@@ -39,7 +40,7 @@ def trial(seed: int, probes: bool = False) -> Report:
         family = choose(task).family if random.random() < 0.5 else offered[0].family
         return random.choice([choice for choice in offered if choice.family is family])
 
-    lowered = lower(graph, target, random.choice([choose, any_choice]))
+    lowered = lower(spec, target, random.choice([choose, any_choice]))
     program, weights = lowered.program, seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
     load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))

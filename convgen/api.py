@@ -8,7 +8,8 @@ from pathlib import Path
 
 from convgen.base.files import path_of
 from convgen.checkpoint import Checkpoint, WeightOverflow, WeightSource, load_checkpoint
-from convgen.compiler.driver import Translation, translate, without_overflowing_folds
+from convgen.compiler.driver import lower_model, without_overflowing_folds
+from convgen.compiler.lowering.lower import Compilation, pieces_of
 from convgen.errors import SpecError
 from convgen.export.folder import read_folder, read_packed_weights
 from convgen.export.manifest import read_manifest
@@ -17,7 +18,7 @@ from convgen.frontends.source import read_source, with_input
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.shapes import Shape
 from convgen.measure.vetting import vetted
-from convgen.net.following import FollowingNet, Leader
+from convgen.net.live import LiveNet, SourceWatch
 from convgen.net.net import Net
 from convgen.program.target import Target, target_named
 from convgen.runtime.selection import EMULATOR, default_target, gpu_named, resolve_device
@@ -44,18 +45,16 @@ def compile(
     name = dtype_name(dtype)
 
     def build(model: Model) -> Net:
-        translator = partial(translate, model, name, target)
-        translation, distrusted = (
-            (translator(), ()) if device == EMULATOR else vetted(translator, gpu_named(device))
-        )
-        checkpoint = _checkpoint(model, translation)
+        lower = partial(lower_model, model, name, target)
+        compilation, distrusted = (lower(), ()) if device == EMULATOR else vetted(lower, gpu_named(device))
+        checkpoint = _checkpoint(model, compilation)
         resized = model.resized or partial(_resized_spec, replace(model, weights=checkpoint))
-        again = _Again(resized, translation.spec.graph.dtype, target, device, distrusted)
-        net = Net(translation, device, checkpoint, specialiser=again)
+        recompiler = _Recompiler(resized, compilation.spec.graph.dtype, target, device, distrusted)
+        net = Net(compilation, device, checkpoint, specialiser=recompiler)
         if not model.look:
             return net
-        afresh = replace(again, read=partial(read_source, source))
-        return FollowingNet(net, Leader(model.look, afresh, model.look()))
+        afresh = replace(recompiler, read=partial(read_source, source))
+        return LiveNet(net, SourceWatch(model.look, afresh, model.look()))
 
     return without_overflowing_folds(build, model, name)
 
@@ -65,12 +64,13 @@ def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *,
     path = path_of("folder", folder)
     manifest, source = read_folder(path)
     spec = build_spec(manifest.spec, str(path))
-    translation = Translation(spec, manifest.program, source)
+    pieces = pieces_of(spec.graph, target_named(manifest.program.arch))
+    compilation = Compilation(spec, pieces, manifest.program, source)
     device = resolve_device(str(device).lower())
     if weights is None:
-        return Net(translation, device, None, read_packed_weights(path, manifest))
+        return Net(compilation, device, None, read_packed_weights(path, manifest))
     try:
-        return Net(translation, device, load_checkpoint(weights, spec.graph.stored_weights))
+        return Net(compilation, device, load_checkpoint(weights, spec.graph.stored_weights))
     except WeightOverflow as error:
         if not any(group.rewrites_weights for group in manifest.program.groups):
             raise
@@ -92,10 +92,10 @@ def dtype_name(dtype: object) -> str | None:
     return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
-def _checkpoint(model: Model, translation: Translation) -> Checkpoint | None:
+def _checkpoint(model: Model, compilation: Compilation) -> Checkpoint | None:
     if model.weights is None:
         return None
-    loaded = load_checkpoint(model.weights, translation.spec.graph.stored_weights)
+    loaded = load_checkpoint(model.weights, compilation.spec.graph.stored_weights)
     return {key: shared(array) for key, array in loaded.items()}
 
 
@@ -106,8 +106,8 @@ def _resized_spec(model: Model, shapes: InputShapes) -> Model:
 
 
 @dataclass(frozen=True)
-class _Again:
-    """A class, not a closure, so that a net pickles."""
+class _Recompiler:
+    """Compiles a net's model for other input shapes. A class, not a closure, so that a net pickles."""
 
     read: Callable[[InputShapes], Model]
     dtype: str
@@ -120,6 +120,6 @@ class _Again:
         return without_overflowing_folds(self._build, self.read(shapes), dtype_name(self.dtype))
 
     def _build(self, model: Model) -> Net:
-        translation = translate(model, dtype_name(self.dtype), self.target, self.distrusted)
-        again = replace(self, read=model.resized) if model.resized else None
-        return Net(translation, self.device, _checkpoint(model, translation), specialiser=again)
+        compilation = lower_model(model, dtype_name(self.dtype), self.target, self.distrusted)
+        recompiler = replace(self, read=model.resized) if model.resized else None
+        return Net(compilation, self.device, _checkpoint(model, compilation), specialiser=recompiler)

@@ -11,6 +11,7 @@ from cuda.bindings import nvrtc
 
 from convgen.base import cache
 from convgen.errors import CompileError
+from convgen.program.target import instruction_set
 
 _OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")
 # ptxas only remarks that it ignored setmaxnreg, or made each wgmma wait for the last. Either ruins a kernel.
@@ -61,8 +62,7 @@ def capabilities() -> list[int]:
 
 
 def compile_cuda(source: str, arch: str, file_name: str = "kernel.cu") -> Binary:
-    # wgmma and setmaxnreg exist only in Hopper's own, "a", instruction set.
-    options = [f"--gpu-architecture={'sm_90a' if arch == 'sm_90' else arch}", *_OPTIONS]
+    options = [f"--gpu-architecture={instruction_set(arch)}", *_OPTIONS]
     key = cache.key_of("nvrtc", version(), options, file_name, source)
     entry = cache.read(key)
     if entry is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from convgen.check import check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, choose
-from convgen.compiler.lowering.lower import Lowered, lower
+from convgen.compiler.lowering.lower import Compilation, lower
 from convgen.frontends.spec.build import build_spec
 from convgen.nvrtc import Binary, compile_cuda
 from convgen.program.target import target_named
@@ -55,12 +55,12 @@ def lowered(spec, arch="sm_80", schedule=None, passes=None):
             return Choice(choice.family, schedule, "the test asks for it")
         return choice
 
-    return lower(build_spec(spec).graph, target_named(arch), chooser, passes)
+    return lower(build_spec(spec), target_named(arch), chooser, passes)
 
 
 @dataclass
 class Verified:
-    lowered: Lowered
+    lowered: Compilation
     binary: Binary
     counters: list
     outputs: Callable  # runs it again

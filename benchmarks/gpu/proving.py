@@ -86,7 +86,7 @@ def _checks(run: Run) -> Iterator[Check]:
 
 def _families(sample: Sample, arch: str) -> set[str]:
     try:
-        program = lower_model(read_model(sample.spec), None, target_named(arch))[1].program
+        program = lower_model(read_model(sample.spec), None, target_named(arch)).program
     except SpecError as error:
         raise Skipped(str(error)) from None
     return {group.family for group in program.groups}

@@ -17,7 +17,7 @@ from convgen.api import read_model
 from convgen.cli.bench import print_measurements
 from convgen.errors import Error, KernelFault
 from convgen.measure import bench
-from convgen.measure.bench import Entrant, FamilyFailure, Measurement
+from convgen.measure.bench import FamilyFailure, Measurement, Subject
 from convgen.measure.ceilings import Ceilings, memory_rates, with_matrix_rates
 from convgen.measure.worker import Worker
 from convgen.net.net import Net
@@ -99,8 +99,8 @@ def _jobs(run: Run) -> list[Job]:
     ]
 
 
-def _prepare(job: Job, distrusted: Collection[str]) -> tuple[Entrant, Net | None]:
-    return bench.enter(unvetted(job.spec, job.arch, distrusted)), unvetted(job.small) if job.small else None
+def _prepare(job: Job, distrusted: Collection[str]) -> tuple[Subject, Net | None]:
+    return bench.prepare(unvetted(job.spec, job.arch, distrusted)), unvetted(job.small) if job.small else None
 
 
 def _pytorch_versions() -> dict[str, str]:
@@ -129,11 +129,11 @@ class _Timer:
             print(f"PyTorch gave no matrix rates: {text_of(error)}")
         run.results.put("ceilings", asdict(self.ceilings))
 
-    def measurements(self, job: Job, compiling: Future[tuple[Entrant, Net | None]]) -> Iterator[Measurement]:
+    def measurements(self, job: Job, compiling: Future[tuple[Subject, Net | None]]) -> Iterator[Measurement]:
         """The row, each time that more of it is known."""
         failed: dict[str, str] = {}
         try:
-            alone, entrant = self._alone(job, compiling.result(self.run.left()), failed)
+            alone, subject = self._alone(job, compiling.result(self.run.left()), failed)
         except TimeoutError:
             raise
         except Exception as error:  # whatever goes wrong costs this row alone
@@ -146,7 +146,7 @@ class _Timer:
             yield replace(alone, error=NOT_RUN)
             compiled = job.table == "networks" and self.run.options.torch_compile
             yield bench.beside_pytorch(
-                alone, entrant, self._calling(10 if compiled else _patience(job)), compiled
+                alone, subject, self._calling(10 if compiled else _patience(job)), compiled
             )
         else:
             yield alone
@@ -160,21 +160,21 @@ class _Timer:
             self.run.results.put("call_us_with_driver", self._calling(2)(call_overhead.on_gpu))
 
     def _alone(
-        self, job: Job, prepared: tuple[Entrant, Net | None], failed: dict[str, str]
-    ) -> tuple[Measurement, Entrant]:
+        self, job: Job, prepared: tuple[Subject, Net | None], failed: dict[str, str]
+    ) -> tuple[Measurement, Subject]:
         """A family that fails gives way to the next, and `failed` says why."""
-        (entrant, small), call, checked = prepared, self._calling(_patience(job)), []
+        (subject, small), call, checked = prepared, self._calling(_patience(job)), []
         if small:
             call(bench.against_the_oracle, small)
             checked.append("direct against the oracle, at a small size")
         while True:
             left_out = self.run.results.left_out | failed
-            if distrusted := left_out.keys() & {group.family for group in entrant.net.program.groups}:
+            if distrusted := left_out.keys() & {group.family for group in subject.net.program.groups}:
                 failed |= {family: left_out[family] for family in distrusted}
-                entrant = bench.enter(unvetted(job.spec, job.arch, left_out))
+                subject = bench.prepare(unvetted(job.spec, job.arch, left_out))
             try:
-                row = bench.measure(entrant, self.ceilings, call, with_direct=job.table == "layers")
-                return replace(row, checked=row.checked + checked, failed_families=failed), entrant
+                row = bench.measure(subject, self.ceilings, call, with_direct=job.table == "layers")
+                return replace(row, checked=row.checked + checked, failed_families=failed), subject
             except FamilyFailure as failure:
                 if failure.family not in REPLACEABLE:
                     raise

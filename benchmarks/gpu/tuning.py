@@ -6,6 +6,7 @@ from benchmarks.gpu.run import Run, one_of_each_first
 from benchmarks.layers import spec_of
 from convgen.api import read_model
 from convgen.compiler.driver import spec_of as spec_of_model
+from convgen.compiler.lowering.lower import pieces_of
 from convgen.measure.trial import convolutions
 from convgen.measure.tune import tune
 from convgen.measure.worker import Worker
@@ -18,7 +19,7 @@ def main(run: Run) -> bool:
     wanted = [row for row in run.rows if run.wants(row["name"], row["family"]) and row["name"] not in done]
     firsts, rest = one_of_each_first(wanted, lambda row: row["family"])
     graphs = [spec_of_model(read_model(spec_of(row))).graph for row in firsts + rest]
-    pieces = [convolutions(graph, run.target)[0] for graph in graphs]
+    pieces = [convolutions(pieces_of(graph, run.target))[0] for graph in graphs]
     with Worker() as worker:
         outcomes = tune(
             pieces, run.gpu, 0.9 * run.left(), worker, run.results.left_out, run.options.row_seconds

@@ -31,20 +31,20 @@ def command(
     gpu = require_gpu(device, "timing")
     rows = []
     with Worker() as worker, progress_bar("timing", len(sources)) as advance:
-        entrants = [
-            bench.enter(open_net(source, None, gpu.name, arch, dtype, input_shape)) for source in sources
+        subjects = [
+            bench.prepare(open_net(source, None, gpu.name, arch, dtype, input_shape)) for source in sources
         ]
         call: bench.Call = partial(worker.call, SECONDS)
         pytorch, ceilings = cudnn and call(bench.has_pytorch), call(memory_rates, gpu.ordinal)
         if pytorch:
             ceilings = call(with_matrix_rates, gpu.ordinal, ceilings)
-        for entrant in entrants:
+        for subject in subjects:
             try:
-                alone = bench.measure(entrant, ceilings, call)
-                rows.append(bench.beside_pytorch(alone, entrant, call, compiled) if pytorch else alone)
+                alone = bench.measure(subject, ceilings, call)
+                rows.append(bench.beside_pytorch(alone, subject, call, compiled) if pytorch else alone)
             except Error as error:
-                rows.append(bench.Measurement(entrant.net.name, error=str(error)))
-            advance(entrant)
+                rows.append(bench.Measurement(subject.net.name, error=str(error)))
+            advance(subject)
     if json:
         print_json({"card": gpu.card, "ceilings": asdict(ceilings), "layers": [asdict(row) for row in rows]})
     else:

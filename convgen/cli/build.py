@@ -10,7 +10,8 @@ from convgen.checkpoint import load_checkpoint, pack_weights
 from convgen.cli import options
 from convgen.cli.nets import target_of
 from convgen.cli.printing import print_json
-from convgen.compiler.driver import Translation, translate, without_overflowing_folds
+from convgen.compiler.driver import lower_model, without_overflowing_folds
+from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.tuning import tuning_path
 from convgen.export.folder import weights_packed_in, write_folder
 from convgen.frontends.model import Model
@@ -34,14 +35,14 @@ def command(
     """Write a folder of CUDA, a C header and a Python module, and compile it to prove it. Needs no GPU."""
     model = read_model(source, options.input_shapes(input_shape), weights)
     target = target_of(source, arch)
-    translation, packed = without_overflowing_folds(partial(_packed, dtype, target), model, dtype)
-    spec, program = translation.spec, translation.program
+    compilation, packed = without_overflowing_folds(partial(_packed, dtype, target), model, dtype)
+    spec, program = compilation.spec, compilation.program
     # With no weights given, those of the folder that is built from, or else over.
     for earlier in (Path(source), output / program.name):
         packed = weights_packed_in(earlier, program, force) if packed is None else packed
-    compile_cuda(translation.source, program.arch, f"{program.name}.cu")
+    compile_cuda(compilation.source, program.arch, f"{program.name}.cu")
     tables, companions = _with_companions(spec, model.folder or Path())
-    folder = write_folder(output, tables, program, translation.source, packed, companions, force)
+    folder = write_folder(output, tables, program, compilation.source, packed, companions, force)
 
     kernels = [launch.kernel for launch in program.launches]
     workspace = program.workspace_bytes(program.batch)
@@ -67,12 +68,12 @@ def command(
     )
 
 
-def _packed(dtype: str | None, target: Target, model: Model) -> tuple[Translation, Array | None]:
-    translation = translate(model, dtype, target)
+def _packed(dtype: str | None, target: Target, model: Model) -> tuple[Compilation, Array | None]:
+    compilation = lower_model(model, dtype, target)
     if model.weights is None:
-        return translation, None
-    checkpoint = load_checkpoint(model.weights, translation.spec.graph.stored_weights)
-    return translation, pack_weights(translation.program, checkpoint)
+        return compilation, None
+    checkpoint = load_checkpoint(model.weights, compilation.spec.graph.stored_weights)
+    return compilation, pack_weights(compilation.program, checkpoint)
 
 
 def _with_companions(spec: Spec, beside: Path) -> tuple[dict[str, Any], dict[str, Path]]:

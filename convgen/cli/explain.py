@@ -33,11 +33,11 @@ def command(
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise SpecError(f"--html {html}: name a file that ends in .html")
     model = read_model(source, options.input_shapes(input_shape))
-    spec, lowered = lower_model(model, dtype, target_of(source, arch))
-    binary = compile_cuda(lowered.device_code, lowered.program.arch)
-    explanation = explain(spec.graph, lowered, binary, read_tuning(model.folder, spec.graph.name))
+    compilation = lower_model(model, dtype, target_of(source, arch))
+    binary = compile_cuda(compilation.device_code, compilation.program.arch)
+    explanation = explain(compilation, binary, read_tuning(model.folder, compilation.program.name))
     if html:
-        write_whole(html, page(explanation, lowered).encode())
+        write_whole(html, page(explanation, compilation).encode())
     if json:
         print_json(asdict(explanation))
     elif html:

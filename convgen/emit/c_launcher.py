@@ -17,9 +17,11 @@ def header_text(program: Program) -> str:
 
 
 def nvcc_options(arch: str) -> str:
-    """Hopper's own instructions have no portable PTX, which a plain -arch would also try to make."""
-    hopper = target_named(arch).has_wgmma
-    return "-std=c++17 " + ("-gencode arch=compute_90a,code=sm_90a" if hopper else f"-arch={arch}")
+    """An architecture's own instructions have no portable PTX, which a plain -arch would also try to make."""
+    target = target_named(arch)
+    code = target.instruction_set
+    own = f"-gencode arch={code.replace('sm_', 'compute_')},code={code}"
+    return "-std=c++17 " + (own if target.features.own_instruction_set else f"-arch={code}")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The text files of a generated folder."""
 
+import re
+
 from convgen.emit.c_launcher import launcher_text
 from convgen.emit.render import render
 from convgen.program.records import Program
@@ -15,6 +17,12 @@ def cuda_text(program: Program, device_code: str) -> str:
         host_guard=HOST_GUARD,
         launcher=launcher_text(program),
     )
+
+
+def kernel_texts(source: str) -> dict[str, str]:
+    """Each kernel of a generated file, by name: from the rule above it to the end of its namespace."""
+    found = re.finditer(r"^// =+\n(.*?^}  // namespace (\w+)_scope\n)", source, re.DOTALL | re.MULTILINE)
+    return {each[2]: each[1] for each in found}
 
 
 def module_text(program: Program) -> str:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from math import ceil, floor, log10
 
-from convgen.compiler.lowering.lower import Lowered
+from convgen.compiler.lowering.lower import Compilation
 from convgen.emit.render import render
+from convgen.emit.text import kernel_texts
 from convgen.explain.report import Explanation, short
 from convgen.kernels.core import cost
 from convgen.program.target import target_named
@@ -33,13 +34,13 @@ class LogAxis:
         )
 
 
-def page(explanation: Explanation, lowered: Lowered) -> str:
+def page(explanation: Explanation, compilation: Compilation) -> str:
     return render(
         "explain/page.html.j2",
         net=explanation,
         edges=_edges(explanation),
-        roofline=_roofline(explanation, lowered),
-        sources=lowered.kernel_texts,
+        roofline=_roofline(explanation, compilation),
+        sources=kernel_texts(compilation.source),
         target=target_named(explanation.arch),
         short=short,
     )
@@ -64,12 +65,12 @@ def _edges(explanation: Explanation) -> list[tuple[int, int, int]]:
     return edges
 
 
-def _roofline(explanation: Explanation, lowered: Lowered) -> dict[str, object] | None:
+def _roofline(explanation: Explanation, compilation: Compilation) -> dict[str, object] | None:
     """Each group at the most that its FLOP per byte allows on the target's typical card."""
     groups = {index: group for index, group in enumerate(explanation.groups) if group.multiply_adds}
     if not groups:
         return None
-    peak = max(cost.peak_tflops(lowered.tasks[index]) for index in groups)
+    peak = max(cost.peak_tflops(compilation.tasks[index]) for index in groups)
     bandwidth = target_named(explanation.arch).memory_gb_per_s / 1000
     intensities = {index: 2 * group.multiply_adds / group.least_bytes for index, group in groups.items()}
     x = LogAxis.covering([*intensities.values(), peak / bandwidth], 70, 700)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from convgen.compiler.lowering.lower import Lowered
+from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.tuning import Tuning
 from convgen.explain.receptive_field import Field, receptive_fields
 from convgen.explain.tuning import TuningReport, tuning_report
@@ -71,12 +71,12 @@ class Explanation:
     tuning: TuningReport | None  # None if there is no file, or an empty one
 
 
-def explain(graph: Graph, lowered: Lowered, binary: Binary, tuning: Tuning) -> Explanation:
-    program = lowered.program
+def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explanation:
+    graph, program = compilation.spec.graph, compilation.program
     fields = receptive_fields(graph)
     group_of = {layer: index for index, group in enumerate(program.groups) for layer in group.layers}
     layers = tuple(_layer(graph, node, fields[node.name], group_of.get(node.name)) for node in graph)
-    groups = zip(program.groups, lowered.tasks, strict=True)
+    groups = zip(program.groups, compilation.tasks, strict=True)
     return Explanation(
         name=graph.name,
         arch=program.arch,
@@ -89,7 +89,7 @@ def explain(graph: Graph, lowered: Lowered, binary: Binary, tuning: Tuning) -> E
         workspace_bytes=program.workspace_bytes(program.batch),
         layers=layers,
         groups=tuple(_group(group, task, binary, program.launch_batch) for group, task in groups),
-        tuning=tuning_report(tuning, lowered),
+        tuning=tuning_report(tuning, compilation),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from convgen.compiler.lowering.choice import offered, why_not_offered
-from convgen.compiler.lowering.lower import Lowered
+from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.tuning import Entry, TaskKey, Tuning, key_of
 from convgen.compiler.tuning.key import TUNED_OPS
 from convgen.kernels.core.task import Task
@@ -39,12 +39,12 @@ class _Layer:
     entry: Entry | None
 
 
-def tuning_report(tuning: Tuning, lowered: Lowered) -> TuningReport | None:
+def tuning_report(tuning: Tuning, compilation: Compilation) -> TuningReport | None:
     if not tuning.entries and not tuning.ignored:
         return None
     layers = [
         _Layer(group.name, task, key_of(task), tuning.entry_for(task))
-        for group, task in zip(lowered.program.groups, lowered.tasks, strict=True)
+        for group, task in zip(compilation.program.groups, compilation.tasks, strict=True)
         if isinstance(task.op, TUNED_OPS)
     ]
     unused = tuple(

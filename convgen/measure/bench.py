@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 from typing import Any
 
-from convgen.compiler.lowering.lower import Piece, pieces_of
+from convgen.compiler.lowering.lower import Piece
 from convgen.errors import Error, KernelFault
 from convgen.ir.graph import Graph
 from convgen.kernels.core.cost import floor_us
@@ -18,7 +18,6 @@ from convgen.measure.ceilings import Ceilings
 from convgen.measure.rig import Rig
 from convgen.measure.trial import DIRECT, Trial, choice_in, convolutions, trial_of
 from convgen.net.net import Net
-from convgen.program.target import target_named
 from convgen.runtime.gpu.timing import race
 from convgen.runtime.selection import gpu_named
 
@@ -39,13 +38,12 @@ class FamilyFailure(Error):
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Subject:
     """A net with all that its measurement needs compiled. It pickles, so that any process can make it."""
 
     net: Net
     whole: Trial
     pairs: list[tuple[str, Trial, Trial]]  # each distinct convolution, alone, and its twin on `direct`
-    tasks: list[Task[Any]]
 
 
 @dataclass(frozen=True)
@@ -83,9 +81,9 @@ class Measurement:
         return self.bare_us / self.convgen_us if self.bare_us and self.convgen_us else None
 
 
-def enter(net: Net) -> Entrant:
+def prepare(net: Net) -> Subject:
     gpu, graph, program = gpu_named(net.device), net.spec.graph, net.program
-    target, groups = target_named(program.arch), {group.name: group for group in program.groups}
+    pieces, groups = net.compilation.pieces, {group.name: group for group in program.groups}
     whole = Trial.of(program, net.binary, graph.dtype)
 
     def pair(piece: Piece) -> tuple[str, Trial, Trial]:
@@ -93,22 +91,22 @@ def enter(net: Net) -> Entrant:
         return piece.name, alone, trial_of(piece, DIRECT, gpu)
 
     with ThreadPoolExecutor() as compilers:
-        pairs = list(compilers.map(pair, convolutions(graph, target)))
-    return Entrant(net, whole, pairs, [piece.task for piece in pieces_of(graph, target)])
+        pairs = list(compilers.map(pair, convolutions(pieces)))
+    return Subject(net, whole, pairs)
 
 
-def measure(entrant: Entrant, ceilings: Ceilings, call: Call, with_direct: bool = True) -> Measurement:
+def measure(subject: Subject, ceilings: Ceilings, call: Call, with_direct: bool = True) -> Measurement:
     """convgen's side alone."""
-    net, groups = entrant.net, entrant.net.program.groups
-    checked = _check(entrant, call)
+    net, groups = subject.net, subject.net.program.groups
+    checked = _check(subject, call)
     with _blaming(groups[0].family) if len(groups) == 1 else nullcontext():
-        us, kernels = call(time_alone, net.device, entrant.whole)
-    lone_convolution = len(groups) == len(entrant.pairs) == 1
+        us, kernels = call(time_alone, net.device, subject.whole)
+    lone_convolution = len(groups) == len(subject.pairs) == 1
     return Measurement(
         name=net.name,
         convgen_us=us,
-        floor_us=sum(floor_us(_with_ceilings(task, ceilings)) for task in entrant.tasks),
-        direct_us=call(time_briefly, net.device, entrant.pairs[0][2])
+        floor_us=sum(floor_us(_with_ceilings(task, ceilings)) for task in net.compilation.tasks),
+        direct_us=call(time_briefly, net.device, subject.pairs[0][2])
         if with_direct and lone_convolution
         else None,
         tflops=2 * _multiply_adds(net.spec.graph) / us / 1e6,
@@ -119,11 +117,11 @@ def measure(entrant: Entrant, ceilings: Ceilings, call: Call, with_direct: bool 
     )
 
 
-def beside_pytorch(alone: Measurement, entrant: Entrant, call: Call, compiled: bool = False) -> Measurement:
+def beside_pytorch(alone: Measurement, subject: Subject, call: Call, compiled: bool = False) -> Measurement:
     """Our kernels have run by now, so whatever goes wrong here is PyTorch's, and our time stands."""
-    net = entrant.net
+    net = subject.net
     try:
-        times, refused = call(time_with_pytorch, net.device, entrant.whole, net.spec.graph, compiled)
+        times, refused = call(time_with_pytorch, net.device, subject.whole, net.spec.graph, compiled)
     except (Error, RuntimeError) as error:
         return replace(alone, pytorch_refused={"every way": str(error).strip().splitlines()[-1]})
     ours = times.pop("convgen")
@@ -205,16 +203,16 @@ def against_the_oracle(net: Net, batch: int | None = None) -> None:
         raise WrongResult(report.verdict)
 
 
-def _check(entrant: Entrant, call: Call) -> list[str]:
+def _check(subject: Subject, call: Call) -> list[str]:
     """Raises, or says what was compared."""
-    net, graph, checked = entrant.net, entrant.net.spec.graph, []
-    for name, alone, reference in entrant.pairs:
+    net, graph, checked = subject.net, subject.net.spec.graph, []
+    for name, alone, reference in subject.pairs:
         with _blaming(alone.program.groups[-1].family):
             if cause := call(compare, gpu_named(net.device).ordinal, alone, reference):
                 raise WrongResult(f"{name!r}: {cause}")
         checked = ["each convolution against direct, at full size"]
     if not checked or (
-        len(entrant.tasks) > 1 and _multiply_adds(graph) <= ORACLE_MULTIPLY_ADDS * entrant.whole.batch
+        len(net.compilation.tasks) > 1 and _multiply_adds(graph) <= ORACLE_MULTIPLY_ADDS * subject.whole.batch
     ):
         call(against_the_oracle, net, None if graph.fixed_batch else 1)
         checked.append("every group against the oracle, on one sample")

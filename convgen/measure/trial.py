@@ -1,21 +1,20 @@
 """A program made ready to be tried. Making one needs no context on the GPU, and it pickles."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, for_any_family, offered
-from convgen.compiler.lowering.lower import Piece, lower_piece, pieces_of
+from convgen.compiler.lowering.lower import Piece, lower_piece
 from convgen.compiler.tuning import TaskKey, key_of
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.epilogue import Activation
-from convgen.ir.graph import Graph
 from convgen.kernels.conv.direct import Direct
 from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.task import Combine
 from convgen.kernels.core.tensor import Tensor
 from convgen.nvrtc import Binary
 from convgen.program.records import Group, Program
-from convgen.program.target import Target
 from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.fitting import binary_for
 
@@ -40,11 +39,10 @@ class Trial:
         return 1 if self.program.fixed_batch else self.program.batch
 
 
-def convolutions(graph: Graph, target: Target) -> list[Piece]:
+def convolutions(pieces: Iterable[Piece]) -> list[Piece]:
     """One of each distinct piece of a net that can be compared with `direct`."""
     found: dict[TaskKey, Piece] = {}
-    # Under one name for every net, so that nets share their compiled trials and their verdicts.
-    for piece in pieces_of(replace(graph, name="trial"), target):
+    for piece in pieces:
         if isinstance(piece.task.op, Direct.ops) and not any(map(_magnifies_rounding, piece.task.epilogue)):
             found.setdefault(key_of(piece.task), piece)
     return list(found.values())
@@ -65,6 +63,6 @@ def choice_in(group: Group, piece: Piece) -> Choice:
 
 
 def trial_of(piece: Piece, choice: Choice, gpu: Gpu) -> Trial:
-    lowered = lower_piece(piece, choice)
-    binary = binary_for(gpu, lowered.program, lowered.device_code)
-    return Trial.of(lowered.program, binary, piece.graph.dtype)
+    program, device_code = lower_piece(piece, choice)
+    binary = binary_for(gpu, program, device_code)
+    return Trial.of(program, binary, piece.graph.dtype)

@@ -14,13 +14,11 @@ from math import prod
 
 from convgen import nvrtc
 from convgen.base import cache
-from convgen.compiler.driver import Translation
-from convgen.compiler.lowering.lower import Piece
+from convgen.compiler.lowering.lower import Compilation, Piece
 from convgen.errors import DeviceError, KernelFault
 from convgen.measure.agreement import compare
 from convgen.measure.trial import DIRECT, Trial, choice_in, convolutions, trial_of
 from convgen.measure.worker import Worker
-from convgen.program.target import target_named
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.device import Gpu, open_gpu
 
@@ -28,36 +26,34 @@ SECONDS = 60  # for one comparison
 ELEMENTS = 2**24  # of a smaller batch's output: several tiles for every SM, and quick on `direct`
 
 
-def vetted(
-    translate: Callable[[frozenset[str]], Translation], gpu: Gpu
-) -> tuple[Translation, frozenset[str]]:
-    """A translation whose kernels passed, and the families that it does without. `translate` takes those."""
+def vetted(lower: Callable[[frozenset[str]], Compilation], gpu: Gpu) -> tuple[Compilation, frozenset[str]]:
+    """A compilation whose kernels passed, and the families that it does without. `lower` takes those."""
     distrusted: frozenset[str] = frozenset()
-    while failures := _failures(translation := translate(distrusted), gpu):
+    while failures := _failures(compilation := lower(distrusted), gpu):
         for family, cause in failures.items():
             warnings.warn(
-                f"{translation.program.name}: the {family} kernel failed on {gpu.card}, so the next family "
+                f"{compilation.program.name}: the {family} kernel failed on {gpu.card}, so the next family "
                 f"takes over; please report this: {cause}",
                 stacklevel=3,
             )
         distrusted |= failures.keys()
-    return translation, distrusted
+    return compilation, distrusted
 
 
-def _failures(translation: Translation, gpu: Gpu) -> dict[str, str]:
+def _failures(compilation: Compilation, gpu: Gpu) -> dict[str, str]:
     """The cause, for each family that has a kernel in the net which failed."""
     try:
-        return _remembered(gpu, translation.source, lambda: _meet(translation, gpu))
+        return _remembered(gpu, compilation.source, lambda: _meet(compilation, gpu))
     except DeviceError as error:
         warnings.warn(
-            f"{translation.program.name}: its kernels were not compared with direct: {error}", stacklevel=4
+            f"{compilation.program.name}: its kernels were not compared with direct: {error}", stacklevel=4
         )
         return {}
 
 
-def _meet(translation: Translation, gpu: Gpu) -> dict[str, str]:
-    groups = {group.name: group for group in translation.program.groups}
-    pieces = convolutions(translation.spec.graph, target_named(translation.program.arch))
+def _meet(compilation: Compilation, gpu: Gpu) -> dict[str, str]:
+    groups = {group.name: group for group in compilation.program.groups}
+    pieces = convolutions(compilation.pieces)
     pieces = [piece for piece in pieces if groups[piece.name].family != DIRECT.family.name]
 
     def prepare(piece: Piece) -> tuple[Piece, Trial, Trial]:

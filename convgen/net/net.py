@@ -15,7 +15,7 @@ import numpy as np
 from convgen import oracle
 from convgen.check import Report, examine, require_memory
 from convgen.checkpoint import Checkpoint, pack_buffers
-from convgen.compiler.driver import Translation
+from convgen.compiler.lowering.lower import Compilation
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import Shape, show
@@ -54,14 +54,15 @@ class Kernel:
 class Net:
     def __init__(
         self,
-        translation: Translation,
+        compilation: Compilation,
         device: str,
         checkpoint: Checkpoint | None,
         packed: Array | None = None,
         specialiser: Specialiser | None = None,
     ) -> None:
         """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
-        self.spec, self.program, self.source = translation.spec, translation.program, translation.source
+        self.compilation = compilation
+        self.spec, self.program, self.source = compilation.spec, compilation.program, compilation.source
         self.name, self.device = self.program.name, device
         if checkpoint is None and not self.spec.graph.stored_weights:
             checkpoint = {}

@@ -1,13 +1,44 @@
 """The GPU architectures that convgen plans for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convgen.errors import SpecError
 
 
 @dataclass(frozen=True)
+class Features:
+    """What an architecture has beyond sm_75. Code asks for one of these, and never compares capabilities."""
+
+    cp_async: bool = False  # copies from global to shared memory that pass the registers by
+    mma_k16: bool = False  # the m16n8k16 shape
+    bfloat16: bool = False  # conversions to it, and mma on it
+    tfloat32: bool = False  # likewise
+    paired_conversion: bool = False  # two floats to two 16-bit numbers, in one instruction
+    nan_min_max: bool = False  # min.NaN and max.NaN
+    reserved_shared_bytes: int = 0  # that the system keeps for each resident block
+    dependent_launch: bool = False  # a kernel may start while the one before it still runs
+    wgmma: bool = False  # with the TMA and setmaxnreg, which its kernels also use
+    own_instruction_set: bool = False  # the "a" of sm_90a: its code runs on no later GPU, even as PTX
+
+
+TURING = Features()
+AMPERE = Features(
+    cp_async=True,
+    mma_k16=True,
+    bfloat16=True,
+    tfloat32=True,
+    paired_conversion=True,
+    nan_min_max=True,
+    reserved_shared_bytes=1024,
+)
+HOPPER = replace(AMPERE, dependent_launch=True, wgmma=True, own_instruction_set=True)
+BLACKWELL = replace(AMPERE, dependent_launch=True)
+
+
+@dataclass(frozen=True)
 class Target:
     capability: int
+    features: Features
     shared_bytes: int  # the most that one block may ask for
     shared_bytes_per_sm: int
     threads_per_sm: int
@@ -23,39 +54,36 @@ class Target:
         return f"sm_{self.capability}"
 
     @property
-    def has_cp_async(self) -> bool:
-        """Also whether it has mma for bfloat16 and tfloat32, and the m16n8k16 shape."""
-        return self.capability >= 80
-
-    @property
-    def has_wgmma(self) -> bool:
-        return self.capability == 90
-
-    @property
-    def has_dependent_launch(self) -> bool:
-        return self.capability >= 90
+    def instruction_set(self) -> str:
+        """What NVRTC and nvcc are asked for."""
+        return self.name + "a" * self.features.own_instruction_set
 
 
 KB = 1024
 TARGETS = {
     target.name: target
     for target in (
-        Target(75, 64 * KB, 64 * KB, 1024, "T4", 40, 65, 8.1, 320),
+        Target(75, TURING, 64 * KB, 64 * KB, 1024, "T4", 40, 65, 8.1, 320),
         # An A100 allows 163 KB, but source planned within 99 KB runs on every later GPU.
-        Target(80, 99 * KB, 164 * KB, 2048, "A100", 108, 312, 19.5, 2039),
-        Target(86, 99 * KB, 100 * KB, 1536, "RTX 3090", 82, 71, 35.6, 936),
-        Target(87, 163 * KB, 164 * KB, 1536, "Jetson AGX Orin", 16, 43, 5.3, 205),
-        Target(89, 99 * KB, 100 * KB, 1536, "RTX 4090", 128, 165, 82.6, 1008),
-        Target(90, 227 * KB, 228 * KB, 2048, "H100", 132, 989, 67, 3350),
-        Target(100, 227 * KB, 228 * KB, 2048, "B200", 148, 2250, 75, 8000),
-        Target(120, 99 * KB, 100 * KB, 1536, "RTX 5090", 170, 210, 105, 1792),
+        Target(80, AMPERE, 99 * KB, 164 * KB, 2048, "A100", 108, 312, 19.5, 2039),
+        Target(86, AMPERE, 99 * KB, 100 * KB, 1536, "RTX 3090", 82, 71, 35.6, 936),
+        Target(87, AMPERE, 163 * KB, 164 * KB, 1536, "Jetson AGX Orin", 16, 43, 5.3, 205),
+        Target(89, AMPERE, 99 * KB, 100 * KB, 1536, "RTX 4090", 128, 165, 82.6, 1008),
+        Target(90, HOPPER, 227 * KB, 228 * KB, 2048, "H100", 132, 989, 67, 3350),
+        Target(100, BLACKWELL, 227 * KB, 228 * KB, 2048, "B200", 148, 2250, 75, 8000),
+        Target(120, BLACKWELL, 99 * KB, 100 * KB, 1536, "RTX 5090", 170, 210, 105, 1792),
     )
 }
 PORTABLE = TARGETS["sm_80"]
 
 
 def target_named(arch: str) -> Target:
-    name = str(arch).lower().replace("sm_90a", "sm_90")
-    if name not in TARGETS:
-        raise SpecError(f"unknown arch {arch!r}; choose from {', '.join(TARGETS)}")
-    return TARGETS[name]
+    for target in TARGETS.values():
+        if str(arch).lower() in (target.name, target.instruction_set):
+            return target
+    raise SpecError(f"unknown arch {arch!r}; choose from {', '.join(TARGETS)}")
+
+
+def instruction_set(arch: str) -> str:
+    """Also of an architecture that convgen does not plan for, but may compile for."""
+    return TARGETS[arch].instruction_set if arch in TARGETS else arch

@@ -5,7 +5,7 @@ import pytest
 
 from convgen import CompileError, nvrtc
 from convgen.base import cache
-from convgen.compiler.driver import translate
+from convgen.compiler.driver import lower_model
 from convgen.frontends.source import read_source
 from convgen.program.target import PORTABLE
 
@@ -73,6 +73,6 @@ def test_without_nvrtc_source_is_still_emitted_and_compiling_names_the_remedy(mo
 
     monkeypatch.setattr(nvrtc.nvrtc, "nvrtcVersion", missing)
     monkeypatch.setattr(nvrtc, "version", nvrtc.version.__wrapped__)
-    source = translate(read_source({"input": [1, 4], "layers": [{"op": "relu"}]}), None, PORTABLE).source
+    source = lower_model(read_source({"input": [1, 4], "layers": [{"op": "relu"}]}), None, PORTABLE).source
     with pytest.raises(CompileError, match="pip install nvidia-cuda-nvrtc"):
         nvrtc.compile_cuda(source, "sm_80")

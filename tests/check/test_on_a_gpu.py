@@ -1,9 +1,10 @@
 """What `check` needs of a GPU, which has no bounds to fault on and no memory to look into."""
 
+from dataclasses import replace
+
 import pytest
 
 import convgen
-from convgen.compiler.driver import Translation
 from convgen.net.net import Net
 from tests.standin.harness import ONE, SHAPE
 from tests.standin.system import system
@@ -15,7 +16,7 @@ standin = pytest.mark.standin
 def edited(spec, old, new):
     net = convgen.compile(spec)
     assert old in net.source
-    return Net(Translation(net.spec, net.program, net.source.replace(old, new)), net.device, None)
+    return Net(replace(net.compilation, source=net.source.replace(old, new)), net.device, None)
 
 
 @standin

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.families import SAMPLES
 from convgen.api import read_model
-from convgen.compiler.driver import translate
+from convgen.compiler.driver import lower_model
 from convgen.emit.c_launcher import nvcc_options
 from convgen.export.folder import write_folder
 from convgen.program.records import Count, Pointer, Program, Role
@@ -117,7 +117,7 @@ class Export:
 
 def build(parent, name, spec, arch):
     """The program and its object file. nvcc must have nothing to warn of."""
-    made = translate(read_model({**spec, "name": name}), None, target_named(arch))
+    made = lower_model(read_model({**spec, "name": name}), None, target_named(arch))
     folder = write_folder(parent, made.spec.tables, made.program, made.source, None)
     options = (*nvcc_options(arch).split(), "-Xcompiler=-fPIC,-Wall,-Wextra")
     assert run("nvcc", *options, "-c", folder / f"{name}.cu", "-o", folder / "net.o") == ""

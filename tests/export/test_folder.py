@@ -14,7 +14,7 @@ import convgen
 from convgen import SpecError
 from convgen.api import read_model
 from convgen.checkpoint import load_checkpoint, pack_weights
-from convgen.compiler.driver import translate
+from convgen.compiler.driver import lower_model
 from convgen.export.folder import weights_packed_in
 from convgen.program.target import target_named
 
@@ -192,8 +192,8 @@ def test_a_folder_that_is_built_again_keeps_its_weights_and_its_arch(cli, folder
 )
 def test_released_weights_are_laid_out_again_as_the_checkpoint_would_be(built, arch):
     released = Path(__file__).parents[1] / "released/0.1.0"
-    translation = translate(read_model(released / built), None, target_named(arch))
-    spec, program = translation.spec, translation.program
+    compilation = lower_model(read_model(released / built), None, target_named(arch))
+    spec, program = compilation.spec, compilation.program
     checkpoint = load_checkpoint(released / f"specs/{program.name}.npz", spec.graph.stored_weights)
     assert (
         weights_packed_in(released / built, program).tobytes() == pack_weights(program, checkpoint).tobytes()

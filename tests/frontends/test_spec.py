@@ -9,7 +9,7 @@ import convgen
 from benchmarks.random_specs import random_spec
 from convgen import SpecError
 from convgen.base import limits
-from convgen.compiler.driver import spec_of, translate
+from convgen.compiler.driver import lower_model, spec_of
 from convgen.frontends.source import read_source
 from convgen.frontends.spec.build import build_spec
 from convgen.program.target import PORTABLE
@@ -211,7 +211,7 @@ def test_a_mangled_spec_fails_only_with_a_spec_error():
         else:
             table[key] = dice.choice(ODD_VALUES)
         try:
-            translate(read_source(tables), None, PORTABLE)
+            lower_model(read_source(tables), None, PORTABLE)
         except SpecError:
             refused += 1
     assert 1000 < refused < 1500

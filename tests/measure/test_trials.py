@@ -17,6 +17,7 @@ import convgen
 from benchmarks.first_contact import unvetted
 from convgen import api
 from convgen.cli import app
+from convgen.compiler.lowering.lower import pieces_of
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.dtypes import DType
 from convgen.measure import bench, tune, vetting
@@ -142,8 +143,8 @@ def test_a_convolution_inside_a_net_is_tried_alone_with_its_residual_and_its_con
         layer("add", "b", "input", name="sum"),
         layer("concat", "a", "sum"),
     )
-    measured = bench.measure(entrant := bench.enter(unvetted(spec)), Ceilings(1.0), call)
-    assert len(entrant.pairs) == len(measured.checked) == 2
+    measured = bench.measure(subject := bench.prepare(unvetted(spec)), Ceilings(1.0), call)
+    assert len(subject.pairs) == len(measured.checked) == 2
     assert measured.convgen_us > 0 and measured.direct_us is measured.cudnn_us is None
     assert [(kernel.family, kernel.us > 0) for kernel in measured.kernels] == [("implicit_gemm", True)] * 2
 
@@ -151,7 +152,7 @@ def test_a_convolution_inside_a_net_is_tried_alone_with_its_residual_and_its_con
 @standin(writes_nothing="implicit_gemm")
 def test_a_wrong_result_is_never_timed():
     with pytest.raises(bench.FamilyFailure, match=r"implicit_gemm kernel failed.*differ from direct's"):
-        bench.measure(bench.enter(unvetted(GEMM)), Ceilings(1.0), call)
+        bench.measure(bench.prepare(unvetted(GEMM)), Ceilings(1.0), call)
     assert not system.calls["cuEventElapsedTime"]
 
 
@@ -172,7 +173,7 @@ def test_the_summary_names_losses_and_failures():
 
 @standin(writes_nothing="implicit_gemm")
 def test_the_tuner_rejects_a_wrong_candidate_however_fast():
-    (piece,) = convolutions(build_spec(GEMM).graph, PORTABLE)
+    (piece,) = convolutions(pieces_of(build_spec(GEMM).graph, PORTABLE))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             tune, "ranked", lambda task, distrusted, ranked=tune.ranked: [ranked(task)[0], tune.DIRECT]

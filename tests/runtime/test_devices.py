@@ -9,7 +9,7 @@ import pytest
 
 import convgen
 from convgen import api, nvrtc
-from convgen.compiler.driver import translate
+from convgen.compiler.driver import lower_model
 from convgen.export.folder import write_folder
 from convgen.program.target import target_named
 from convgen.runtime.gpu.device import open_gpu
@@ -126,7 +126,7 @@ def test_a_driver_older_than_nvrtc_names_both_versions():
 @standin(capabilities=(90, 80))
 def test_a_folder_is_compiled_again_for_another_gpu_or_the_error_says_how(tmp_path):
     def folder(arch):
-        made = translate(api.read_model(THREE), None, target_named(arch))
+        made = lower_model(api.read_model(THREE), None, target_named(arch))
         return write_folder(tmp_path / arch, made.spec.tables, made.program, made.source, None)
 
     net = api.load(folder("sm_80"), weights_of(THREE))
@@ -138,7 +138,7 @@ def test_a_folder_is_compiled_again_for_another_gpu_or_the_error_says_how(tmp_pa
 
 @standin(capabilities=(75,))
 def test_plans_that_need_more_shared_memory_are_refused():
-    made = translate(api.read_model(ONE), None, target_named("sm_80"))
+    made = lower_model(api.read_model(ONE), None, target_named("sm_80"))
     (group,) = made.program.groups
     greedy = replace(group, launches=(replace(group.launches[0], shared_bytes=96 * 1024),))
     with pytest.raises(convgen.DeviceError, match=r"98,304 bytes of shared memory.*--arch sm_75"):

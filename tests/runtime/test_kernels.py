@@ -5,7 +5,6 @@ import pytest
 
 from benchmarks.families import SAMPLES
 from benchmarks.first_contact import unvetted
-from convgen.compiler.driver import Translation
 from convgen.net.net import Net
 from convgen.program.records import TensorMap
 from convgen.runtime.gpu.device import open_gpu
@@ -21,7 +20,7 @@ SPLIT = spec_of((1, 256, 2, 2), conv(32, 3, padding=1, algorithm="implicit_gemm"
 
 def loaded(spec):
     net = unvetted(spec)
-    return Net(Translation(net.spec, net.program, net.source), net.device, weights_of(spec))
+    return Net(net.compilation, net.device, weights_of(spec))
 
 
 @standin(capabilities=(90,))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.net.following import FollowingNet, Leader
+from convgen.net.live import LiveNet, SourceWatch
 from tests.standin.driver import Module
 from tests.standin.harness import CHANNELS_LAST, ONE, SHAPE, THREE, assert_right, library, net_of, values
 from tests.standin.libraries import Stream, synchronize
@@ -68,9 +68,9 @@ def test_a_size_that_was_captured_outlasts_the_bound(name):
     assert_right(net, wide(1), y.get())
 
 
-def test_a_capture_outlasts_the_net_that_a_following_one_leaves_behind():
+def test_a_capture_outlasts_the_net_that_a_live_one_leaves_behind():
     lib, looks = library("torch"), [0, 1, 2]
-    net = FollowingNet(net_of(THREE), Leader(lambda: looks.pop(0), lambda shapes: net_of(ONE), 0))
+    net = LiveNet(net_of(THREE), SourceWatch(lambda: looks.pop(0), lambda shapes: net_of(ONE), 0))
     x = lib.array(values())
     synchronize()
     with lib.capture() as replay:

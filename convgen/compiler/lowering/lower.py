@@ -1,6 +1,6 @@
 """The walk over a graph that gives its program and its device code."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -10,22 +10,17 @@ from convgen.compiler.lowering.placement import place
 from convgen.compiler.lowering.source import Kernels
 from convgen.compiler.lowering.tasks import task_of
 from convgen.compiler.passes.pipeline import Pass, all_passes, run_passes
+from convgen.emit.text import HOST_GUARD, cuda_text
 from convgen.errors import SpecError
+from convgen.frontends.spec.build import Spec
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Input
 from convgen.ir.views import Concat, View
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Argument, Count, Group, Launch, Program, Region, TensorMap
 from convgen.program.target import Target
-
-
-@dataclass(frozen=True)
-class Lowered:
-    program: Program
-    device_code: str
-    tasks: tuple[Task[Any], ...]  # one for each of the program's groups
-    kernel_texts: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -37,33 +32,54 @@ class Piece:
     task: Task[Any]
 
 
+@dataclass(frozen=True)
+class Compilation:
+    """A spec, and all that the compiler made of it."""
+
+    spec: Spec
+    pieces: tuple[Piece, ...]  # the graph after the passes, group by group
+    program: Program
+    source: str  # the kernels, and then their C launcher
+
+    @property
+    def tasks(self) -> list[Task[Any]]:
+        return [piece.task for piece in self.pieces]
+
+    @property
+    def device_code(self) -> str:
+        return self.source.partition(HOST_GUARD)[0]
+
+
 def lower(
-    graph: Graph, target: Target, chooser: Chooser = choose, passes: tuple[Pass, ...] | None = None
-) -> Lowered:
-    rewritten = run_passes(graph, all_passes(target) if passes is None else passes)
-    inputs = [node.name for node in rewritten.inputs]
-    return _Lowering(rewritten, target, chooser, inputs, rewritten.outputs).result(_computed(rewritten))
+    spec: Spec, target: Target, chooser: Chooser = choose, passes: tuple[Pass, ...] | None = None
+) -> Compilation:
+    graph = run_passes(spec.graph, all_passes(target) if passes is None else passes)
+    lowering = _Lowering(graph, target, chooser, [node.name for node in graph.inputs], graph.outputs)
+    pieces = _pieces(graph, lowering.tensors, target)
+    program, device_code = lowering.result(pieces)
+    return Compilation(spec, pieces, program, cuda_text(program, device_code))
 
 
-def pieces_of(graph: Graph, target: Target) -> list[Piece]:
+def pieces_of(graph: Graph, target: Target) -> tuple[Piece, ...]:
+    """The passes alone, with no schedule chosen and no text written."""
     rewritten = run_passes(graph, all_passes(target))
-    tensors = place(rewritten)
-    return [Piece(rewritten, n.name, task_of(rewritten, n, tensors, target)) for n in _computed(rewritten)]
+    return _pieces(rewritten, place(rewritten), target)
 
 
-def lower_piece(piece: Piece, choice: Choice) -> Lowered:
-    """A program of one group. Its inputs and its output are the whole buffers that the group touches."""
+def lower_piece(piece: Piece, choice: Choice) -> tuple[Program, str]:
+    """A program of one group, whose inputs and output are the whole buffers that it touches, and its text."""
     task = piece.task
     read = [tensor.storage for tensor in (*task.inputs, *task.operands.values())]
     inputs = [storage for storage in read if isinstance(storage, str)]
     outputs = {piece.name: str(task.output.storage)}
-    return _Lowering(piece.graph, task.target, lambda _: choice, inputs, outputs).result(
-        [piece.graph[piece.name]]
-    )
+    # Under one name for every net, so that nets share their compiled trials and their verdicts.
+    graph = replace(piece.graph, name="trial")
+    return _Lowering(graph, task.target, lambda _: choice, inputs, outputs).result([piece])
 
 
-def _computed(graph: Graph) -> list[Node]:
-    return [node for node in graph if not isinstance(node.op, Input | Constant | View | Concat)]
+def _pieces(graph: Graph, tensors: dict[str, Tensor], target: Target) -> tuple[Piece, ...]:
+    computed = (node for node in graph if not isinstance(node.op, Input | Constant | View | Concat))
+    return tuple(Piece(graph, node.name, task_of(graph, node, tensors, target)) for node in computed)
 
 
 class _Lowering:
@@ -77,10 +93,9 @@ class _Lowering:
         self.kernels = Kernels(graph.name)
         self.launch_count = 0
 
-    def result(self, computed: list[Node]) -> Lowered:
+    def result(self, pieces: Sequence[Piece]) -> tuple[Program, str]:
         graph = self.graph
-        tasks = tuple(task_of(graph, node, self.tensors, self.target) for node in computed)
-        groups = tuple(map(self._group, range(len(tasks)), computed, tasks))
+        groups = tuple(self._group(index, graph[p.name], p.task) for index, p in enumerate(pieces))
         program = Program(
             name=graph.name,
             arch=self.target.name,
@@ -94,8 +109,7 @@ class _Lowering:
             weights=self.buffers.weights(),
             groups=groups,
         )
-        device_code = self.kernels.device_code(program, graph.dtype, self.target)
-        return Lowered(program, device_code, tasks, self.kernels.texts)
+        return program, self.kernels.device_code(program, graph.dtype, self.target)
 
     def _group(self, index: int, node: Node, task: Task[Any]) -> Group:
         self.buffers.group = index
@@ -126,7 +140,7 @@ class _Lowering:
         parameters = (*plan.reads.values(), *plan.writes.values(), samples)
         arguments = tuple(self._argument(parameter, samples(1, 0)) for parameter in parameters)
         # The first launch follows the caller's work, which may be what writes our weights.
-        overlaps = self.target.has_dependent_launch and self.launch_count > 0
+        overlaps = self.target.features.dependent_launch and self.launch_count > 0
         self.launch_count += 1
         return Launch(
             self.kernels.name_of(plan), plan.grid, plan.threads, plan.shared_bytes, arguments, overlaps

@@ -18,13 +18,13 @@ class Kernels:
         self._net_name = net_name
         self._names: dict[str, str] = {}
         self._plans: dict[str, Plan] = {}
-        self.texts: dict[str, str] = {}
+        self._texts: dict[str, str] = {}
 
     def name_of(self, plan: Plan) -> str:
         text = _render_kernel(plan, "kernel")
         if text not in self._names:
             self._names[text] = name = f"{self._net_name}_{plan.template.split('/')[-1]}_{len(self._names)}"
-            self._plans[name], self.texts[name] = plan, _render_kernel(plan, name)
+            self._plans[name], self._texts[name] = plan, _render_kernel(plan, name)
         return self._names[text]
 
     def device_code(self, program: Program, dtype: DType, target: Target) -> str:
@@ -41,7 +41,7 @@ class Kernels:
             has_tensor_maps=any(isinstance(value, TensorMap) for value in parameters),
             activations={step.name if isinstance(step, Activation) else step.operator for step in steps},
             helpers=list(dict.fromkeys(helper for plan in plans for helper in plan.helpers)),
-            kernels=self.texts.values(),
+            kernels=self._texts.values(),
         )
 
 
@@ -72,4 +72,6 @@ def _declarations(plan: Plan) -> Iterator[str]:
 def _may_restrict(value: Parameter, target: Target) -> bool:
     """A load through a restricted pointer may move above the wait for the kernel that writes it."""
     storage = value.storage if isinstance(value, Tensor) else value
-    return isinstance(storage, Packed) or not (target.has_dependent_launch or isinstance(storage, Scratch))
+    return isinstance(storage, Packed) or not (
+        target.features.dependent_launch or isinstance(storage, Scratch)
+    )

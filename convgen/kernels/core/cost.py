@@ -8,7 +8,7 @@ from convgen.ir.conv import Conv
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.task import Task
-from convgen.program.target import KB, Target
+from convgen.program.target import Target
 
 # Round figures for one SM. They vary little between architectures.
 L2_BYTES_PER_US = 60_000
@@ -41,7 +41,9 @@ class Work:
 
 def on_tensor_cores(task: Task[Any]) -> bool:
     """Whether the target has a matrix instruction for the task's dtype."""
-    return task.dtype is DType.FLOAT16 or (task.dtype is not DType.FLOAT32 and task.target.has_cp_async)
+    features = task.target.features
+    has_mma = {DType.FLOAT16: True, DType.BFLOAT16: features.bfloat16, DType.TFLOAT32: features.tfloat32}
+    return has_mma.get(task.dtype, False)
 
 
 def peak_tflops(task: Task[Any]) -> float:
@@ -73,7 +75,7 @@ def floor_us(task: Task[Any]) -> float:
 
 def occupancy(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
     """How many blocks fit one SM. The driver keeps a kilobyte of shared memory for each."""
-    by_shared = target.shared_bytes_per_sm // (shared_bytes + KB * target.has_cp_async)
+    by_shared = target.shared_bytes_per_sm // (shared_bytes + target.features.reserved_shared_bytes)
     return min(target.threads_per_sm // threads, by_shared, REGISTERS // (threads * registers), 16)
 
 

@@ -82,7 +82,7 @@ class Task(Generic[OpT]):
 
     def copies_async(self, elements: int) -> bool:
         """Whether cp.async can move so many at once. Below its four bytes, copies pass through registers."""
-        return self.target.has_cp_async and elements * self.dtype.bytes >= 4
+        return self.target.features.cp_async and elements * self.dtype.bytes >= 4
 
     def with_channel_axis(self, axis: int) -> "Task[OpT]":
         """The same task, seen with another axis of every tensor as its channels."""

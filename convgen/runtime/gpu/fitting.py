@@ -10,8 +10,6 @@ from convgen.program.target import TARGETS, Target
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.device import Gpu
 
-_HOPPER = 90  # what is compiled for it runs on nothing else
-
 
 def target_for(gpu: Gpu) -> Target:
     """The GPU's own target or, for one that convgen does not know, the newest whose plans it can run."""
@@ -21,7 +19,7 @@ def target_for(gpu: Gpu) -> Target:
         if target.capability == gpu.capability
         or (
             target.capability < gpu.capability
-            and not target.has_wgmma
+            and not target.features.own_instruction_set
             and target.shared_bytes <= gpu.shared_bytes
         )
     ]
@@ -55,7 +53,8 @@ def native_binary(gpu: Gpu, source: str, file_name: str) -> Binary:
     known = nvrtc.capabilities()
     native = gpu.capability in known
     require_driver(exactly=not native)
-    capability = gpu.capability if native else max(c for c in known if c < gpu.capability and c != _HOPPER)
+    dead_ends = {target.capability for target in TARGETS.values() if target.features.own_instruction_set}
+    capability = gpu.capability if native else max(c for c in {*known} - dead_ends if c < gpu.capability)
     binary = compile_cuda(source, f"sm_{capability}", file_name)
     return binary if native else replace(binary, cubin=b"")
 

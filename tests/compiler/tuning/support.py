@@ -8,6 +8,7 @@ import tomli_w
 from convgen.api import read_model
 from convgen.compiler.driver import lower_model, spec_of
 from convgen.compiler.lowering.choice import candidates
+from convgen.compiler.lowering.lower import pieces_of
 from convgen.compiler.tuning import Entry, key_of, read_tuning
 from convgen.explain.tuning import tuning_report
 from convgen.ir.conv import Conv, ConvTranspose
@@ -26,7 +27,7 @@ def saved(spec):
 def entries_for(source, arch="sm_80", family="implicit_gemm"):
     """Each layer with the family's last schedule, which the cost model does not choose."""
     entries = []
-    for piece in convolutions(spec_of(read_model(source)).graph, target_named(arch)):
+    for piece in convolutions(pieces_of(spec_of(read_model(source)).graph, target_named(arch))):
         *_, choice = (choice for choice in candidates(piece.task) if choice.family.name == family)
         won = {"family": family, "schedule": asdict(choice.schedule)}
         notes = {"layer": piece.name, "card": "none", "us": 1, "untuned_us": None}
@@ -36,8 +37,8 @@ def entries_for(source, arch="sm_80", family="implicit_gemm"):
 
 def outcome(source, arch="sm_80"):
     """The groups that the tuning file chose for, by name, and why each other entry was not used."""
-    spec, lowered = lower_model(model := read_model(source), None, target_named(arch))
-    report = tuning_report(read_tuning(model.folder, spec.graph.name), lowered)
+    lowered = lower_model(model := read_model(source), None, target_named(arch))
+    report = tuning_report(read_tuning(model.folder, lowered.program.name), lowered)
     tuned = {group.name: group for group in lowered.program.groups if "tuning file" in group.reason}
     return tuned, [entry.reason for entry in report.unused]
 

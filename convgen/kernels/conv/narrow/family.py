@@ -31,7 +31,7 @@ class Narrow(Family[Conv, Patching]):
             return OtherKind("it takes layers of stride 1")
         if task.dtype.bytes != 2:
             return "it takes float16 and bfloat16"
-        if not task.target.has_cp_async:
+        if not (task.target.features.cp_async and task.target.features.mma_k16):
             return "it needs sm_80 or later"
         if op.padding_mode != "zeros":
             return "it pads only with zeros"
@@ -39,7 +39,7 @@ class Narrow(Family[Conv, Patching]):
             return f"it takes up to {MOST_TAPS} taps"
         if task.input.alignment < task.dtype.lanes:
             return "the input does not have channels-last pixels that start on 16 bytes"
-        if task.target.has_wgmma and (reason := unmappable(task.input)):
+        if task.target.features.wgmma and (reason := unmappable(task.input)):
             return f"the input {reason}"
         return None if rank_patchings(task) else "the weights and a patch of input do not fit on chip"
 
@@ -54,7 +54,7 @@ class Narrow(Family[Conv, Patching]):
         return [patched.patching for patched in rank_patchings(task)]
 
     def plan(self, task: Task[Conv], schedule: Patching) -> Sequence[Plan]:
-        patched, hopper = Patched(task, schedule), task.target.has_wgmma
+        patched, hopper = Patched(task, schedule), task.target.features.wgmma
         reads: dict[str, Parameter] = {"input": task.input, "weights": patched.weights()}
         if hopper:
             # A box is wider than the tensor's channels, and TMA fills the rest of each pitch with zeros.

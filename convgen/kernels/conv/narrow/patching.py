@@ -116,7 +116,9 @@ class Patched:
     @property
     def shared_bytes(self) -> int:
         patch = round_up(2 * self.patch_pixels * self.pitch, 128)
-        return self.weight_bytes + self.patching.stages * patch + BARRIER_BYTES * self.task.target.has_wgmma
+        return (
+            self.weight_bytes + self.patching.stages * patch + BARRIER_BYTES * self.task.target.features.wgmma
+        )
 
     @property
     def sums(self) -> int:
@@ -125,13 +127,13 @@ class Patched:
     @property
     def registers(self) -> int:
         """On the safe side. The main loop holds two sets of fragments, and the epilogue its operands."""
-        weights = 0 if self.task.target.has_wgmma else self.columns // 4
+        weights = 0 if self.task.target.features.wgmma else self.columns // 4
         return round_up(self.sums + max(8 * self.fragments + weights, 64) + 36, 8)
 
     @property
     def blocks_per_sm(self) -> int:
         target = self.task.target
-        return 1 if target.has_wgmma else cost.occupancy(target, 128, self.shared_bytes, self.registers)
+        return 1 if target.features.wgmma else cost.occupancy(target, 128, self.shared_bytes, self.registers)
 
     @property
     def fits(self) -> bool:
@@ -161,7 +163,7 @@ class Patched:
         tiles = ceil_div(task.batch * prod(self.tile_counts), target.sm_count)  # on the busiest SM
         slices = task.op.window.taps * self.depth // SLICE
         # wgmma reads a slice of the weights once for each row of a strip; mma.sync, once for each warp.
-        shared_rows = slices * (self.columns * (rows if target.has_wgmma else 4))
+        shared_rows = slices * (self.columns * (rows if target.features.wgmma else 4))
         shared_rows += slices // self.taps_down * self.fragments * STRIPS
         multipliers = cost.peak_tflops(task) * 1e6 / target.sm_count
         load = 2 * self.patch_pixels * self.depth / cost.L2_BYTES_PER_US
@@ -187,6 +189,6 @@ def rank_patchings(task: Task[Conv]) -> list[Patched]:
     """All that fit, the most promising first."""
     widths = (STRIPS,) if task.op.window.rank == 1 else (8, 16, 32, STRIPS)
     # Each of Hopper's two consumers has its own patches. Elsewhere other blocks hide a block's loads.
-    stages = (2, 4) if task.target.has_wgmma else (1,)
+    stages = (2, 4) if task.target.features.wgmma else (1,)
     every = (Patched(task, Patching(*fields)) for fields in product(widths, (1, 2, 3, 4, 6, 8), stages))
     return sorted((patched for patched in every if patched.fits), key=Patched.estimate_us)

@@ -36,7 +36,7 @@ class Wgmma(Family[Conv | ConvTranspose, Tiling]):
 
     def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
         op = task.op
-        if not task.target.has_wgmma:
+        if not task.target.features.wgmma:
             return OtherKind("it needs sm_90")
         if task.dtype is DType.FLOAT32:
             return "tensor cores would round float32"

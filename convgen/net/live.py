@@ -11,18 +11,18 @@ from convgen.net.net import Net, Specialiser, why_unpicklable
 
 
 @dataclass
-class Leader:
+class SourceWatch:
     look: Callable[[], object]  # changes whenever the source does
     rebuild: Specialiser
     seen: object
 
 
-class FollowingNet(Net):
+class LiveNet(Net):
     """Stands for the net that was built last. Each use looks at the source, and may build another."""
 
-    def __init__(self, net: Net, leader: Leader | None) -> None:
-        self._net, self._leader = net, leader
-        self._following = threading.Lock()
+    def __init__(self, net: Net, watch: SourceWatch | None) -> None:
+        self._net, self._watch = net, watch
+        self._looking = threading.Lock()
 
     def run(self, *arguments: Any, **keywords: Any) -> Any:
         return self._current().run(*arguments, **keywords)
@@ -38,25 +38,25 @@ class FollowingNet(Net):
 
     def __getstate__(self) -> dict[str, Any]:
         """The copy follows a copy of the source. If there can be none, it keeps the present function."""
-        if why_unpicklable(self._leader):
-            return {"net": self._current(), "leader": None}
-        with self._following:
-            return {"net": self._net, "leader": copy.copy(self._leader)}
+        if why_unpicklable(self._watch):
+            return {"net": self._current(), "watch": None}
+        with self._looking:
+            return {"net": self._net, "watch": copy.copy(self._watch)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        FollowingNet.__init__(self, **state)
+        LiveNet.__init__(self, **state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Net:
-        with self._following:
-            memo[id(self)] = twin = FollowingNet(self._net, None)
-            twin._leader = copy.deepcopy(self._leader, memo)
+        with self._looking:
+            memo[id(self)] = twin = LiveNet(self._net, None)
+            twin._watch = copy.deepcopy(self._watch, memo)
         return twin
 
     def _current(self) -> Net:
-        with self._following:
-            leader = self._leader
-            if leader and (now := leader.look()) != leader.seen:
-                net = leader.rebuild({name: region.shape for name, region in self.program.inputs.items()})
+        with self._looking:
+            watch = self._watch
+            if watch and (now := watch.look()) != watch.seen:
+                net = watch.rebuild({name: region.shape for name, region in self.program.inputs.items()})
                 net._calls.captured = self._net._calls.captured  # the caller's graphs still replay those
-                self._net, leader.seen = net, now
+                self._net, watch.seen = net, now
             return self._net

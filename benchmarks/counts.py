@@ -73,7 +73,7 @@ def count(spec: dict[str, Any], target: Target) -> Counts:
     counters = _run_sample(program, binary, sm_count)
     touched = used = 0.0
     for launch, counted in zip(group.launches, counters, strict=True):
-        scale = launch.grid(program.batch, sm_count) / len(counted.traffic)
+        scale = launch.grid(batch=program.batch, sm_count=sm_count) / len(counted.traffic)
         touched += scale * SECTOR * sum(b.sectors_read + b.sectors_written for b in counted.traffic)
         used += scale * sum(b.bytes_read + b.bytes_written for b in counted.traffic)
 
@@ -107,7 +107,7 @@ def _run_sample(program: Program, binary: Binary, sm_count: int) -> list[Counter
     addresses = {}
     for buffer in program.buffers.values():
         if buffer.role is not Role.WEIGHTS:
-            size = buffer.size(program.batch, 0)
+            size = buffer.size(batch=program.batch)
             addresses[buffer.name] = device.allocate(size)
             device.zero(addresses[buffer.name], size)
     (whole_batch,) = executor.chunks(addresses, {}, program.batch)

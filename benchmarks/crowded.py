@@ -17,7 +17,7 @@ from convgen.frontends.spec.build import build_spec
 from convgen.measure.agreement import compare
 from convgen.measure.bench import WrongResult
 from convgen.measure.trial import DIRECT, convolutions, trial_of
-from convgen.program.records import Count
+from convgen.program.records import Launch
 from convgen.program.target import Target
 from convgen.runtime.selection import gpu_named
 
@@ -39,8 +39,8 @@ class Crowded:
         assert choice, "a residual takes no schedule away"
         return piece, choice
 
-    def grid(self) -> Count:
-        return next(lower_piece(*self.planned())[0].launches).grid
+    def launch(self) -> Launch:
+        return next(lower_piece(*self.planned())[0].launches)
 
 
 def samples(rows: Iterable[Row], target: Target, sm_count: int) -> Iterator[Crowded]:
@@ -49,17 +49,20 @@ def samples(rows: Iterable[Row], target: Target, sm_count: int) -> Iterator[Crow
         task = (piece := _piece(spec := spec_of(row), target)).task
         choice = choose(task)
         shape = choice.family.name, str(choice.schedule)
-        if shape in seen or not next(lower_piece(piece, choice)[0].launches).grid.per_sm:
+        if shape in seen or not next(lower_piece(piece, choice)[0].launches).is_persistent:
             continue
         seen.add(shape)
         inputs = {"input": spec.pop("input"), "residual": list(task.output.shape)}
         layers = [{**spec["layers"][0], "from": "input"}, {"op": "add", "from": ["layer", "residual"]}]
         spec |= {"inputs": inputs, "layers": layers}
         sample = Crowded(f"crowded_{row['name']}", spec, target, choice.family.name, vars(choice.schedule))
-        tiles = replace(grid := sample.grid(), per_sm=0)
-        yield replace(
-            sample, batch=next(n for n in count(1) if tiles(n, 0) > TILES_PER_BLOCK * grid.per_sm * sm_count)
-        )
+        yield replace(sample, batch=_crowding_batch(sample.launch(), sm_count))
+
+
+def _crowding_batch(launch: Launch, sm_count: int) -> int:
+    return next(
+        n for n in count(1) if launch.tiles(n) > TILES_PER_BLOCK * launch.grid(batch=n, sm_count=sm_count)
+    )
 
 
 def against_direct(sample: Crowded) -> None:

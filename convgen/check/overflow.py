@@ -101,7 +101,7 @@ def _steps(graph: Graph, group: Group) -> Iterator[Step]:
 def _has_finite_weights(program: Program, packed: Array, group: Group) -> bool:
     for name in group.buffers & program.weights.keys():
         buffer = program.buffers[name]
-        held = packed[buffer.offset.constant :][: buffer.size.constant]
+        held = packed[int(buffer.offset) :][: int(buffer.size)]
         if not np.isfinite(held.view(program.weights[name].dtype.numpy)).all():
             return False
     return True

@@ -1,7 +1,7 @@
 """What to try on each distinct kernel: how many samples, of what kinds, and on how many SMs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from convgen.check.known import ancestry
@@ -10,7 +10,8 @@ from convgen.ir.conv import ConvTranspose
 from convgen.ir.graph import Graph, Node
 from convgen.ir.resampling import Upsample
 from convgen.ir.shapes import ceil_div
-from convgen.program.records import Count, Group, Program
+from convgen.ir.size import Size
+from convgen.program.records import Group, Program
 
 # A large sum of products gets every scale in one sample, and an ordinary one.
 FEWEST_FOR_PRODUCTS = 2
@@ -43,8 +44,9 @@ class Probe:
 
     def sm_count(self, present: int) -> int:
         """So few that the blocks of a persistent kernel take tile after tile, as they do at a large batch."""
-        grids = [launch.grid for launch in self.group.launches if launch.grid.per_sm]
-        enough = [replace(grid, per_sm=0)(self.diet.batch, 0) // (grid.per_sm * LAPS) for grid in grids]
+        batch = self.diet.batch
+        launches = [launch for launch in self.group.launches if launch.is_persistent]
+        enough = [each.tiles(batch) // (each.grid(batch=batch, sm_count=1) * LAPS) for each in launches]
         return max(min([present, *enough]), 1)
 
 
@@ -80,7 +82,7 @@ def _packs_zeros(group: Group, graph: Graph) -> bool:
 
 def _signature(group: Group) -> object:
     return tuple(
-        (launch.kernel, launch.grid, *(each for each in launch.arguments if isinstance(each, Count)))
+        (launch.kernel, launch.grid, *(each for each in launch.arguments if isinstance(each, Size)))
         for launch in group.launches
     )
 
@@ -90,7 +92,7 @@ def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Di
     mixture = Mixture.suiting(graph, layers)
     elements = max(
         *(prod(node.shape[1:]) for node in nodes),
-        *(program.buffers[name].size.per_sample // graph.dtype.bytes for name in group.buffers),
+        *(program.buffers[name].size(batch=1) // graph.dtype.bytes for name in group.buffers),
     )
     multiply_adds = sum(graph.multiply_adds(node) // node.shape[0] for node in layers)
     affordable = min(MOST_MULTIPLY_ADDS // max(multiply_adds, 1), MOST_ELEMENTS // elements)
@@ -101,13 +103,13 @@ def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Di
     if program.fixed_batch:
         return Diet(mixture, 1, ceil_div(min(samples, EVERY_KIND), min(node.shape[0] for node in nodes)))
 
-    grids = [launch.grid for launch in group.launches if launch.grid.per_sample]
+    tilings = [(count, int(tile)) for launch in group.launches for count, tile in launch.grid.tilings]
     # Where a tile holds several samples, as a linear layer's does, the batch must reach into a second.
-    wanted = max([samples, *(grid.divisor // grid.per_sample + 1 for grid in grids)])
-    wanted = max(range(wanted, wanted + 4), key=lambda batch: _partial_tiles(grids, batch))
+    wanted = max([samples, *(tile // count(batch=1) + 1 for count, tile in tilings)])
+    wanted = max(range(wanted, wanted + 4), key=lambda batch: _partial_tiles(tilings, batch))
     batch = min(wanted, max(ROUND_ELEMENTS // elements, 2), program.max_batch)
     return Diet(mixture, batch, ceil_div(samples, batch))
 
 
-def _partial_tiles(grids: list[Count], batch: int) -> int:
-    return sum((grid.per_sample * batch + grid.constant) % grid.divisor > 0 for grid in grids)
+def _partial_tiles(tilings: list[tuple[Size, int]], batch: int) -> int:
+    return sum(count(batch=batch) % tile > 0 for count, tile in tilings)

@@ -140,4 +140,4 @@ class _Stand:
         return any((self._device.read(start, self._margin) != POISON).any() for start in margins)
 
     def _size(self, name: str) -> int:
-        return self._program.buffers[name].size(self._diet.batch, 0)
+        return self._program.buffers[name].size(batch=self._diet.batch)

@@ -20,7 +20,7 @@ def pack_weights(program: Program, checkpoint: Checkpoint) -> Array:
     """The bytes that the program's kernels read their weights from, in one piece."""
     packed = np.zeros(program.weights_bytes, np.uint8)
     for name, data in pack_buffers(program, checkpoint):
-        packed[program.buffers[name].offset.constant :][: data.size] = data
+        packed[int(program.buffers[name].offset) :][: data.size] = data
     return packed
 
 

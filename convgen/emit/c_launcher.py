@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from convgen.emit.render import render
-from convgen.program.records import ALIGNMENT, Count, Pointer, Program, Region, Role, TensorMap
+from convgen.ir.size import Size
+from convgen.program.records import ALIGNMENT, Pointer, Program, Region, Role, TensorMap
 from convgen.program.target import target_named
 
 
@@ -31,7 +32,7 @@ class _Edge:
     parameter: str
     name: str
     region: Region
-    bytes: int  # for each sample or, with a fixed batch, in all
+    bytes: Size
     written: bool
 
 
@@ -49,7 +50,7 @@ class _Host:
                 f"{role}_{position}" if len(regions) > 1 else role,
                 name,
                 region,
-                program.buffers[region.start.buffer].size.per_sample,
+                program.buffers[region.start.buffer].size,
                 role is Role.OUTPUT,
             )
             for role, regions in ((Role.INPUT, program.inputs), (Role.OUTPUT, program.outputs))
@@ -78,9 +79,18 @@ class _Host:
     def is_map(argument: object) -> bool:
         return isinstance(argument, TensorMap)
 
-    def expression(self, value: Pointer | Count) -> str:
+    def expression(self, value: Pointer | Size) -> str:
         """In terms of a chunk's `batch`, the `slots` that the workspace is laid out for, and the edges."""
-        return self._address(value) if isinstance(value, Pointer) else _count(value)
+        if isinstance(value, Pointer):
+            return self._address(value)
+        return str(value.given(sm_count=Size.named("queue.sm_count")))
+
+    def in_slots(self, size: Size) -> Size:
+        return self.at_batch(size, "slots")
+
+    @staticmethod
+    def at_batch(size: Size, batch: str) -> Size:
+        return size.given(batch=Size.named(batch))
 
     def _address(self, pointer: Pointer) -> str:
         buffer = self.program.buffers[pointer.buffer]
@@ -88,21 +98,5 @@ class _Host:
             base = next(edge.parameter for edge in self.edges if edge.region.start.buffer == buffer.name)
         else:
             base = "weights" if buffer.role is Role.WEIGHTS else "workspace"
-        offset = _linear(buffer.offset.per_sample, "slots", buffer.offset.constant + pointer.offset)
-        return base if offset == "0" else f"{base} + {offset}"
-
-
-def _count(count: Count) -> str:
-    if not count.per_sample and not count.per_sm:
-        return str(count(0, 0))
-    text = _linear(count.per_sample, "batch", count.constant)
-    if count.divisor > 1 or (count.times > 1 and count.constant):
-        text = f"ceil_div({text}, {count.divisor})"
-    if count.times > 1:
-        text += f" * {count.times}"
-    return f"least({text}, {_linear(count.per_sm, 'queue.sm_count', 0)})" if count.per_sm else text
-
-
-def _linear(factor: int, variable: str, constant: int) -> str:
-    terms = [f"{factor} * {variable}".removeprefix("1 * ")] if factor else []
-    return " + ".join(terms + [str(constant)] * (constant != 0 or not terms))
+        offset = self.in_slots(buffer.offset + pointer.offset)
+        return f"{base} + {offset}" if offset else base

@@ -116,7 +116,7 @@ def _group(group: Group, task: Task[Any], binary: Binary, batch: int) -> GroupRe
     kernels = []
     for launch in group.launches:
         usage = binary.usage(launch.kernel)
-        blocks = launch.grid(batch, task.target.sm_count)
+        blocks = launch.grid(batch=batch, sm_count=task.target.sm_count)
         shared = launch.shared_bytes + usage.static_shared_bytes
         kernels.append(
             KernelReport(launch.kernel, blocks, launch.threads, usage.registers, usage.spill_bytes, shared)

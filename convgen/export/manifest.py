@@ -5,15 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from convgen.base import limits
 from convgen.errors import SpecError
+from convgen.export import version_1
 from convgen.export.geometry import Geometry
 from convgen.program.records import Program
 
 FILE_NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
 _LINE_WIDTH = 110
 
 
@@ -39,15 +40,15 @@ def read_manifest(folder: Path) -> Manifest:
             raise SpecError(f"{path}: larger than the limit for a manifest, {limits.MANIFEST_BYTES:,} bytes")
         content = json.loads(path.read_bytes())
         version = content.pop("version", None) if isinstance(content, dict) else None
-        if version != VERSION:
+        if version not in (1, VERSION):
             newer = isinstance(version, int) and version > VERSION
             raise SpecError(f"{path}: " + ("a newer convgen wrote it; upgrade" if newer else "not convgen's"))
         if content.pop("checksum", None) != _checksum(content):
             raise SpecError(f"{path}: edited or damaged; restore it, or build the folder again from its spec")
-        return Manifest.model_validate(content)
+        return Manifest.model_validate(version_1.migrated(content) if version == 1 else content)
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}; name a folder that `convgen build` wrote") from None
-    except (ValueError, ValidationError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise SpecError(f"{path}: damaged ({str(error).splitlines()[0]}); build the folder again") from None
 
 

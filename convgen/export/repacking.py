@@ -36,7 +36,7 @@ def _packing(program: Program) -> object:
 
 
 def _place(packed: Array, program: Program, name: str) -> Array:
-    array, start = program.weights[name], program.buffers[name].offset.constant
+    array, start = program.weights[name], int(program.buffers[name].offset)
     return np.ndarray(array.recipe.shape, array.dtype.numpy, packed.data, start)
 
 

@@ -54,7 +54,7 @@ class Rig(ExitStack):
         """Enough sets of inputs, outputs and weights to push each out of L2 before its next run."""
         buffers = self._trial.program.buffers.values()
         size = sum(
-            b.size(self._batch, 0) for b in buffers if b.role in (Role.INPUT, Role.OUTPUT, Role.WEIGHTS)
+            b.size(batch=self._batch) for b in buffers if b.role in (Role.INPUT, Role.OUTPUT, Role.WEIGHTS)
         )
         return min(1 + ceil_div(2 * self._gpu.l2_bytes, size), MOST_COPIES)
 
@@ -91,11 +91,11 @@ class Rig(ExitStack):
     def _weights(self) -> dict[str, int]:
         program = self._trial.program
         self._gpu.write(start := self._allocate(program.weights_bytes), self._trial.weights)
-        return {name: start + program.buffers[name].offset.constant for name in program.weights}
+        return {name: start + int(program.buffers[name].offset) for name in program.weights}
 
     def _edges(self) -> dict[str, int]:
         program = self._trial.program
-        sizes = {name: program.buffers[name].size(self._batch, 0) for name in self._executor.edges}
+        sizes = {name: program.buffers[name].size(batch=self._batch) for name in self._executor.edges}
         edges = {name: self._allocate(size) for name, size in sizes.items()}
         for name, region in program.inputs.items():
             buffer = region.start.buffer

@@ -160,7 +160,7 @@ class Net:
                 launch.kernel,
                 binary.ptx,
                 binary.cubin,
-                (launch.grid(program.launch_batch, sm_count), 1, 1),
+                (launch.grid(batch=program.launch_batch, sm_count=sm_count), 1, 1),
                 (launch.threads, 1, 1),
                 launch.shared_bytes,
                 binary.usage(launch.kernel).registers,

@@ -4,55 +4,37 @@ The Python launcher, the C launcher, the manifest and the reports all read this 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import Generic, TypeVar
+from functools import cached_property, reduce
+from typing import Annotated, Generic, TypeVar
+
+from pydantic import PlainSerializer, PlainValidator
 
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import Layout, Shape, ceil_div
+from convgen.ir.shapes import Layout, Shape
+from convgen.ir.size import BATCH, Size, maximum, minimum
 from convgen.ir.weight import Weight
 
 ALIGNMENT = 256
+SM_COUNT = Size.named("sm_count", least=1)  # of the GPU that runs the net
 
 
-@dataclass(frozen=True)
-class Count:
-    """A function of the batch: ceil((per_sample * batch + constant) / divisor) * times.
+def persistent_grid(tiles: Size, blocks_per_sm: int) -> Size:
+    """No more blocks than the GPU holds at once. Each takes tile after tile."""
+    return minimum(tiles, SM_COUNT * blocks_per_sm)
 
-    With `per_sm`, it is at most that many for each of the GPU's SMs: the grid of a persistent kernel.
-    """
 
-    per_sample: int = 0
-    constant: int = 0
-    divisor: int = 1
-    times: int = 1
-    per_sm: int = 0
+def _read_size(stored: object) -> Size:
+    return Size.parse(str(stored), (BATCH, SM_COUNT))
 
-    def __call__(self, batch: int, sm_count: int) -> int:
-        count = ceil_div(self.per_sample * batch + self.constant, self.divisor) * self.times
-        return min(count, self.per_sm * sm_count) if self.per_sm else count
 
-    def __mul__(self, factor: int) -> "Count":
-        if self.divisor == 1:
-            return replace(self, per_sample=self.per_sample * factor, constant=self.constant * factor)
-        return replace(self, times=self.times * factor)
+def _stored_size(size: Size) -> int | str:
+    return int(size) if size.is_constant else str(size)
 
-    def tiles(self, size: int) -> "Count":
-        """How many tiles of a size cover this many items."""
-        assert self.times == 1, "tile first, then multiply"
-        return replace(self, divisor=self.divisor * size)
 
-    def at_most_per_sm(self, blocks: int) -> "Count":
-        return replace(self, per_sm=blocks)
-
-    def __str__(self) -> str:
-        terms = [f"{self.per_sample} * batch".removeprefix("1 * ")] if self.per_sample else []
-        text = " + ".join(terms + [str(self.constant)] * (self.constant > 0 or not terms))
-        if self.divisor > 1:
-            text = f"ceil({text} / {self.divisor})"
-        if self.times > 1:
-            text += f" * {self.times}"
-        return f"min({text}, {self.per_sm} * SMs)" if self.per_sm else text
+# In a manifest, a size is a number or its text.
+_Size = Annotated[Size, PlainValidator(_read_size), PlainSerializer(_stored_size)]
 
 
 @dataclass(frozen=True)
@@ -82,7 +64,7 @@ class TensorMap(Generic[Base]):
 
     base: Base
     data_type: MapType
-    sizes: tuple[Count, ...]
+    sizes: tuple[_Size, ...]
     strides: Shape  # in bytes, for every axis but the innermost
     box: Shape  # im2col: channels per pixel, then pixels per column
     element_strides: Shape
@@ -92,17 +74,25 @@ class TensorMap(Generic[Base]):
     upper_corner: Shape = ()
 
 
-Argument = Pointer | Count | TensorMap[Pointer]  # passed as 8, 4 and 128 bytes
+Argument = Pointer | TensorMap[Pointer] | _Size  # passed as 8, 128 and 4 bytes
 
 
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    grid: Count  # all on x, the only axis that can pass 65,535
+    grid: _Size  # all on x, the only axis that can pass 65,535
     threads: int
     shared_bytes: int  # dynamic
     arguments: tuple[Argument, ...]
     overlaps: bool  # may start before the launch ahead of it ends; the kernel waits for it
+
+    @property
+    def is_persistent(self) -> bool:
+        return str(SM_COUNT) in self.grid.names
+
+    def tiles(self, batch: int) -> int:
+        """The blocks that it would have if each took one tile."""
+        return self.grid(batch=batch, sm_count=2**31)
 
 
 class Role(StrEnum):
@@ -117,8 +107,8 @@ class Role(StrEnum):
 class Buffer:
     name: str
     role: Role
-    size: Count  # in bytes
-    offset: Count  # in bytes, into the workspace or the packed weights
+    size: _Size  # in bytes
+    offset: _Size  # in bytes, into the workspace or the packed weights
     last_group: int  # the last that touches it; its memory may then be given to another
 
 
@@ -159,7 +149,7 @@ class Group:
         """Those that its launches point into."""
         arguments = (argument for launch in self.launches for argument in launch.arguments)
         return {
-            (a if isinstance(a, Pointer) else a.base).buffer for a in arguments if not isinstance(a, Count)
+            (a if isinstance(a, Pointer) else a.base).buffer for a in arguments if not isinstance(a, Size)
         }
 
 
@@ -169,7 +159,7 @@ class Program:
     arch: str
     layout: Layout
     batch: int  # the spec's; it chose the schedules
-    fixed_batch: bool  # then shapes are final, and every Count is taken at a batch of 1
+    fixed_batch: bool  # then shapes are final, and every Size is taken at a batch of 1
     max_batch: int  # a larger batch runs in chunks of this size
     inputs: dict[str, Region]
     outputs: dict[str, Region]
@@ -187,21 +177,27 @@ class Program:
         """The batch that the first launches see when the net runs at the spec's."""
         return 1 if self.fixed_batch else min(self.batch, self.max_batch)
 
-    def extent(self, *roles: Role) -> Count:
-        """The bytes from offset 0 to the end of the last buffer in these roles."""
-        ends = [(buffer.offset, buffer.size) for buffer in self.buffers.values() if buffer.role in roles]
-        return Count(
-            per_sample=max((start.per_sample + size.per_sample for start, size in ends), default=0),
-            constant=max((start.constant + size.constant for start, size in ends), default=0),
-        )
-
-    @property
+    @cached_property
     def weights_bytes(self) -> int:
-        return self.extent(Role.WEIGHTS).constant
+        return int(self._extent(Role.WEIGHTS))
 
-    def zeroed_bytes(self, batch: int) -> int:
+    @cached_property
+    def workspace(self) -> Size:
+        """In bytes, for one chunk."""
+        return self._extent(Role.ZEROED, Role.WORKSPACE)
+
+    @cached_property
+    def zeroed(self) -> Size:
         """How much of the workspace, from its start, is cleared before each chunk."""
-        return self.extent(Role.ZEROED).per_sample * min(batch, self.max_batch)
+        return self._extent(Role.ZEROED)
 
     def workspace_bytes(self, batch: int) -> int:
-        return self.extent(Role.ZEROED, Role.WORKSPACE).per_sample * min(batch, self.max_batch)
+        return self.workspace(batch=min(batch, self.max_batch))
+
+    def zeroed_bytes(self, batch: int) -> int:
+        return self.zeroed(batch=min(batch, self.max_batch))
+
+    def _extent(self, *roles: Role) -> Size:
+        """The bytes from offset 0 to the end of the last buffer in these roles."""
+        ends = {buffer.offset + buffer.size for buffer in self.buffers.values() if buffer.role in roles}
+        return reduce(maximum, ends, Size.of(0))

@@ -48,7 +48,7 @@ class EmulatedDevice:
     def workspace(self, program: Program, batch: int) -> Iterator[dict[str, int]]:
         """A range of its own for each buffer, so that sharing hides no overrun."""
         addresses = {
-            buffer.name: self.allocate(buffer.size(batch, 0))
+            buffer.name: self.allocate(buffer.size(batch=batch))
             for buffer in program.buffers.values()
             if buffer.role in (Role.WORKSPACE, Role.ZEROED)
         }

@@ -12,8 +12,9 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import Shape
+from convgen.ir.size import Size
 from convgen.nvrtc import Binary
-from convgen.program.records import Argument, Buffer, Count, Group, Pointer, Program, Region, Role
+from convgen.program.records import Argument, Buffer, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
 from convgen.runtime.rows import Rows
 from convgen.runtime.sharing import Upload, uploaded
@@ -64,7 +65,7 @@ class Executor:
             edges = {}
             for region in (*program.inputs.values(), *program.outputs.values()):
                 name = region.start.buffer
-                edges[name] = device.allocate(program.buffers[name].size(batch, 0))
+                edges[name] = device.allocate(program.buffers[name].size(batch=batch))
                 cleanup.callback(device.free, edges[name])
             for name, region in program.inputs.items():
                 in_order = region.dtype.store(inputs[name]).transpose(program.layout.order(len(region.shape)))
@@ -83,26 +84,30 @@ class Executor:
     def chunks(self, edges: Mapping[str, int], workspace: Mapping[str, int], batch: int) -> Iterator[Chunk]:
         program = self.program
         for first in range(0, batch, program.max_batch):
-            moved = {name: address + program.buffers[name].size(first, 0) for name, address in edges.items()}
+            moved = {
+                name: address + program.buffers[name].size(batch=first) for name, address in edges.items()
+            }
             yield Chunk(min(batch - first, program.max_batch), {**self._weights, **workspace, **moved})
 
     def run_chunk(self, chunk: Chunk, observe: Observer | None = None) -> None:
         device = self.device
         for buffer in self.program.buffers.values():
             if buffer.role is Role.ZEROED:
-                device.zero(chunk.addresses[buffer.name], buffer.size(chunk.batch, 0))
+                device.zero(chunk.addresses[buffer.name], buffer.size(batch=chunk.batch))
         for index, group in enumerate(self.program.groups):
             self.run_group(group, chunk, device.sm_count)
             if observe:
                 observe(group, lambda: self.read(group.result, chunk))  # noqa: B023
             for buffer in self._dying[index]:
-                device.retire(chunk.addresses[buffer.name], buffer.size(chunk.batch, 0))
+                device.retire(chunk.addresses[buffer.name], buffer.size(batch=chunk.batch))
 
     def run_group(self, group: Group, chunk: Chunk, sm_count: int) -> None:
         """Persistent kernels are launched as if the device had `sm_count` SMs."""
         for launch in group.launches:
             parameters = [self._encode(argument, chunk, sm_count) for argument in launch.arguments]
-            self.device.launch(self._module, launch, launch.grid(chunk.batch, sm_count), parameters)
+            self.device.launch(
+                self._module, launch, launch.grid(batch=chunk.batch, sm_count=sm_count), parameters
+            )
 
     def read(self, region: Region, chunk: Chunk) -> Array:
         address, shape = self._locate(region, chunk)
@@ -124,11 +129,11 @@ class Executor:
         return chunk.addresses[region.start.buffer] + region.start.offset, shape
 
     def _encode(self, argument: Argument, chunk: Chunk, sm_count: int) -> bytes:
-        if isinstance(argument, Count):
-            return struct.pack("<i", argument(chunk.batch, sm_count))
+        if isinstance(argument, Size):
+            return struct.pack("<i", argument(batch=chunk.batch, sm_count=sm_count))
         if isinstance(argument, Pointer):
             return struct.pack("<Q", chunk.addresses[argument.buffer] + argument.offset)
-        sizes = [size(chunk.batch, sm_count) for size in argument.sizes]
+        sizes = [size(batch=chunk.batch, sm_count=sm_count) for size in argument.sizes]
         return self.device.encode(
             argument, chunk.addresses[argument.base.buffer] + argument.base.offset, sizes
         )
@@ -147,4 +152,4 @@ def launch_batch(program: Program, shapes: Mapping[str, Shape]) -> int:
 def _bytes_of(buffer: Buffer, weights: PackedWeights) -> Array:
     if isinstance(weights, Mapping):
         return weights[buffer.name]
-    return weights[buffer.offset.constant :][: buffer.size.constant]
+    return weights[int(buffer.offset) :][: int(buffer.size)]

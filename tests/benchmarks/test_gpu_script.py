@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -128,11 +127,11 @@ def test_crowded_samples_give_each_block_several_tiles_of_each_shape_in_the_suit
     target, rows = target_named("sm_90"), layers.rows()
     samples = list(crowded.samples(rows, target, 132))
     groups = [group for row in rows for group in lowered(layers.spec_of(row), "sm_90").program.groups]
-    picked = {(g.family, *g.schedule.items()) for g in groups if g.launches[0].grid.per_sm}
+    picked = {(g.family, *g.schedule.items()) for g in groups if g.launches[0].is_persistent}
     assert {(sample.family, *sample.schedule.items()) for sample in samples} == picked
     for sample in samples:
-        grid = sample.grid()
-        assert replace(grid, per_sm=0)(sample.batch, 132) > 4 * grid(sample.batch, 132) >= 4 * 132
+        launch = sample.launch()
+        assert launch.tiles(sample.batch) > 4 * launch.grid(batch=sample.batch, sm_count=132) >= 4 * 132
         assert "residual" in sample.planned()[0].task.operands
     tilings = [sample.schedule for sample in samples if sample.family == "wgmma"]
     assert {tiling["ping_pong"] for tiling in tilings} == {0, 1}

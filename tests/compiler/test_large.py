@@ -21,7 +21,7 @@ def test_the_last_sample_of_a_tensor_past_2_to_the_31_elements(algorithm):
     shape = (2**15 + 3, 64, 32, 32)
     result = lowered(spec_of(shape, conv(64, 1, bias=False, algorithm=algorithm)))
     program, (launch,) = result.program, result.program.launches
-    assert np.prod(shape) > 2**31 and launch.grid(program.max_batch, 1) > 65_535
+    assert np.prod(shape) > 2**31 and launch.grid(batch=program.max_batch, sm_count=1) > 65_535
 
     device = EmulatedDevice(sample=lambda blocks: [blocks - 1])
     weights = pack_weights(program, {"0.weight": 2 * np.eye(64).reshape(64, 64, 1, 1)})
@@ -48,7 +48,7 @@ def test_every_plan_of_the_suite_keeps_within_the_launch_limits(arch):
         program = lowered(layers.spec_of(row), arch).program
         assert "direct" not in [group.family for group in program.groups] or arch == "sm_75", row["name"]
         for launch in program.launches:
-            assert 0 < launch.grid(program.max_batch, 200) < 2**31
+            assert 0 < launch.grid(batch=program.max_batch, sm_count=200) < 2**31
             assert launch.threads <= 1024 and launch.shared_bytes <= shared_limit
 
 
@@ -78,10 +78,12 @@ def test_the_last_blocks_of_the_largest_launch(spec, arch):
     )
     batch = program.max_batch
     buffers = [buffer for buffer in program.buffers.values() if buffer.role is not Role.WEIGHTS]
-    addresses = {buffer.name: device.allocate(buffer.size(batch, 0)) for buffer in buffers}
-    last = Chunk(1, {buffer.name: addresses[buffer.name] + buffer.size(batch - 1, 0) for buffer in buffers})
+    addresses = {buffer.name: device.allocate(buffer.size(batch=batch)) for buffer in buffers}
+    last = Chunk(
+        1, {buffer.name: addresses[buffer.name] + buffer.size(batch=batch - 1) for buffer in buffers}
+    )
     source, x = program.inputs["input"].start.buffer, graph.dtype.store(inputs["input"])
-    device.zero(addresses[source], program.buffers[source].size(batch, 0))
+    device.zero(addresses[source], program.buffers[source].size(batch=batch))
     device.write(last.addresses[source], x.transpose(graph.layout.order(x.ndim)).ravel().view(np.uint8))
 
     executor.run_chunk(*executor.chunks(addresses, {}, batch))

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from convgen.compiler.lowering.workspace import Lifetime, assign_offsets
 from convgen.frontends.spec.file import read_tables
-from convgen.program.records import ALIGNMENT, Count, Pointer, Role
+from convgen.ir.size import Size
+from convgen.program.records import ALIGNMENT, Pointer, Role
 from tests.support import lowered
 
 SPECS = Path(__file__).parents[2] / "specs"
@@ -32,14 +33,14 @@ def test_a_net_keeps_live_buffers_apart_in_little_more_than_their_size(name):
     for index, group in enumerate(program.groups):
         for launch in group.launches:
             for argument in launch.arguments:
-                if not isinstance(argument, Count):
+                if not isinstance(argument, Size):
                     pointer = argument if isinstance(argument, Pointer) else argument.base
                     touched.setdefault(pointer.buffer, []).append(index)
 
     peak = 0
     for index in range(len(program.groups)):
         alive = sorted(
-            (buffer.offset(1, 0), buffer.size(1, 0))
+            (buffer.offset(batch=1), buffer.size(batch=1))
             for name, buffer in program.buffers.items()
             if buffer.role is Role.ZEROED
             or (buffer.role is Role.WORKSPACE and touched[name][0] <= index <= touched[name][-1])

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from convgen.program.records import Count, Launch, MapType, TensorMap
+from convgen.ir.size import Size
+from convgen.program.records import Launch, MapType, TensorMap
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -108,7 +109,7 @@ class Runtime:
         self.streams.add(stream)
         sizes = self.parameter_sizes(kernel)
         parameters = list(map(ctypes.string_at, _read(c_void_p, arguments, len(sizes)), sizes))
-        launch = Launch(kernel, Count(), threads, shared_bytes, (), bool(overlaps))
+        launch = Launch(kernel, Size.of(0), threads, shared_bytes, (), bool(overlaps))
         self.device.launch(self.module, launch, blocks, parameters)
 
     def malloc(self, result, size):

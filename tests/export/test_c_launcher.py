@@ -13,7 +13,8 @@ from convgen.api import read_model
 from convgen.compiler.driver import lower_model
 from convgen.emit.c_launcher import nvcc_options
 from convgen.export.folder import write_folder
-from convgen.program.records import Count, Pointer, Program, Role
+from convgen.ir.size import Size
+from convgen.program.records import Pointer, Program, Role
 from convgen.program.target import target_named
 from convgen.runtime.executor import Executor
 from convgen.runtime.gpu.device import workspace_addresses
@@ -88,7 +89,7 @@ class Export:
 
     def runtime(self, sm_count=132, **options):
         sizes = {
-            launch.kernel: [{Pointer: 8, Count: 4}.get(type(argument), 128) for argument in launch.arguments]
+            launch.kernel: [{Pointer: 8, Size: 4}.get(type(argument), 128) for argument in launch.arguments]
             for launch in self.program.launches
         }
         return Runtime(self.library, Recorder(sm_count), sizes.__getitem__, **options)
@@ -105,9 +106,7 @@ class Export:
     def python_work(self, batch, sm_count=132):
         program, device = self.program, Recorder(sm_count)
         weights, *edges, workspace = self.pointers
-        packed = {
-            b.name: weights + b.offset.constant for b in program.buffers.values() if b.role is Role.WEIGHTS
-        }
+        packed = {b.name: weights + int(b.offset) for b in program.buffers.values() if b.role is Role.WEIGHTS}
         executor = Executor(program, None, np.zeros(0), device)
         addresses = packed | workspace_addresses(program, batch, workspace)
         for chunk in executor.chunks(dict(zip(self.edges, edges, strict=True)), addresses, batch):
@@ -161,7 +160,7 @@ def test_the_nets_reach_every_part_of_the_launcher(exports):
         assert 0 < program.zeroed_bytes(1) < program.workspace_bytes(1)
     hopper = exports["hopper"].program
     assert any(launch.overlaps for launch in hopper.launches)
-    assert any(launch.grid.per_sm for launch in hopper.launches)
+    assert any(launch.is_persistent for launch in hopper.launches)
     assert max(launch.shared_bytes for launch in hopper.launches) > 48 * 1024
     runtime = exports["hopper"].runtime()
     exports["hopper"].run(1)

@@ -8,9 +8,10 @@ from convgen.compiler.lowering.workspace import Lifetime, assign_offsets
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Graph
 from convgen.ir.shapes import round_up
+from convgen.ir.size import BATCH, Size
 from convgen.kernels.core.family import Memory
 from convgen.kernels.core.tensor import Scratch, Tensor
-from convgen.program.records import ALIGNMENT, Buffer, Count, Packed, Pointer, Role
+from convgen.program.records import ALIGNMENT, Buffer, Packed, Pointer, Role
 
 
 @dataclass
@@ -80,10 +81,8 @@ class Buffers:
         offsets |= {name: ends[Role.ZEROED] + offset for name, offset in assign_offsets(lifetimes).items()}
 
         def buffer(entry: _Entry) -> Buffer:
-            size, offset = (
-                Count(constant=amount) if entry.role is Role.WEIGHTS else Count(per_sample=amount)
-                for amount in (entry.bytes, offsets.get(entry.name, 0))
-            )
+            copies = Size.of(1) if entry.role is Role.WEIGHTS else BATCH
+            size, offset = copies * entry.bytes, copies * offsets.get(entry.name, 0)
             return Buffer(entry.name, entry.role, size, offset, entry.last_group)
 
         return {entry.name: buffer(entry) for entry in self._entries.values()}

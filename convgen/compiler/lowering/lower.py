@@ -15,11 +15,12 @@ from convgen.errors import SpecError
 from convgen.frontends.spec.build import Spec
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Input
+from convgen.ir.size import Size
 from convgen.ir.views import Concat, View
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Argument, Count, Group, Launch, Program, Region, TensorMap
+from convgen.program.records import Argument, Group, Launch, Program, Region, TensorMap
 from convgen.program.target import Target
 
 
@@ -138,7 +139,7 @@ class _Lowering:
         )
         samples = plan.task.samples
         parameters = (*plan.reads.values(), *plan.writes.values(), samples)
-        arguments = tuple(self._argument(parameter, samples(1, 0)) for parameter in parameters)
+        arguments = tuple(self._argument(parameter, samples(batch=1)) for parameter in parameters)
         # The first launch follows the caller's work, which may be what writes our weights.
         overlaps = self.target.features.dependent_launch and self.launch_count > 0
         self.launch_count += 1
@@ -147,7 +148,7 @@ class _Lowering:
         )
 
     def _argument(self, parameter: Parameter, samples: int) -> Argument:
-        if isinstance(parameter, Count):
+        if isinstance(parameter, Size):
             return parameter
         if isinstance(parameter, TensorMap):
             mapped: TensorMap[Any] = parameter

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from convgen.emit.render import render
 from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Activation
+from convgen.ir.size import Size
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.tensor import Scratch, Tensor
-from convgen.program.records import Count, Packed, Program, TensorMap
+from convgen.program.records import Packed, Program, TensorMap
 from convgen.program.target import Target
 
 
@@ -60,7 +61,7 @@ def _render_kernel(plan: Plan, name: str) -> str:
 def _declarations(plan: Plan) -> Iterator[str]:
     for qualifier, parameters in (("const ", plan.reads), ("", plan.writes)):
         for name, value in parameters.items():
-            if isinstance(value, Count):
+            if isinstance(value, Size):
                 yield f"int {name}"
             elif isinstance(value, TensorMap):
                 yield f"const __grid_constant__ TensorMap {name}"

@@ -9,11 +9,12 @@ from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Activation, Binary
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise
+from convgen.ir.size import BATCH, Size
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
 from convgen.kernels.core.task import Combine, Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Count, Packed
+from convgen.program.records import Packed
 from convgen.program.target import Target
 
 
@@ -22,7 +23,7 @@ def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Tar
     inputs = tuple(tensors[name] for name in node.inputs)
     if isinstance(op, Elementwise):
         inputs = (inputs[0].broadcast(node.shape),)
-    samples = Count(constant=node.shape[0]) if graph.fixed_batch else Count(per_sample=1)
+    samples = Size.of(node.shape[0]) if graph.fixed_batch else BATCH
     task = Task(op, inputs, tensors[node.name], _epilogue(node, tensors), samples, target)
     if not isinstance(op, Linear):
         return task

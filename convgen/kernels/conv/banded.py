@@ -11,12 +11,13 @@ from math import gcd, hypot
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.size import Size
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import NOT_DEPTHWISE, Family, Plan, Schedule
 from convgen.kernels.core.sizes import SECTOR, WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Count, Packed
+from convgen.program.records import Packed
 
 LARGEST_FILTER = 63
 BLOCK = 8  # a band is cut into squares of this side
@@ -59,7 +60,7 @@ class Tiling:
         return ceil_div(self.task.output.sizes[1], self.schedule.columns)
 
     @property
-    def grid(self) -> Count:
+    def grid(self) -> Size:
         return self.task.samples * (self.strips * self.tiles * self.task.input.channels // self.slab)
 
     @property
@@ -146,7 +147,7 @@ class Tiling:
         target, fragments = self.task.target, self.schedule.rows // 16
         pairs = product(range(self.patch_columns // BLOCK), range(self.schedule.columns // BLOCK))
         squares = sum(source - output in self.diagonals for source, output in pairs)
-        planes = ceil_div(self.grid(self.task.batch, 0), target.sm_count) * self.slab
+        planes = ceil_div(self.grid(batch=self.task.batch), target.sm_count) * self.slab
         steps = planes * self.task.op.window.kernel[0]
 
         multiplying = steps * fragments * squares * 2048 / (target.tensor_tflops * 1e6 / target.sm_count)

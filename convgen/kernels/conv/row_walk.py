@@ -11,11 +11,12 @@ from math import ceil, gcd, hypot, sqrt
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.size import Size
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import NOT_DEPTHWISE, Schedule, padding_helpers
 from convgen.kernels.core.sizes import WARP, even_share
 from convgen.kernels.core.task import Task
-from convgen.program.records import Count, Packed
+from convgen.program.records import Packed
 from convgen.program.target import KB
 
 MOST_THREADS = 512
@@ -66,7 +67,7 @@ class Walk:
         return self._pieces(1, self.tile)
 
     @property
-    def grid(self) -> Count:
+    def grid(self) -> Size:
         return self.layer.samples * (self.strips * self.tiles * self.slabs)
 
     @cached_property
@@ -174,7 +175,7 @@ class Walk:
     @cached_property
     def estimate_us(self) -> float:
         s, layer, target = self.schedule, self.layer, self.layer.target
-        share = self.grid(layer.batch, 0) / target.sm_count
+        share = self.grid(batch=layer.batch) / target.sm_count
         blocks = ceil(share)  # on the busiest SM
         full_waves, last_wave = divmod(blocks, self.blocks_per_sm)
         waves = full_waves + (last_wave > 0)
@@ -201,7 +202,7 @@ class Walk:
         """This walk with enough stages, and with strips that make from half a wave of blocks to four."""
         deepest = self._deepened()
         height = ceil_div(self.layer.output.sizes[0], self.layer.op.window.dilation[0])
-        uncut = self._with(rows=height).grid(self.layer.batch, 0)
+        uncut = self._with(rows=height).grid(batch=self.layer.batch)
         wave = self.layer.target.sm_count * deepest.blocks_per_sm
         for rows in sorted(
             {ceil_div(height, max(halves * wave // (2 * uncut), 1)) for halves in (1, 2, 4, 8)}

@@ -9,6 +9,7 @@ from convgen.ir.conv import Conv
 from convgen.ir.dtypes import DType
 from convgen.ir.separable import Separable
 from convgen.ir.shapes import Layout, Shape, ceil_div, round_up
+from convgen.ir.size import BATCH
 from convgen.kernels.conv.depthwise import SMALL_FILTER, best_walks
 from convgen.kernels.conv.row_walk import Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
 from convgen.kernels.core import cost
@@ -16,7 +17,7 @@ from convgen.kernels.core.family import Family, OpT, Plan
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Combine, Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Count, Packed
+from convgen.program.records import Packed
 from convgen.program.target import Target
 
 SIDE = 16  # a warp makes this many pixels by this many channels at a time, from this many channels a step
@@ -123,7 +124,7 @@ def pays(op: Separable, shape: Shape, operands: int, dtype: DType, target: Targe
             for each in (shape, part.output_shape(shape))
         )
         epilogue = tuple(Combine(str(i), "add", result) for i in range(operands if part is op else 0))
-        return Task(part, (source,), result, epilogue, Count(per_sample=1), target)
+        return Task(part, (source,), result, epilogue, BATCH, target)
 
     fused = task_of(op, shape)
     if cannot_walk(op.depthwise) or op.depthwise.window.taps > SMALL_FILTER:

@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from convgen.ir.conv import Conv
 from convgen.ir.op import Op
+from convgen.ir.size import Size
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
-from convgen.program.records import Count, Packed, TensorMap
+from convgen.program.records import Packed, TensorMap
 
 Memory = Tensor | Packed | Scratch
-Parameter = Memory | Count | TensorMap[Memory]
+Parameter = Memory | Size | TensorMap[Memory]
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Plan:
     task: Task[Any]
     reads: Mapping[str, Parameter]  # add **task.operands if the kernel applies the epilogue
     writes: Mapping[str, Parameter]
-    grid: Count
+    grid: Size
     threads: int
     shared_bytes: int = 0  # dynamic
     blocks_per_sm: int = 1  # the second launch bound

@@ -8,8 +8,9 @@ from typing import Generic, TypeVar
 from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Activation, Operator
 from convgen.ir.op import Op
+from convgen.ir.size import Size
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Count, Packed
+from convgen.program.records import Packed
 from convgen.program.target import Target
 
 OpT = TypeVar("OpT", bound=Op, covariant=True)
@@ -44,7 +45,7 @@ class Task(Generic[OpT]):
     inputs: tuple[Tensor, ...]
     output: Tensor
     epilogue: tuple[Activation | Combine, ...]
-    samples: Count  # the batch at run time
+    samples: Size  # the batch at run time
     target: Target
 
     @property
@@ -61,7 +62,7 @@ class Task(Generic[OpT]):
         return self.output.shape[0]
 
     @property
-    def rows(self) -> Count:
+    def rows(self) -> Size:
         return self.samples * self.output.pixels
 
     @property

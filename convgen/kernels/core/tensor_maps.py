@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import Shape
+from convgen.ir.size import Size
 from convgen.kernels.core.family import Memory
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Count, MapType, Packed, TensorMap
+from convgen.program.records import MapType, Packed, TensorMap
 
 Map = TensorMap[Memory]
 
@@ -58,23 +59,23 @@ def unmappable(tensor: Tensor) -> str | None:
     return None if nested else "is broadcast, permuted or has over three spatial axes, which TMA cannot walk"
 
 
-def rows_map(tensor: Tensor, samples: Count, rows: int, channels: int) -> Map:
+def rows_map(tensor: Tensor, samples: Size, rows: int, channels: int) -> Map:
     """Swizzled boxes of a tensor that has a pitch, seen as a matrix."""
     assert tensor.pitch
-    sizes = (Count(constant=tensor.channels), samples * tensor.pixels)
+    sizes = (Size.of(tensor.channels), samples * tensor.pixels)
     return _map(tensor, sizes, (tensor.pitch,), (channels, rows))
 
 
 def matrix_map(matrix: Packed, rows: int) -> Map:
     """Swizzled boxes of whole rows of packed weights."""
     height, width = matrix.recipe.shape
-    return _map(matrix, (Count(constant=width), Count(constant=height)), (width,), (width, rows))
+    return _map(matrix, (Size.of(width), Size.of(height)), (width,), (width, rows))
 
 
-def pixels_map(tensor: Tensor, samples: Count, rows: int, channels: int, walk: Walk) -> Map:
+def pixels_map(tensor: Tensor, samples: Size, rows: int, channels: int, walk: Walk) -> Map:
     """Swizzled boxes whose rows are the pixels of a walk."""
     return replace(
-        _map(tensor, _counts(tensor, samples), _strides(tensor), (channels, rows)),
+        _map(tensor, _map_sizes(tensor, samples), _strides(tensor), (channels, rows)),
         element_strides=(1, *walk.stride[::-1], 1),
         # Innermost first, as CUTLASS passes them. The text of cuda.h suggests the other order.
         lower_corner=walk.corner[::-1],
@@ -82,10 +83,10 @@ def pixels_map(tensor: Tensor, samples: Count, rows: int, channels: int, walk: W
     )
 
 
-def patch_map(tensor: Tensor, samples: Count, patch: Shape, channels: int) -> Map:
+def patch_map(tensor: Tensor, samples: Size, patch: Shape, channels: int) -> Map:
     """Patches of one sample, not swizzled."""
     box = (channels, *patch[::-1], 1)
-    return replace(_map(tensor, _counts(tensor, samples), _strides(tensor), box), swizzle=0)
+    return replace(_map(tensor, _map_sizes(tensor, samples), _strides(tensor), box), swizzle=0)
 
 
 def as_operand(tensor_map: Map) -> Map:
@@ -94,7 +95,7 @@ def as_operand(tensor_map: Map) -> Map:
     return replace(tensor_map, data_type=MapType.TFLOAT32) if rounds else tensor_map
 
 
-def _map(base: Tensor | Packed, sizes: tuple[Count, ...], strides: Shape, box: Shape) -> Map:
+def _map(base: Tensor | Packed, sizes: tuple[Size, ...], strides: Shape, box: Shape) -> Map:
     size = base.dtype.bytes
     swizzle = (box[0] * size // 32).bit_length()
     in_bytes = tuple(stride * size for stride in strides)
@@ -105,8 +106,8 @@ def _sizes(tensor: Tensor) -> Shape:
     return (tensor.channels, *tensor.sizes[::-1])
 
 
-def _counts(tensor: Tensor, samples: Count) -> tuple[Count, ...]:
-    return (*(Count(constant=size) for size in _sizes(tensor)), samples)
+def _map_sizes(tensor: Tensor, samples: Size) -> tuple[Size, ...]:
+    return (*(Size.of(size) for size in _sizes(tensor)), samples)
 
 
 def _strides(tensor: Tensor) -> Shape:

@@ -13,12 +13,12 @@ from convgen.ir.dtypes import DType
 from convgen.ir.pooling import AvgPool, MaxPool
 from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Reduction, Softmax
 from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.size import Size
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
 from convgen.kernels.core.family import Family, Parameter, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, even_share, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
-from convgen.program.records import Count
 
 THREADS = 256
 # Loads for each thread: enough to overlap their latency, and few enough to be cached for a second pass.
@@ -153,7 +153,7 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         return [first, replace(merge, reads=partials, writes=totals), last]
 
 
-def _merge(whole: Plan, sets: Count, partials: int) -> Plan:
+def _merge(whole: Plan, sets: Size, partials: int) -> Plan:
     team = min(power_of_two_above(ceil_div(partials, FEW_LOADS)), THREADS)
     teams = THREADS // team if team <= WARP else 1
     values = {**whole.values, "team": team, "partials": partials}

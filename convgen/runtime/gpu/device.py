@@ -188,4 +188,4 @@ def open_gpu(ordinal: int) -> Gpu:
 
 def workspace_addresses(program: Program, batch: int, start: int) -> dict[str, int]:
     buffers = (b for b in program.buffers.values() if b.role in (Role.WORKSPACE, Role.ZEROED))
-    return {buffer.name: start + buffer.offset(min(batch, program.max_batch), 0) for buffer in buffers}
+    return {buffer.name: start + buffer.offset(batch=min(batch, program.max_batch)) for buffer in buffers}

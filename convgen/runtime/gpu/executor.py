@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
+from convgen.ir.size import Size
 from convgen.nvrtc import Binary
-from convgen.program.records import Count, Launch, Pointer, Program
+from convgen.program.records import Launch, Pointer, Program
 from convgen.runtime.executor import Chunk, Executor, Observer, PackedWeights
 from convgen.runtime.gpu.device import Gpu, workspace_addresses
 from convgen.runtime.gpu.driver import cuda, fail
@@ -77,7 +78,7 @@ class GpuExecutor(Executor):
             super().run_edges(edges, batch, observe)
             for region in self.program.outputs.values():
                 buffer = self.program.buffers[region.start.buffer]
-                self.gpu.retire(edges[buffer.name], buffer.size(batch, 0))
+                self.gpu.retire(edges[buffer.name], buffer.size(batch=batch))
         self.launch(self.gpu.stream, batch, [edges[name] for name in self.edges])
         self.gpu.wait()
 
@@ -101,11 +102,11 @@ class GpuExecutor(Executor):
     def _add(self, script: Script, launch: Launch, chunk: Chunk) -> None:
         gpu = self.gpu
         parameters = [self._encode(argument, chunk, gpu.sm_count) for argument in launch.arguments]
-        blocks = launch.grid(chunk.batch, gpu.sm_count)
+        blocks = launch.grid(batch=chunk.batch, sm_count=gpu.sm_count)
         step = KernelStep(gpu.function(self._module, launch), launch, blocks, parameters)
         script.steps.append(step)
         for index, argument in enumerate(launch.arguments):
-            if isinstance(argument, Count):
+            if isinstance(argument, Size):
                 continue
             pointer = argument if isinstance(argument, Pointer) else argument.base
             if pointer.buffer not in self.edges:
@@ -114,7 +115,7 @@ class GpuExecutor(Executor):
                 setter = step.pointer_setter(index)
             else:
                 setter = step.map_setter(
-                    index, argument, [n(chunk.batch, gpu.sm_count) for n in argument.sizes]
+                    index, argument, [n(batch=chunk.batch, sm_count=gpu.sm_count) for n in argument.sizes]
                 )
             edge = self.edges.index(pointer.buffer)
             offset = chunk.addresses[pointer.buffer] - script.edges[edge] + pointer.offset

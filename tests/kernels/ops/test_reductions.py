@@ -46,7 +46,7 @@ def test_one_large_sample_fills_the_gpu(layout):
     spec = spec_of((1, 128, 512, 512), layer("group_norm", num_groups=32), layout=layout)
     (group,) = lowered(spec, "sm_90").program.groups
     summarise, _, apply = group.launches
-    assert min(summarise.grid(1, 132), apply.grid(1, 132)) >= 4 * 132
+    assert min(summarise.grid(batch=1, sm_count=132), apply.grid(batch=1, sm_count=132)) >= 4 * 132
 
 
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])

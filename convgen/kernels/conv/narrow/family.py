@@ -13,6 +13,7 @@ from convgen.kernels.gemm.implicit_gemm.tiling import Tiled, rank_tilings
 from convgen.kernels.gemm.wgmma import tiling
 from convgen.kernels.gemm.wgmma.family import HELPERS, THREADS, Wgmma
 from convgen.kernels.gemm.wgmma.product import Product
+from convgen.program.records import persistent_grid
 
 MOST_CHANNELS = 96
 MOST_TAPS = 49  # the main loop is unrolled
@@ -66,7 +67,7 @@ class Narrow(Family[Conv, Patching]):
                 task,
                 reads={**reads, **task.operands},
                 writes={"output": task.output},
-                grid=(task.samples * prod(patched.tile_counts)).at_most_per_sm(patched.blocks_per_sm),
+                grid=persistent_grid(task.samples * prod(patched.tile_counts), patched.blocks_per_sm),
                 threads=THREADS if hopper else 128,
                 shared_bytes=patched.shared_bytes,
                 blocks_per_sm=patched.blocks_per_sm,

@@ -21,6 +21,7 @@ from convgen.kernels.core.tensor_maps import (
 )
 from convgen.kernels.gemm.wgmma.product import Product
 from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, Tiling, footprint, tilings
+from convgen.program.records import persistent_grid
 
 THREADS = 128 * (1 + CONSUMERS)
 HELPERS = ("shared_memory", "ring", "tma", "wgmma")
@@ -83,7 +84,7 @@ class Wgmma(Family[Conv | ConvTranspose, Tiling]):
                 task,
                 reads,
                 writes,
-                grid=(down * (across * len(product.phases) * schedule.splits)).at_most_per_sm(1),
+                grid=persistent_grid(down * (across * len(product.phases) * schedule.splits), 1),
                 threads=THREADS,
                 shared_bytes=space.bytes,
                 helpers=HELPERS + (("split_sums",) if schedule.splits > 1 else ("mma", "fragments")),

@@ -22,7 +22,7 @@ def main(run: Run) -> bool:
     pieces = [convolutions(pieces_of(graph, run.target))[0] for graph in graphs]
     with Worker() as worker:
         outcomes = tune(
-            pieces, run.gpu, 0.9 * run.left(), worker, run.results.left_out, run.options.row_seconds
+            pieces, run.gpu, 0.85 * run.left(), worker, run.results.left_out, run.options.row_seconds
         )
         for graph, outcome in zip(graphs, outcomes, strict=True):
             entry = outcome.entry and outcome.entry.model_dump(mode="json", exclude={"task"})

@@ -31,7 +31,8 @@ KEYS = {"card", "commit", "source_sha256", "arguments", "versions", "left_out_fa
 @pytest.fixture
 def script(tmp_path, standin_variables):
     def run(card, names, *options, pytorch=NO_PYTORCH):
-        rows = [f"{name},dense,Tiny,conv,1,16,16,4x4,1x1,1x1,0x0,1x1,1,0x0" for name in names]
+        # With a stride, `narrow` declines, whose kernel also has wgmma in its name.
+        rows = [f"{name},dense,Tiny,conv,1,16,16,8x8,1x1,2x2,0x0,1x1,1,0x0" for name in names]
         (tmp_path / "layers.csv").write_text("\n".join([layers.SUITE.read_text().splitlines()[0], *rows]))
         (tmp_path / "torch.py").write_text(pytorch)
         variables = {
@@ -98,7 +99,7 @@ def test_a_hang_in_prove_or_tune_costs_one_wait(script):
     ]
 
     script(card, [], "prove", "--only", "nothing", "--again")
-    _, result = script(card, ["case_a", "case_b"], "tune", "--row-seconds", "20", "--minutes", "0.8")
+    _, result = script(card, ["case_a", "case_b"], "tune", "--row-seconds", "20", "--minutes", "1")
     assert [len(outcome["rejected"]) for outcome in result["tuning"]] == [1, 0]
     assert all(outcome["entry"] for outcome in result["tuning"]) and result["left_out_families"] == ["wgmma"]
 

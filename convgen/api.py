@@ -10,14 +10,16 @@ from convgen.base.files import path_of
 from convgen.checkpoint import Checkpoint, WeightOverflow, WeightSource, load_checkpoint
 from convgen.compiler.driver import lower_model, without_overflowing_folds
 from convgen.compiler.lowering.lower import Compilation, pieces_of
+from convgen.compiler.tuning import Tuning, read_tuning
 from convgen.errors import SpecError
-from convgen.export.folder import read_folder, read_packed_weights
+from convgen.export.folder import read_folder, read_packed_weights, unedited_digest
 from convgen.export.manifest import read_manifest
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.source import read_source, with_input
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.shapes import Shape
 from convgen.measure.vetting import vetted
+from convgen.net.building import Provenance
 from convgen.net.live import LiveNet, SourceWatch
 from convgen.net.net import Net
 from convgen.program.target import Target, target_named
@@ -31,32 +33,40 @@ def compile(
     *,
     input: InputShapes | None = None,
     dtype: object = None,
+    layout: object = None,
     arch: str | None = None,
     device: str = "auto",
 ) -> Net:
     """Compile a .toml or .onnx path, a spec as a dict, an onnx.ModelProto or a torch.nn.Module.
 
-    `input` and `dtype` override the source's. `arch` defaults to the GPU's, or sm_80 with none.
+    `input`, `dtype` and `layout` override the source's. `arch` defaults to the GPU's, or sm_80 with none.
     `device` is "auto", "cuda", "cuda:1" or "emulator".
     """
     model = read_source(source, input, weights)
     device = resolve_device(str(device).lower())
     target = default_target(device) if arch is None else target_named(arch)
-    name = dtype_name(dtype)
+    return compile_model(model, dtype_name(dtype), _layout_name(layout), target, device, source)
+
+
+def compile_model(
+    model: Model, dtype: str | None, layout: str | None, target: Target, device: str, source: object = None
+) -> Net:
+    """`source` is what the model was read from, for a net that reads it again when it changes."""
 
     def build(model: Model) -> Net:
-        lower = partial(lower_model, model, name, target)
+        lower = partial(lower_model, model, dtype, target)
         compilation, distrusted = (lower(), ()) if device == EMULATOR else vetted(lower, gpu_named(device))
-        checkpoint = _checkpoint(model, compilation)
+        graph, checkpoint = compilation.spec.graph, _checkpoint(model, compilation)
         resized = model.resized or partial(_resized_spec, replace(model, weights=checkpoint))
-        recompiler = _Recompiler(resized, compilation.spec.graph.dtype, target, device, distrusted)
-        net = Net(compilation, device, checkpoint, specialiser=recompiler)
+        recompiler = _Recompiler(resized, graph.dtype, graph.layout, target, device, distrusted)
+        provenance = Provenance(model.folder, model.is_generated, read_tuning(model.folder, graph.name))
+        net = Net(compilation, device, checkpoint, specialiser=recompiler, provenance=provenance)
         if not model.look:
             return net
         afresh = replace(recompiler, read=partial(read_source, source))
         return LiveNet(net, SourceWatch(model.look, afresh, model.look()))
 
-    return without_overflowing_folds(build, model, name)
+    return without_overflowing_folds(build, model.with_layout(layout), dtype)
 
 
 def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *, device: str = "auto") -> Net:
@@ -66,11 +76,13 @@ def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *,
     spec = build_spec(manifest.spec, str(path))
     pieces = pieces_of(spec.graph, target_named(manifest.program.arch))
     compilation = Compilation(spec, pieces, manifest.program, source)
-    device = resolve_device(str(device).lower())
+    tuning = _tuning_of_folder(path, manifest.program.name)
+    provenance = Provenance(path.absolute(), True, tuning, unedited_digest(manifest, source))
+    net = partial(Net, compilation, resolve_device(str(device).lower()), provenance=provenance)
     if weights is None:
-        return Net(compilation, device, None, read_packed_weights(path, manifest))
+        return net(None, read_packed_weights(path, manifest))
     try:
-        return Net(compilation, device, load_checkpoint(weights, spec.graph.stored_weights))
+        return net(load_checkpoint(weights, spec.graph.stored_weights))
     except WeightOverflow as error:
         if not any(group.rewrites_weights for group in manifest.program.groups):
             raise
@@ -83,13 +95,29 @@ def read_model(
 ) -> Model:
     """A source as a model. A generated folder stands for the spec in its manifest."""
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):
-        return Model(with_input(read_manifest(Path(source)).spec, input), weights, str(source), Path(source))
+        tables = with_input(read_manifest(Path(source)).spec, input)
+        return Model(tables, weights, str(source), Path(source), is_generated=True)
     return read_source(source, input, weights)
 
 
 def dtype_name(dtype: object) -> str | None:
     """A name from a name, or from NumPy's or PyTorch's own types."""
     return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+
+
+def _layout_name(layout: object) -> str | None:
+    """A name from a name, or from one of PyTorch's memory formats."""
+    formats = {"contiguous_format": "channels_first", "channels_last_3d": "channels_last"}
+    name = str(layout).removeprefix("torch.")
+    return None if layout is None else formats.get(name, name)
+
+
+def _tuning_of_folder(folder: Path, name: str) -> Tuning:
+    """Its kernels are chosen already, so a damaged file does not keep it from running."""
+    try:
+        return read_tuning(folder, name)
+    except SpecError as error:
+        return Tuning(ignored=str(error))
 
 
 def _checkpoint(model: Model, compilation: Compilation) -> Checkpoint | None:
@@ -111,13 +139,15 @@ class _Recompiler:
 
     read: Callable[[InputShapes], Model]
     dtype: str
+    layout: str
     target: Target
     device: str
     distrusted: Collection[str]
 
     def __call__(self, shapes: dict[str, Shape]) -> Net:
         """This happens inside a call, where no kernel is tried on the GPU, so earlier verdicts stand."""
-        return without_overflowing_folds(self._build, self.read(shapes), dtype_name(self.dtype))
+        model = self.read(shapes).with_layout(self.layout)
+        return without_overflowing_folds(self._build, model, dtype_name(self.dtype))
 
     def _build(self, model: Model) -> Net:
         compilation = lower_model(model, dtype_name(self.dtype), self.target, self.distrusted)

@@ -1,13 +1,14 @@
 """A net's weights: loaded from a file or a hub, or seeded, and packed for its kernels."""
 
 from convgen.checkpoint.loading import Checkpoint, WeightSource, load_checkpoint, read_tensors
-from convgen.checkpoint.packing import WeightOverflow, pack_buffers, pack_weights
+from convgen.checkpoint.packing import WeightOverflow, join_buffers, pack_buffers, pack_weights
 from convgen.checkpoint.seeding import seeded_checkpoint
 
 __all__ = [
     "Checkpoint",
     "WeightOverflow",
     "WeightSource",
+    "join_buffers",
     "load_checkpoint",
     "pack_buffers",
     "pack_weights",

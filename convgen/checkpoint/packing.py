@@ -1,6 +1,6 @@
 """Weights in the form and the order in which a program's kernels read them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -18,8 +18,12 @@ class WeightOverflow(SpecError):
 
 def pack_weights(program: Program, checkpoint: Checkpoint) -> Array:
     """The bytes that the program's kernels read their weights from, in one piece."""
+    return join_buffers(program, pack_buffers(program, checkpoint))
+
+
+def join_buffers(program: Program, buffers: Iterable[tuple[str, Array]]) -> Array:
     packed = np.zeros(program.weights_bytes, np.uint8)
-    for name, data in pack_buffers(program, checkpoint):
+    for name, data in buffers:
         packed[int(program.buffers[name].offset) :][: data.size] = data
     return packed
 

@@ -21,6 +21,7 @@ def command(
     sources: Annotated[list[str], typer.Argument(help="Specs, .onnx models or generated folders.")],
     arch: options.Arch = None,
     dtype: options.DType = None,
+    layout: options.Layout = None,
     input_shape: options.InputShape = None,
     device: options.Device = "auto",
     cudnn: Annotated[bool, typer.Option(help="Time PyTorch too, where it is installed for CUDA.")] = True,
@@ -29,11 +30,9 @@ def command(
 ) -> None:
     """Check, then time on a GPU with seeded weights, beside cuDNN where PyTorch is installed."""
     gpu = require_gpu(device, "timing")
-    rows = []
+    overrides, rows = options.Overrides(arch, dtype, layout, input_shape), []
     with Worker() as worker, progress_bar("timing", len(sources)) as advance:
-        subjects = [
-            bench.prepare(open_net(source, None, gpu.name, arch, dtype, input_shape)) for source in sources
-        ]
+        subjects = [bench.prepare(open_net(source, None, gpu.name, overrides)) for source in sources]
         call: bench.Call = partial(worker.call, SECONDS)
         pytorch, ceilings = cudnn and call(bench.has_pytorch), call(memory_rates, gpu.ordinal)
         if pytorch:

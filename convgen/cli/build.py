@@ -1,52 +1,52 @@
 import os
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from convgen.api import read_model
-from convgen.checkpoint import load_checkpoint, pack_weights
+from convgen.api import load
 from convgen.cli import options
-from convgen.cli.nets import target_of
+from convgen.cli.nets import is_folder_as_built, plan_net
 from convgen.cli.printing import print_json
-from convgen.compiler.driver import lower_model, without_overflowing_folds
-from convgen.compiler.lowering.lower import Compilation
-from convgen.compiler.tuning import tuning_path
-from convgen.export.folder import weights_packed_in, write_folder
-from convgen.frontends.model import Model
-from convgen.frontends.spec.build import Spec
-from convgen.frontends.spec.tables import lower_keys
-from convgen.ir.dtypes import Array
-from convgen.nvrtc import compile_cuda
-from convgen.program.target import Target
+from convgen.errors import SpecError
+from convgen.export.folder import is_edited
+from convgen.export.manifest import read_manifest
+from convgen.net.building import valid_name
+from convgen.runtime.selection import EMULATOR
 
 
 def command(
     source: options.Source,
     output: Annotated[Path, typer.Option("--output", "-o", help="Where NAME/ goes.")] = Path("generated"),
+    name: Annotated[
+        str | None, typer.Option("--name", help="Of the folder, its files and its C symbols.")
+    ] = None,
     arch: options.Arch = None,
     weights: options.Weights = None,
     dtype: options.DType = None,
+    layout: options.Layout = None,
     input_shape: options.InputShape = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite files that were edited.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go ahead where that leaves edits behind.")] = False,
     json: options.Json = False,
 ) -> None:
     """Write a folder of CUDA, a C header and a Python module, and compile it to prove it. Needs no GPU."""
-    model = read_model(source, options.input_shapes(input_shape), weights)
-    target = target_of(source, arch)
-    compilation, packed = without_overflowing_folds(partial(_packed, dtype, target), model, dtype)
-    spec, program = compilation.spec, compilation.program
-    # With no weights given, those of the folder that is built from, or else over.
-    for earlier in (Path(source), output / program.name):
-        packed = weights_packed_in(earlier, program, force) if packed is None else packed
-    compile_cuda(compilation.source, program.arch, f"{program.name}.cu")
-    tables, companions = _with_companions(spec, model.folder or Path())
-    folder = write_folder(output, tables, program, compilation.source, packed, companions, force)
+    overrides = options.Overrides(arch, dtype, layout, input_shape)
+    if name is not None:
+        valid_name(name)  # before any time is spent
+    keeps_edit = not force and _is_edited_folder_built_elsewhere(Path(source), output, name)
+    if keeps_edit and not is_folder_as_built(source, overrides):
+        raise SpecError(
+            f"the .cu in {source} was edited, and these options give other kernels; "
+            "leave them out to keep the edit, or pass --force to build without it"
+        )
+    net = load(source, weights, device=EMULATOR) if keeps_edit else plan_net(source, weights, overrides)
+    folder = net.build(output, name, force=force)
 
+    manifest = read_manifest(folder)
+    program = manifest.program
     kernels = [launch.kernel for launch in program.launches]
     workspace = program.workspace_bytes(program.batch)
-    weights_file = None if packed is None else str(folder / f"{program.name}.weights")
+    weights_file = str(folder / file) if (file := f"{program.name}.weights") in manifest.files else None
     if json:
         print_json(
             {
@@ -65,23 +65,14 @@ def command(
         f"wrote {folder} for {program.arch}: {len(kernels)} launch{'es' * (len(kernels) != 1)}, "
         f"{program.weights_bytes:,} bytes of weights{to_come}, {workspace:,} bytes of workspace at "
         f"{'the fixed ' * program.fixed_batch}batch {program.batch}"
+        + "; it keeps your edit, which --force would undo"
+        * keeps_edit
     )
 
 
-def _packed(dtype: str | None, target: Target, model: Model) -> tuple[Compilation, Array | None]:
-    compilation = lower_model(model, dtype, target)
-    if model.weights is None:
-        return compilation, None
-    checkpoint = load_checkpoint(model.weights, compilation.spec.graph.stored_weights)
-    return compilation, pack_weights(compilation.program, checkpoint)
-
-
-def _with_companions(spec: Spec, beside: Path) -> tuple[dict[str, Any], dict[str, Path]]:
-    """The tuning and labels files that lie beside a spec, and its tables as they name the copies."""
-    tables, tuning = spec.tables, tuning_path(beside, spec.graph.name)
-    companions = {tuning.name: tuning} if tuning.is_file() else {}
-    if spec.image.labels and os.path.isfile(labels := beside / spec.image.labels):
-        copy = f"{spec.graph.name}.labels" + (".json" if labels.suffix.lower() == ".json" else ".txt")
-        companions[copy] = labels
-        tables = {**tables, "image": {**lower_keys(tables["image"]), "labels": copy}}
-    return tables, companions
+def _is_edited_folder_built_elsewhere(source: Path, output: Path, name: str | None) -> bool:
+    """To build a folder over itself is to make it again from its spec, which stops at any edit."""
+    if not (os.path.isdir(source) and is_edited(source)):
+        return False
+    written = output / (name or read_manifest(source).program.name)
+    return os.path.realpath(written) != os.path.realpath(source)

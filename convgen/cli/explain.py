@@ -1,22 +1,20 @@
-from dataclasses import asdict, astuple
+from dataclasses import astuple
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from convgen.api import read_model
+from convgen.api import load
 from convgen.base.files import write_whole
 from convgen.cli import options
-from convgen.cli.nets import target_of
+from convgen.cli.nets import is_folder_as_built, plan_net
 from convgen.cli.printing import print_json, print_table
-from convgen.compiler.driver import lower_model
-from convgen.compiler.tuning import read_tuning
 from convgen.errors import SpecError
 from convgen.explain.page import page
 from convgen.explain.report import Explanation, explain, short
 from convgen.ir.shapes import show
 from convgen.kernels.core.family import schedule_text
-from convgen.nvrtc import compile_cuda
+from convgen.runtime.selection import EMULATOR
 
 
 def command(
@@ -26,20 +24,21 @@ def command(
     ] = None,
     arch: options.Arch = None,
     dtype: options.DType = None,
+    layout: options.Layout = None,
     input_shape: options.InputShape = None,
     json: options.Json = False,
 ) -> None:
     """Show each layer's shape, cost and receptive field, and each kernel with its reason. Needs no GPU."""
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise SpecError(f"--html {html}: name a file that ends in .html")
-    model = read_model(source, options.input_shapes(input_shape))
-    compilation = lower_model(model, dtype, target_of(source, arch))
-    binary = compile_cuda(compilation.device_code, compilation.program.arch)
-    explanation = explain(compilation, binary, read_tuning(model.folder, compilation.program.name))
+    overrides = options.Overrides(arch, dtype, layout, input_shape)
+    as_built = is_folder_as_built(source, overrides)
+    net = load(source, device=EMULATOR) if as_built else plan_net(source, None, overrides)
+    explanation = explain(net.compilation, net.binary, net.provenance.tuning)
     if html:
-        write_whole(html, page(explanation, compilation).encode())
+        write_whole(html, page(explanation, net.compilation).encode())
     if json:
-        print_json(asdict(explanation))
+        print_json(explanation.as_dict())
     elif html:
         print(f"wrote {html}")
     else:

@@ -21,13 +21,14 @@ def command(
     input_shape: options.InputShape = None,
     weights: options.Weights = None,
     dtype: options.DType = None,
+    layout: options.Layout = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite files of the same names.")] = False,
     json: options.Json = False,
 ) -> None:
     """Write an ONNX model as a spec to edit, NAME.toml, and its weights, NAME.safetensors."""
     if not model.lower().endswith(".onnx"):
         raise SpecError(f"{model}: give an .onnx file")
-    source = read_source(model, options.input_shapes(input_shape), weights)
+    source = read_source(model, options.input_shapes(input_shape), weights).with_layout(layout)
     spec = spec_of(source, dtype)
     graph = spec.graph
     tensors = load_checkpoint(source.weights or {}, graph.stored_weights)

@@ -1,7 +1,7 @@
 """The arguments that several commands take."""
 
 import re
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -16,12 +16,28 @@ Arch = Annotated[
     str | None, typer.Option("--arch", help="sm_75, sm_80, sm_86, sm_87, sm_89, sm_90, sm_100 or sm_120.")
 ]
 DType = Annotated[str | None, typer.Option("--dtype", help="float32, tfloat32, float16 or bfloat16.")]
+Layout = Annotated[
+    str | None, typer.Option("--layout", help="Of the inputs and outputs: channels_first or channels_last.")
+]
 Device = Annotated[str, typer.Option("--device", help="auto, cuda, cuda:1 or emulator.")]
 InputShape = Annotated[
     list[str] | None,
     typer.Option("--input-shape", help="As in 1,3,224,224; or NAME=1,3,224,224, once for each input."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+class Overrides(NamedTuple):
+    """The options that change which kernels a source gives."""
+
+    arch: str | None
+    dtype: str | None
+    layout: str | None
+    input_shape: list[str] | None
+
+    @property
+    def shapes(self) -> InputShapes | None:
+        return input_shapes(self.input_shape)
 
 
 def input_shapes(written: list[str] | None) -> InputShapes | None:

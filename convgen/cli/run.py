@@ -35,12 +35,13 @@ def command(
     top: Annotated[int, typer.Option(min=1, help="How many classes to print.")] = 5,
     arch: options.Arch = None,
     dtype: options.DType = None,
+    layout: options.Layout = None,
     input_shape: options.InputShape = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Run a net on arrays or a picture. Prints classes or boxes, and writes arrays or a picture."""
-    net = open_net(source, weights, device, arch, dtype, input_shape)
+    net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape))
     paths = input_paths(net, input)
     given = {name: read_input(net, name, path) for name, path in paths.items()}
     picture = next((each for each in given.values() if isinstance(each, pictures.Picture)), None)

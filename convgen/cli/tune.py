@@ -1,4 +1,3 @@
-import os
 from typing import Annotated
 
 import typer
@@ -22,13 +21,14 @@ def command(
     seconds: Annotated[float, typer.Option(min=0, help="The time budget for the whole net.")] = 120,
     arch: options.Arch = None,
     dtype: options.DType = None,
+    layout: options.Layout = None,
     input_shape: options.InputShape = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Time each convolution's schedules on a GPU, and save the best beside the spec as NAME.tuning.json."""
-    model = read_model(source, options.input_shapes(input_shape))
-    if model.folder is None or os.path.isdir(source):
+    model = read_model(source, options.input_shapes(input_shape)).with_layout(layout)
+    if model.folder is None or model.is_generated:
         raise SpecError(
             f"{source} has its schedules built in; tune the spec that it came from, and build again"
         )

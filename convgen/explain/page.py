@@ -67,12 +67,13 @@ def _edges(explanation: Explanation) -> list[tuple[int, int, int]]:
 
 def _roofline(explanation: Explanation, compilation: Compilation) -> dict[str, object] | None:
     """Each group at the most that its FLOP per byte allows on the target's typical card."""
-    groups = {index: group for index, group in enumerate(explanation.groups) if group.multiply_adds}
-    if not groups:
+    tasks = map(compilation.task_of, compilation.program.groups)
+    products = {index: task for index, task in enumerate(tasks) if task and task.multiply_adds}
+    if not products:
         return None
-    peak = max(cost.peak_tflops(compilation.tasks[index]) for index in groups)
+    peak = max(map(cost.peak_tflops, products.values()))
     bandwidth = target_named(explanation.arch).memory_gb_per_s / 1000
-    intensities = {index: 2 * group.multiply_adds / group.least_bytes for index, group in groups.items()}
+    intensities = {index: 2 * task.multiply_adds / cost.least_bytes(task) for index, task in products.items()}
     x = LogAxis.covering([*intensities.values(), peak / bandwidth], 70, 700)
     y = LogAxis.covering([x.ticks[0] * bandwidth, peak], 300, 15)
 

@@ -1,6 +1,7 @@
 """The figures of each layer and each kernel. All are counted or estimated; nothing here is timed."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
 
@@ -14,9 +15,9 @@ from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat, View
 from convgen.kernels.core import cost
-from convgen.kernels.core.task import Task
 from convgen.nvrtc import Binary
 from convgen.program.records import Group
+from convgen.program.target import target_named
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ class GroupReport:
     family: str
     schedule: dict[str, int]
     reason: str
-    multiply_adds: int
-    least_bytes: int
-    floor_us: float  # on the target's typical card, by its data sheet
+    # None for a group that only another version of convgen makes, in a folder that it built.
+    multiply_adds: int | None
+    least_bytes: int | None
+    floor_us: float | None  # on the target's typical card, by its data sheet
     kernels: tuple[KernelReport, ...]
 
 
@@ -70,13 +72,16 @@ class Explanation:
     groups: tuple[GroupReport, ...]
     tuning: TuningReport | None  # None if there is no file, or an empty one
 
+    def as_dict(self) -> dict[str, Any]:
+        """In JSON's own types, so that it equals what a reader of `explain --json` gets."""
+        return dict(json.loads(json.dumps(asdict(self))))
+
 
 def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explanation:
     graph, program = compilation.spec.graph, compilation.program
     fields = receptive_fields(graph)
     group_of = {layer: index for index, group in enumerate(program.groups) for layer in group.layers}
     layers = tuple(_layer(graph, node, fields[node.name], group_of.get(node.name)) for node in graph)
-    groups = zip(program.groups, compilation.tasks, strict=True)
     return Explanation(
         name=graph.name,
         arch=program.arch,
@@ -88,7 +93,7 @@ def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explana
         weights_bytes=program.weights_bytes,
         workspace_bytes=program.workspace_bytes(program.batch),
         layers=layers,
-        groups=tuple(_group(group, task, binary, program.launch_batch) for group, task in groups),
+        groups=tuple(_group(compilation, group, binary) for group in program.groups),
         tuning=tuning_report(tuning, compilation),
     )
 
@@ -112,11 +117,11 @@ def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> 
     )
 
 
-def _group(group: Group, task: Task[Any], binary: Binary, batch: int) -> GroupReport:
-    kernels = []
+def _group(compilation: Compilation, group: Group, binary: Binary) -> GroupReport:
+    program, task, kernels = compilation.program, compilation.task_of(group), []
     for launch in group.launches:
         usage = binary.usage(launch.kernel)
-        blocks = launch.grid(batch=batch, sm_count=task.target.sm_count)
+        blocks = launch.grid(batch=program.launch_batch, sm_count=target_named(program.arch).sm_count)
         shared = launch.shared_bytes + usage.static_shared_bytes
         kernels.append(
             KernelReport(launch.kernel, blocks, launch.threads, usage.registers, usage.spill_bytes, shared)
@@ -127,9 +132,9 @@ def _group(group: Group, task: Task[Any], binary: Binary, batch: int) -> GroupRe
         family=group.family,
         schedule=group.schedule,
         reason=group.reason,
-        multiply_adds=task.multiply_adds,
-        least_bytes=cost.least_bytes(task),
-        floor_us=cost.floor_us(task),
+        multiply_adds=task.multiply_adds if task else None,
+        least_bytes=cost.least_bytes(task) if task else None,
+        floor_us=cost.floor_us(task) if task else None,
         kernels=tuple(kernels),
     )
 

@@ -44,8 +44,8 @@ def tuning_report(tuning: Tuning, compilation: Compilation) -> TuningReport | No
         return None
     layers = [
         _Layer(group.name, task, key_of(task), tuning.entry_for(task))
-        for group, task in zip(compilation.program.groups, compilation.tasks, strict=True)
-        if isinstance(task.op, TUNED_OPS)
+        for group in compilation.program.groups
+        if (task := compilation.task_of(group)) and isinstance(task.op, TUNED_OPS)
     ]
     unused = tuple(
         UnusedEntry(index, entry.layer, reason)

@@ -1,7 +1,7 @@
 """What every frontend gives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,3 +19,7 @@ class Model:
     # If its tables were worked out for one input shape: the same model, as it was read, for another.
     resized: "Callable[[InputShapes], Model] | None" = None
     look: Callable[[], object] | None = None  # if the net follows its source: changes whenever that does
+    is_generated: bool = False  # whether `folder` is one that `build` wrote
+
+    def with_layout(self, layout: str | None) -> "Model":
+        return self if layout is None else replace(self, tables={**self.tables, "layout": layout})

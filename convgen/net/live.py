@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from convgen.check import Report
@@ -32,6 +33,12 @@ class LiveNet(Net):
 
     def check(self, /, *arguments: Any, **keywords: Any) -> Report:
         return self._current().check(*arguments, **keywords)
+
+    def explain(self) -> dict[str, Any]:
+        return self._current().explain()
+
+    def build(self, *arguments: Any, **keywords: Any) -> Path:
+        return self._current().build(*arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_net"), name)

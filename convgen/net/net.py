@@ -1,6 +1,7 @@
 """A compiled net: what `convgen.compile` and a generated folder's `load` return."""
 
 import io
+import os
 import pickle
 import threading
 from collections.abc import Callable, Mapping
@@ -8,17 +9,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from convgen import oracle
+from convgen.base.files import path_of
 from convgen.check import Report, examine, require_memory
-from convgen.checkpoint import Checkpoint, pack_buffers
+from convgen.checkpoint import Checkpoint, join_buffers, pack_buffers
 from convgen.compiler.lowering.lower import Compilation
 from convgen.errors import SpecError
+from convgen.explain.report import explain
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import Shape, show
+from convgen.net.building import Provenance, build_folder
 from convgen.program.records import Group, Region
 from convgen.program.target import target_named
 from convgen.runtime.executor import Executor, PackedWeights
@@ -59,9 +64,10 @@ class Net:
         checkpoint: Checkpoint | None,
         packed: Array | None = None,
         specialiser: Specialiser | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
         """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
-        self.compilation = compilation
+        self.compilation, self.provenance = compilation, provenance or Provenance()
         self.spec, self.program, self.source = compilation.spec, compilation.program, compilation.source
         self.name, self.device = self.program.name, device
         if checkpoint is None and not self.spec.graph.stored_weights:
@@ -148,6 +154,19 @@ class Net:
             batch,
             progress or (lambda _: None),
         )
+
+    def explain(self) -> dict[str, Any]:
+        """Each layer's shape, cost and receptive field, and each kernel with its reason."""
+        return explain(self.compilation, self.binary, self.provenance.tuning).as_dict()
+
+    def build(self, folder: str | os.PathLike[str], name: str | None = None, *, force: bool = False) -> Path:
+        """Write this net's kernels and weights to `folder`/NAME/, for C and Python, and return that path.
+
+        It stops before it would lose a file that was edited, or that it did not write; `force` goes ahead.
+        """
+        weights = self._weights
+        packed = join_buffers(self.program, weights.items()) if isinstance(weights, Mapping) else weights
+        return build_folder(self.compilation, self.provenance, packed, path_of("folder", folder), name, force)
 
     @property
     def kernels(self) -> list[Kernel]:

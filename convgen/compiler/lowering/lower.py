@@ -46,6 +46,11 @@ class Compilation:
     def tasks(self) -> list[Task[Any]]:
         return [piece.task for piece in self.pieces]
 
+    def task_of(self, group: Group) -> Task[Any] | None:
+        """None in a folder from another version of convgen, if that one fused the layers differently."""
+        alike = (p for p in self.pieces if p.name == group.name and p.graph[p.name].layers == group.layers)
+        return next((piece.task for piece in alike), None)
+
     @property
     def device_code(self) -> str:
         return self.source.partition(HOST_GUARD)[0]

@@ -31,9 +31,12 @@ class Entry(BaseModel, frozen=True, extra="allow"):
 
 
 class Tuning:
-    def __init__(self, entries: Iterable[Entry] = (), ignored: str | None = None) -> None:
+    def __init__(
+        self, entries: Iterable[Entry] = (), ignored: str | None = None, content: bytes = b""
+    ) -> None:
         self.entries = tuple(entries)
         self.ignored = ignored  # why a file that is there gave no entries
+        self.content = content  # of that file, as it was read
         self._by_key = {entry.key: entry for entry in self.entries}
 
     def entry_for(self, task: Task[Any]) -> Entry | None:

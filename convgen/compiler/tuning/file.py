@@ -55,11 +55,12 @@ def _read(path: Path) -> Tuning:
     try:
         if path.stat().st_size > limits.TUNING_BYTES:
             raise ValueError(f"it passes the limit of {limits.TUNING_BYTES:,} bytes")
-        document = json.loads(path.read_bytes())
+        document = json.loads(content := path.read_bytes())
         if (version := document["version"]) not in (1, VERSION):
-            return Tuning(ignored=f"it is of version {version!r:.20}, and this convgen reads 1 to {VERSION}")
+            cause = f"it is of version {version!r:.20}, and this convgen reads 1 to {VERSION}"
+            return Tuning(ignored=cause, content=content)
         layers = list(map(version_1.migrated, document["layers"])) if version == 1 else document["layers"]
-        return Tuning(_Document(layers=layers).layers)
+        return Tuning(_Document(layers=layers).layers, content=content)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         remedy = "mend it, or delete it and run `convgen tune`"
         raise SpecError(f"{path} is no tuning file ({_cause(error)}); {remedy}") from None

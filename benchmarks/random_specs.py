@@ -8,7 +8,7 @@ from typing import Any
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.build import build_spec
-from convgen.ir.dtypes import Array, DType
+from convgen.ir.dtypes import FLOATS, Array, DType
 from convgen.ir.graph import Graph, Node
 
 Table = dict[str, Any]
@@ -16,6 +16,7 @@ Table = dict[str, Any]
 Maker = Callable[[Random, Node, Graph], list[Table]]
 
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 24, 32, 32, 40, 48, 64, 64, 72, 96, 128, 136]
+TYPES = [str(dtype) for dtype in (*FLOATS, *DType)]
 MOST_ELEMENTS = 60_000
 MOST_MULTIPLY_ADDS = 6_000_000
 
@@ -31,6 +32,10 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
         "layout": random.choice(["channels_first", "channels_last", "channels_last"]),
         "layers": [],
     }
+    # The types have their own generator, so a seed's layers do not depend on how they are drawn.
+    types = Random(f"types {seed}") if makers is None and seed % 3 == 2 else None
+    if types and types.random() < 0.6:
+        spec["input_dtype"] = types.choice(TYPES)
     graph = build_spec({**spec, "layers": [{"op": "identity"}]}).graph
     graph, previous = graph.with_nodes(graph.inputs), graph["input"]
     remaining = steps or random.choice([1, 1, 2, 2, 3, 4])
@@ -38,6 +43,8 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
         layers = random.choice(makers or ALL)(random, previous, graph)
         if layers and random.random() < 0.3 and layers[-1]["op"] not in ACTIVATIONS:
             layers[-1]["activation"] = random.choice(list(ACTIVATIONS))
+        if types:
+            layers = _retyped(types, layers)
         try:
             grown = build_spec({**spec, "layers": spec["layers"] + layers}).graph
         except SpecError:
@@ -60,17 +67,22 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
 
 def add_specials(random: Random, x: Array) -> None:
     """Puts NaNs and infinities into an input: a few lone cells, or a stretch of them."""
+    if x.dtype.kind != "f":
+        return
     kinds = random.choice([[nan], [inf], [inf, -inf], [nan, inf, -inf]])
     for _ in range(random.choice([1, 2, 5])):
         start = random.choice([0, x.size - 1, *random.choices(range(x.size), k=4)])
         x.flat[start : start + random.choice([1, 1, 1, 1, 7, x.size // 3 + 1])] = random.choice(kinds)
 
 
+def _retyped(random: Random, layers: list[Table]) -> list[Table]:
+    layers = [layer | {"dtype": random.choice(TYPES)} if random.random() < 0.4 else layer for layer in layers]
+    return layers + [{"op": "cast", "dtype": random.choice(TYPES)}] * random.choice([0, 0, 0, 1, 1, 2])
+
+
 def _can_multiply(x: Node) -> bool:
     """By its own transpose."""
-    return (
-        len(x.shape) > 2 and x.dtype is not DType.INT32 and prod(x.shape[:-1]) * x.shape[-2] <= MOST_ELEMENTS
-    )
+    return len(x.shape) > 2 and prod(x.shape[:-1]) * x.shape[-2] <= MOST_ELEMENTS
 
 
 def _is_small(graph: Graph) -> bool:

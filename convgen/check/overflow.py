@@ -32,12 +32,12 @@ def agrees_and_fits(known: Known, group: Group, actual: Array) -> GroupReport:
     layers = [known.graph[name] for name in group.layers]
 
     def peak(node: Node) -> float:
-        size = np.abs(known.expect(node.name).value)
+        size = np.abs(known.expect(node.name).value, dtype=np.float64)
         counts = ~np.isnan(size) if _passes_float64(known, group) else np.isfinite(size)
         return float(size.max(where=counts, initial=0))
 
     def beyond(node: Node) -> bool:
-        return peak(node) > largest(node.dtype)
+        return not node.dtype.is_integer and peak(node) > largest(node.dtype)
 
     def overflow_explains() -> bool:
         return oracle.compare(actual, known.expect(group.holds, group.rewrites_weights)).ok

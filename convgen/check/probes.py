@@ -92,7 +92,7 @@ def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Di
     mixture = Mixture.suiting(graph, layers)
     elements = max(
         *(prod(node.shape[1:]) for node in nodes),
-        *(program.buffers[name].size(batch=1) // graph.dtype.bytes for name in group.buffers),
+        *(program.buffers[name].size(batch=1) // graph[group.holds].dtype.bytes for name in group.buffers),
     )
     multiply_adds = sum(graph.multiply_adds(node) // node.shape[0] for node in layers)
     affordable = min(MOST_MULTIPLY_ADDS // max(multiply_adds, 1), MOST_ELEMENTS // elements)

@@ -17,7 +17,6 @@ from convgen.errors import KernelFault
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.pooling import MaxTaps
-from convgen.oracle.rounding import largest
 from convgen.program.records import Region, Role
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Chunk, Executor
@@ -114,7 +113,7 @@ class _Stand:
             shape = (count, *pooled.shape[1:])
             return oracle.expect(graph, node.name, {pooled.name: self._random.random(shape)}, {}).value
         kinds = diet.mixture.kinds(count * diet.rounds)[self._turn * count :][:count]
-        return draw(self._random, kinds, node.shape[1:], largest(graph.dtype))
+        return draw(self._random, kinds, node.shape[1:], node.dtype)
 
     def _read_by(self, probe: Probe) -> Iterator[tuple[str, Region]]:
         inputs, buffers = self._program.inputs, probe.group.buffers

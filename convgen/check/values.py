@@ -16,11 +16,11 @@ from convgen.ir.graph import Graph, Node
 from convgen.ir.reductions import GroupNorm, LayerNorm
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.ir.weight import Weight
+from convgen.oracle.rounding import largest
 
 # Scales are powers of two. These are the usual exponents, and the farthest that a layer's numbers move them.
 _USUAL = (-10, 14)
-_FARTHEST = {DType.FLOAT16: (-20, 14)}
-_FARTHEST_OTHERWISE = (-40, 40)
+_FARTHEST, _FARTHEST_IN_FLOAT16 = (-40, 40), (-20, 14)
 _HOLES, _MOST_HOLES, _FEWEST_TERMS = [np.nan, np.inf, -np.inf], 64, 16
 _PATCHES = 8  # along one axis, at most
 
@@ -33,8 +33,15 @@ Kind = Callable[[np.random.Generator, Array], Array]
 
 def seeded_inputs(graph: Graph, batch: int | None = None, seed: int = 0) -> dict[str, Array]:
     random = np.random.default_rng(seed)
-    shapes = {node.name: (batch or node.shape[0], *node.shape[1:]) for node in graph.inputs}
-    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+    def seeded(dtype: DType, shape: Shape) -> Array:
+        if dtype.is_integer:  # as large as pixels or classes, so that what follows does not overflow
+            return random.integers(
+                max(dtype.limits[0], -256), min(dtype.limits[1], 255) + 1, shape, dtype.numpy
+            )
+        return random.standard_normal(shape, np.float32)
+
+    return {node.name: seeded(node.dtype, (batch or node.shape[0], *node.shape[1:])) for node in graph.inputs}
 
 
 def probing_checkpoint(graph: Graph) -> Checkpoint:
@@ -73,10 +80,9 @@ class Mixture:
     def suiting(cls, graph: Graph, layers: list[Node]) -> "Mixture":
         # A limit of 1e6 is reached only from that far up, and a factor of 1e6 needs inputs that far down.
         octaves = sum(abs(log2(abs(x))) for node in layers for x in _numbers(node) if x and isfinite(x))
-        further, (floor, ceiling) = (
-            round_up(ceil(octaves), 8),
-            _FARTHEST.get(graph.dtype, _FARTHEST_OTHERWISE),
-        )
+        further = round_up(ceil(octaves), 8)
+        types = {graph[name].dtype for node in layers for name in (node.name, *node.reads)}
+        floor, ceiling = _FARTHEST_IN_FLOAT16 if DType.FLOAT16 in types else _FARTHEST
         terms = prod(graph.multiply_adds(node) // prod(node.shape) or 1 for node in layers)
         return cls(
             max(_USUAL[0] - further, floor),
@@ -125,10 +131,22 @@ class Mixture:
         return holed
 
 
-def draw(random: np.random.Generator, kinds: Iterable[Kind], shape: Shape, most: float) -> Array:
-    """A sample of each kind, with no number larger than `most`."""
+def draw(random: np.random.Generator, kinds: Iterable[Kind], shape: Shape, dtype: DType) -> Array:
+    """A sample of each kind, with no number too large for the type."""
+    if dtype.is_integer:
+        return np.stack([_integers(random, shape, dtype) for _ in kinds])
+    most = largest(dtype)
     samples = np.stack([kind(random, random.standard_normal(shape, np.float32)) for kind in kinds])
     return np.where(np.isfinite(samples), np.clip(samples, -most, most), samples)
+
+
+def _integers(random: np.random.Generator, shape: Shape, dtype: DType) -> Array:
+    """Of every magnitude, with all their low bits, and some at each end of the range."""
+    least, most = dtype.limits
+    anywhere = random.integers(least, most, shape, endpoint=True)
+    shrunk = anywhere >> random.integers(most.bit_length(), size=shape)
+    kind = random.integers(16, size=shape)
+    return dtype.store(np.select([kind == 0, kind == 1, kind < 6], [least, most, anywhere], shrunk))
 
 
 def _numbers(node: Node) -> Iterable[float]:

@@ -15,18 +15,27 @@ from PIL.ExifTags import Base as Tag
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.header import Image as Preparation
-from convgen.ir.dtypes import Array
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape, show
 
 
 @dataclass(frozen=True)
 class Picture:
-    tensor: Array  # (1, channels, height, width), normalised
+    tensor: Array  # one sample of the net's input: normalised, or the pixels themselves
     view: Image.Image  # the part that the net sees, at the file's resolution
 
 
-def prepare(path: Path, how: Preparation, shape: Shape) -> Picture:
-    """`shape` is the net's input."""
+def prepare(path: Path, how: Preparation, shape: Shape, dtype: DType = DType.FLOAT32) -> Picture:
+    """`shape` and `dtype` are those of the net's input. Integers are pixels from 0 to 255."""
+    if len(shape) == 4 and shape[1] not in (1, 3) and shape[3] in (1, 3):
+        planar = prepare(path, how, (shape[0], shape[3], *shape[1:3]), dtype)
+        return Picture(np.moveaxis(planar.tensor, 1, 3), planar.view)
+    if dtype.is_integer and not dtype.holds(DType.UINT8):
+        raise SpecError(f"{path}: the net takes {dtype}, which cannot hold its pixels; give a .npy file")
+    if dtype.is_integer and (any(how.mean) or set(how.std) != {1}):
+        raise SpecError(
+            f"the net takes pixels as {dtype}, so [image] cannot normalise them; let a layer do it"
+        )
     if len(shape) != 4 or shape[1] not in (1, 3):
         raise SpecError(f"{path}: a picture suits an input of 1 or 3 channels in 2D, not {show(shape)}")
     colours = _read(path)
@@ -52,11 +61,14 @@ def prepare(path: Path, how: Preparation, shape: Shape) -> Picture:
     mean, std = _per_channel(how, shape[1])
     zoom = (own_size[1] / width, own_size[0] / height) * 2
     x1, y1, x2, y2 = (edge * factor for edge, factor in zip(box, zoom, strict=True))
-    return Picture(((cropped - mean) / std)[None], _to_image(colours).crop((x1, y1, x2, y2)))
+    tensor = dtype.store(np.rint(cropped * 255)) if dtype.is_integer else (cropped - mean) / std
+    return Picture(tensor[None], _to_image(colours).crop((x1, y1, x2, y2)))
 
 
 def draw_picture(planes: Array, how: Preparation, input_channels: int) -> Image.Image:
-    """From 0 to 1. A result with the input's channels is taken to be normalised as the input was."""
+    """Pixels, or from 0 to 1. Floats with the input's channels are taken to be normalised as it was."""
+    if planes.dtype == np.uint8:
+        return _to_image(planes / 255)
     if len(planes) == input_channels:
         mean, std = _per_channel(how, input_channels)
         planes = planes * std + mean

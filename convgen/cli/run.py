@@ -80,7 +80,9 @@ def _kind(node: Node) -> Kind:
     shape = node.shape
     if node.op.kind in ("nms", "yolo_decode"):
         return "boxes"
-    if node.dtype is DType.INT32:
+    if node.dtype is DType.UINT8 and len(shape) == 4 and shape[1] in (1, 3):
+        return "picture"
+    if node.dtype.is_integer:
         return "labels" if len(shape) == 3 or (len(shape) == 4 and shape[1] == 1) else "array"
     if len(shape) > 1 and shape[1] > 1 and set(shape[2:]) <= {1}:
         return "classes"
@@ -127,8 +129,8 @@ def _encoded(
         boxes = _found(sample)
         image = pictures.draw_boxes(picture.view, boxes, [_name(names, box[5]) for box in boxes])
     elif kinds[name] == "labels":
-        classes = sample.reshape(sample.shape[-2:]) if sample.dtype == np.int32 else sample.argmax(0)
-        image = pictures.draw_labels(classes, picture.view.size if picture else None)
+        classes = sample.reshape(sample.shape[-2:]) if sample.dtype.kind in "biu" else sample.argmax(0)
+        image = pictures.draw_labels(classes.astype(np.int64), picture.view.size if picture else None)
     else:
         image = pictures.draw_picture(sample, net.spec.image, net.spec.graph.inputs[0].shape[1])
     return pictures.encoded(image, path)

@@ -30,11 +30,11 @@ def input_paths(net: Net, written: list[str]) -> dict[str, Path]:
 
 
 def read_input(net: Net, name: str, path: Path) -> Array | pictures.Picture:
-    shape = net.program.inputs[name].shape
+    shape, dtype = net.program.inputs[name].shape, net.program.inputs[name].dtype
     if path.suffix.lower() == ".npz":
         raise SpecError(f"{path}: give each input as a .npy file of its own, from numpy.save")
     if path.suffix.lower() != ".npy":
-        return pictures.prepare(path, net.spec.image, shape)
+        return pictures.prepare(path, net.spec.image, shape, dtype)
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:

@@ -31,6 +31,11 @@ def float_literal(value: float) -> str:
     return f"__uint_as_float({single.view(np.uint32):#x}u)"
 
 
+def integer_literal(value: int) -> str:
+    """An i64. C reads a minus sign apart from its number, so the least one cannot be written plainly."""
+    return f"({value + 1}ll - 1)" if value == -(2**63) else f"{value:d}ll"
+
+
 class _CompiledTemplates(jinja2.BytecodeCache):
     """Compiling the templates takes far longer than rendering them, so it is cached as kernels are."""
 
@@ -60,6 +65,6 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     # `quoted` is how a user's text enters a comment: on one line, in ASCII, and never ending in a backslash.
-    environment.filters.update(literal=float_literal, quoted=json.dumps, shape=show)
+    environment.filters.update(literal=float_literal, integer=integer_literal, quoted=json.dumps, shape=show)
     environment.globals.update(zip=zip, prod=math.prod, gcd=math.gcd)
     return environment

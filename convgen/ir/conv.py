@@ -16,6 +16,7 @@ PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 @dataclass(frozen=True)
 class Conv(Op):
     mixes_channels = True
+    reads_any_type = False
     window: Window
     groups: int
     weight: Weight  # [out channels, in channels / groups, *kernel]
@@ -65,6 +66,7 @@ class ConvTranspose(Op):
     """
 
     mixes_channels = True
+    reads_any_type = False
     window: Window
     groups: int
     weight: Weight  # [in channels, out channels / groups, *kernel]
@@ -101,6 +103,7 @@ class ConvTranspose(Op):
 class Linear(Op):
     """Acts on the last axis, as in PyTorch."""
 
+    reads_any_type = False
     weight: Weight  # [out features, in features]
     bias: Weight | None
     algorithm: str = "auto"

@@ -18,7 +18,7 @@ PREDICTION_FIELDS = 5
 class _GivesBoxes(Op):
     takes_epilogue = False
 
-    def output_dtype(self, first_input: DType) -> DType:
+    def output_dtype(self, asked: DType) -> DType:
         return DType.FLOAT32
 
 
@@ -42,6 +42,7 @@ class YoloDecode(_GivesBoxes):
 
 @dataclass(frozen=True)
 class Nms(_GivesBoxes):
+    reads_any_type = False
     score_threshold: float
     iou_threshold: float
     max_boxes: int

@@ -15,7 +15,11 @@ class DType(StrEnum):
     TFLOAT32 = "tfloat32"  # stored as float32; only a matrix product rounds its operands
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    UINT8 = "uint8"
+    INT8 = "int8"
     INT32 = "int32"
+    INT64 = "int64"
+    BOOL = "bool"
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -34,10 +38,36 @@ class DType(StrEnum):
         """Elements in the widest access that a thread can make, 16 bytes."""
         return 16 // self.bytes
 
+    @property
+    def is_integer(self) -> bool:
+        """A bool counts as one."""
+        return self.numpy.kind in "biu"
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        if self is DType.BOOL:
+            return 0, 1
+        return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+
+    def holds(self, other: "DType") -> bool:
+        """Whether every value of the other type is one of this type too."""
+        if not other.is_integer:
+            return self.numpy in (other.numpy, np.float32)
+        if not self.is_integer:
+            return other.bytes == 1
+        return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
+
     def store(self, values: ArrayLike) -> Array:
-        """Values as a tensor of this type holds them."""
+        """Values as a tensor of this type holds them. An integer truncates and saturates, and a NaN is 0."""
+        array = np.asarray(values)
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.asarray(values).astype(self.numpy, copy=False)
+            if array.dtype == self.numpy or self.numpy.kind not in "iu":
+                return array.astype(self.numpy, copy=False)
+            if array.dtype.kind not in "iu":
+                array = np.nan_to_num(array.astype(np.float64))
+            least, most = np.array(self.limits, self.numpy)
+            return np.where(array <= least, least, np.where(array >= most, most, array.astype(self.numpy)))
 
     def operand(self, values: ArrayLike) -> Array:
         """Values as a matrix product of this type reads them."""
@@ -54,5 +84,13 @@ _STORAGE: dict[DType, tuple[np.dtype[Any], str]] = {
     DType.TFLOAT32: (np.dtype(np.float32), "float"),
     DType.FLOAT16: (np.dtype(np.float16), "f16"),
     DType.BFLOAT16: (np.dtype(ml_dtypes.bfloat16), "bf16"),
+    DType.UINT8: (np.dtype(np.uint8), "u8"),
+    DType.INT8: (np.dtype(np.int8), "i8"),
     DType.INT32: (np.dtype(np.int32), "int"),
+    DType.INT64: (np.dtype(np.int64), "i64"),
+    DType.BOOL: (np.dtype(np.bool_), "bool"),
 }
+
+FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
+# Kernels compute in float32, which holds these exactly.
+WITHIN_FLOAT32 = tuple(dtype for dtype in DType if DType.FLOAT32.holds(dtype))

@@ -52,7 +52,7 @@ class Node:
 @dataclass(frozen=True)
 class Graph:
     name: str
-    dtype: DType
+    dtype: DType  # of the layers that name none
     layout: Layout  # of the inputs and outputs
     fixed_batch: bool  # then the first axis may differ from node to node
     nodes: Mapping[str, Node]  # in the order in which they run
@@ -103,6 +103,13 @@ class Graph:
             if isinstance(node.op, Reshape) or (isinstance(node.op, View) and node.name in found):
                 found.add(node.inputs[0])
         return found
+
+    def is_cast(self, node: Node) -> bool:
+        """Whether all that it does is to change the type."""
+        if not isinstance(node.op, Elementwise) or node.epilogue:
+            return False
+        source = self[node.inputs[0]]
+        return source.shape == node.shape and source.dtype.numpy != node.dtype.numpy
 
     def multiply_adds(self, node: Node) -> int:
         return node.op.multiply_adds(node.shape, *(self[name].shape for name in node.inputs))

@@ -15,13 +15,15 @@ from convgen.ir.weight import Weight
 class Op(ABC):
     takes_epilogue: ClassVar[bool] = True
     mixes_channels: ClassVar[bool] = False  # a convolution of some kind, which is fastest channels-last
+    reads_any_type: ClassVar[bool] = True  # or else its inputs have the type of its result
 
     @abstractmethod
     def output_shape(self, *inputs: Shape) -> Shape:
         """Raises SpecError if the inputs do not suit the op."""
 
-    def output_dtype(self, first_input: DType) -> DType:
-        return first_input
+    def output_dtype(self, asked: DType) -> DType:
+        """The type of its result, in a layer of that type."""
+        return asked
 
     def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
         return 0
@@ -72,7 +74,7 @@ class Constant(Op):
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """Its input, broadcast to `shape`. The epilogue does the work; with none, this is a copy."""
+    """Its input, broadcast to `shape`. The epilogue does the work; with none, this is a copy or a cast."""
 
     shape: Shape
 

@@ -56,9 +56,9 @@ class MaxTaps(Pool):
 
     takes_epilogue = False
 
-    def output_dtype(self, first_input: DType) -> DType:
+    def output_dtype(self, asked: DType) -> DType:
         # Even bfloat16 counts exactly to 256, and taps in the values' own type cost no more memory than they.
-        return first_input if self.window.taps <= 256 else DType.FLOAT32
+        return asked if self.window.taps <= 256 else DType.FLOAT32
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ class Argmax(Collapse):
 
     takes_epilogue = False
 
-    def output_dtype(self, first_input: DType) -> DType:
-        return DType.INT32
+    def output_dtype(self, asked: DType) -> DType:
+        return asked if asked.is_integer else DType.INT32
 
 
 @dataclass(frozen=True)

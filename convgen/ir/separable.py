@@ -15,6 +15,7 @@ class Separable(Op):
     """Only a pass makes it. The value between the two is rounded, just as if it were stored."""
 
     mixes_channels = True
+    reads_any_type = False
     depthwise: Conv
     between: tuple[Activation, ...]
     pointwise: Conv

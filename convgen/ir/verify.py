@@ -26,6 +26,10 @@ def verify(graph: Graph) -> None:
 def _fault(graph: Graph, node: Node) -> str | None:
     if node.op.output_shape(*(graph[name].shape for name in node.inputs)) != node.shape:
         return "has a shape that its op does not give"
+    if not node.op.reads_any_type and any(
+        graph[name].dtype.numpy != node.dtype.numpy for name in node.inputs
+    ):
+        return "has an input of another type, which its op cannot read"
     if node.epilogue and not node.op.takes_epilogue:
         return "has an epilogue that its op cannot apply"
     for step in node.epilogue:

@@ -13,6 +13,7 @@ class View(Op):
     """Another way to read its one input."""
 
     takes_epilogue = False
+    reads_any_type = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Concat(Op):
     """Its inputs are written into it where they belong."""
 
     takes_epilogue = False
+    reads_any_type = False
     axis: int
 
     def output_shape(self, *inputs: Shape) -> Shape:

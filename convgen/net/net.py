@@ -30,7 +30,7 @@ from convgen.runtime.executor import Executor, PackedWeights
 from convgen.runtime.gpu.calls import Calls
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import library_of
-from convgen.runtime.host_arrays import in_library_of, to_numpy, writable
+from convgen.runtime.host_arrays import as_input, in_library_of, writable
 from convgen.runtime.recent import Recent
 from convgen.runtime.selection import EMULATOR, compile_for, gpu_named, load_on
 from convgen.runtime.sharing import shared
@@ -116,12 +116,12 @@ class Net:
         )
 
     def reference(self, /, *arrays: Any, **named: Any) -> Any:
-        """The float64 oracle's result, from the inputs as the net's dtype holds them."""
+        """The float64 oracle's result, from the inputs as their types hold them."""
         if self._checkpoint is None:
             raise SpecError(f"the oracle for {self.name} needs weights; pass weights= as a mapping or a file")
         inputs = self._on_host(self._bind(arrays, named))
         graph = self._for_shapes({name: array.shape for name, array in inputs.items()}).spec.graph
-        stored = {name: graph.dtype.store(array) for name, array in inputs.items()}
+        stored = {name: graph[name].dtype.store(array) for name, array in inputs.items()}
         return self._returned(oracle.evaluate(graph, stored, self._checkpoint))
 
     def check(
@@ -262,7 +262,8 @@ class Net:
 
     def _on_host(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         self._check_names(inputs)
-        return {name: to_numpy(f"the input {name!r}", inputs[name]) for name in self.program.inputs}
+        regions = self.program.inputs.items()
+        return {name: as_input(f"the input {name!r}", inputs[name], region.dtype) for name, region in regions}
 
     def _for_shapes(self, shapes: dict[str, Shape]) -> "Net":
         """This net, or its twin for other spatial sizes."""

@@ -54,6 +54,14 @@ class Comparison:
         return self.detail
 
 
+def distance(a: Array, b: Array) -> Array:
+    """In float64. Integers are subtracted first, since float64 cannot tell all of them apart."""
+    if a.dtype.kind in "biu" and b.dtype.kind in "biu":
+        low, high = (extreme(a, b).astype(np.int64).view(np.uint64) for extreme in (np.minimum, np.maximum))
+        return np.asarray(high - low, np.float64)
+    return np.asarray(np.abs(np.subtract(a, b, dtype=np.float64)))
+
+
 def compare(actual: Array, expected: Expected) -> Comparison:
     """Every element against its own bound. A NaN or an infinity is right only where it is allowed."""
     value, bound = expected.value, np.broadcast_to(expected.bound, expected.value.shape)
@@ -65,9 +73,15 @@ def compare(actual: Array, expected: Expected) -> Comparison:
 
     with np.errstate(all="ignore"):
         got = actual.astype(np.float64)
-        same = (got == value) | (np.isnan(got) & np.isnan(value)) | expected.excuses(got)
+        error = distance(actual if actual.dtype.kind in "biu" else got, value)
+        same = (
+            (error == 0)
+            | (np.isinf(got) & (got == value))
+            | (np.isnan(got) & np.isnan(value))
+            | expected.excuses(got)
+        )
         overflowed = np.isinf(got) & (np.sign(got) * value + bound > expected.largest)
-        ratio = np.where(same | overflowed, 0.0, np.abs(got - value) / bound)
+        ratio = np.where(same | overflowed, 0.0, error / bound)
     ratio[np.isnan(ratio)] = math.inf
 
     index = tuple(map(int, np.unravel_index(ratio.argmax(), ratio.shape)))

@@ -7,7 +7,7 @@ from convgen.ir.resampling import FloatMap, Pad, PixelShuffle, Upsample
 from convgen.ir.window import Padding
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY
-from convgen.oracle.rule import Context, Result, moved, rule
+from convgen.oracle.rule import Context, Result, exact, moved, rule
 
 
 @rule.register
@@ -54,6 +54,9 @@ def _rounded_cells(line: FloatMap, size: int) -> Array:
 
 @rule.register
 def _pad(op: Pad, context: Context, x: Expected) -> Result:
+    if x.value.dtype.kind in "biu":
+        fill = context.node.dtype.store(op.value).item()
+        return exact(padded(x.value.astype(np.int64), op.padding, op.mode, fill))
     fill_error = float(context.parameter(op.value).bound)
     return (
         padded(x.value, op.padding, op.mode, op.value),

@@ -17,7 +17,7 @@ TFLOAT32_BITS = 10
 
 
 def largest(dtype: DType) -> float:
-    return float(_format(dtype).max)
+    return float(dtype.limits[1] if dtype.is_integer else _format(dtype).max)
 
 
 def summation(terms: int) -> float:

@@ -8,12 +8,14 @@ from functools import partial
 import numpy as np
 
 from convgen.ir.conv import BatchNorm
-from convgen.ir.dtypes import Array, DType
+from convgen.ir.dtypes import Array
 from convgen.ir.epilogue import Activation, Binary
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise
+from convgen.ir.resampling import Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
 from convgen.oracle.comparison import Expected
+from convgen.oracle.integers import as_float, as_integer
 from convgen.oracle.rounding import half_step, largest, stored_error
 from convgen.oracle.rule import Context, Result, rule
 from convgen.oracle.specials import all_together, each_with_each, edges, either, sides_of, turnouts
@@ -21,7 +23,7 @@ from convgen.oracle.steps import activate, combine
 
 
 def evaluate(graph: Graph, inputs: Mapping[str, Array], checkpoint: Mapping[str, Array]) -> dict[str, Array]:
-    """The graph's outputs in float64, or int32 for indices."""
+    """The graph's outputs in float64, but integers in their own type."""
     values = _walk(graph, graph.outputs.values(), inputs, checkpoint, bounded=False)
     return {name: np.array(values[node].value) for name, node in graph.outputs.items()}
 
@@ -75,7 +77,7 @@ def _walk(
                 continue
             context = Context(graph, node, batch, checkpoint, rewrites_weights, may_overflow)
             result = _compute(context, values, bounded)
-            values[node.name] = _stored(result, node) if bounded else result
+            values[node.name] = _stored(result, node, graph) if bounded else _cast(result, node, graph)
             for source in node.reads:
                 uses[source] -= 1
                 if not uses[source]:
@@ -84,7 +86,7 @@ def _walk(
 
 
 def _widened(node: Node, array: Array) -> Array:
-    return np.asarray(array).astype(np.int32 if node.dtype is DType.INT32 else np.float64)
+    return np.asarray(array).astype(node.dtype.numpy if node.dtype.is_integer else np.float64)
 
 
 def _compute(context: Context, values: Mapping[str, Expected], bounded: bool) -> Expected:
@@ -96,6 +98,8 @@ def _compute(context: Context, values: Mapping[str, Expected], bounded: bool) ->
         return either(_with_bound(run(*operands)), (_with_bound(run(*other)) for other in others))
 
     node = context.node
+    if not _on_integers(context.graph, node):
+        values = {name: as_float(values[name]) for name in node.reads}
     inputs = [values[name] for name in node.inputs]
     x = settle(partial(rule, node.op, context), inputs, _other_inputs(context, inputs))
     for step in node.epilogue:
@@ -133,11 +137,27 @@ def _with_bound(result: Result) -> Expected:
     return replace(x, bound=np.where(np.isfinite(value) & ~np.isnan(x.bound), x.bound, 0.0))
 
 
-def _stored(x: Expected, node: Node) -> Expected:
+def _on_integers(graph: Graph, node: Node) -> bool:
+    """Whether it takes integers to integers with no float between them."""
+    moves = isinstance(node.op, View | Concat | Elementwise | PixelShuffle | Pad | Upsample)
+    return (
+        moves and not node.epilogue and all(graph[name].dtype.is_integer for name in (node.name, *node.reads))
+    )
+
+
+def _cast(x: Expected, node: Node, graph: Graph) -> Expected:
+    """With no bounds, only integers and what a cast gives are rounded."""
+    if node.dtype.is_integer or graph.is_cast(node):
+        return Expected.exactly(_widened(node, node.dtype.store(x.value)))
+    return x
+
+
+def _stored(x: Expected, node: Node, graph: Graph) -> Expected:
     """Allow for one rounding to the node's dtype."""
-    if node.dtype is DType.INT32:
-        return x
-    if not node.epilogue and isinstance(node.op, View | Concat | Constant | Elementwise):
+    if node.dtype.is_integer:
+        return as_integer(x, node.dtype)
+    moves = not node.epilogue and isinstance(node.op, View | Concat | Constant | Elementwise)
+    if moves and all(node.dtype.holds(graph[name].dtype) for name in node.inputs):
         return replace(x, largest=largest(node.dtype))
     rounding = np.where(x.bound > 0, half_step(x.size, node.dtype), stored_error(x.value, node.dtype))
     return replace(x, bound=x.bound + rounding, largest=largest(node.dtype))

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from convgen.errors import SpecError
-from convgen.ir.dtypes import Array
+from convgen.ir.dtypes import Array, DType
 
 
 def to_numpy(name: str, value: Any) -> Array:
@@ -18,6 +18,14 @@ def to_numpy(name: str, value: Any) -> Array:
         raise SpecError(f"{name} cannot be read as an array: {error}") from None
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise SpecError(f"{name} holds {array.dtype}; give real numbers")
+    return array
+
+
+def as_input(name: str, value: Any, dtype: DType) -> Array:
+    """Floats may round on their way in. But pixels from 0 to 1 must not become a uint8 picture of zeros."""
+    array = to_numpy(name, value)
+    if dtype.is_integer and array.dtype != dtype.numpy and (lost := dtype.store(array) != array).any():
+        raise SpecError(f"{name} holds {array[lost][0]}, but the net takes {dtype}, which has no such value")
     return array
 
 

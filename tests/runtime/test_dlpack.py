@@ -27,7 +27,7 @@ def test_torch(dtype):
     torch = pytest.importorskip("torch")
     library = Torch(torch)
     tensor, start = library.empty(torch.zeros(1), (2, 3, 4), (12, 1, 3), dtype)
-    view = tensor.requires_grad_(dtype is not DType.INT32)[1:]
+    view = tensor.requires_grad_(not dtype.is_integer)[1:]
     address, form = dlpack.read(capsule := library.export(view, None))
     form = dlpack.Form(*form)
     assert capsule and address == start + 12 * dtype.bytes and library_of(view) is None

@@ -1,5 +1,6 @@
 """Plans to CUDA text."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from convgen.emit.render import render
@@ -31,17 +32,21 @@ class Kernels:
     def device_code(self, program: Program, dtype: DType, target: Target) -> str:
         plans = self._plans.values()
         parameters = [value for plan in plans for value in (*plan.reads.values(), *plan.writes.values())]
-        tensors = [tensor for plan in plans for tensor in (*plan.task.inputs, plan.task.output)]
+        tensors = [tensor for plan in plans for tensor in plan.task.tensors]
         steps = [step for plan in plans for step in (*plan.task.op.inner_steps(), *plan.task.epilogue)]
+        helpers: dict[str, set[str]] = defaultdict(set)  # each with the types that it works on
+        for plan in plans:
+            for helper in plan.helpers:
+                helpers[helper].add(plan.task.dtype.cuda)
         return render(
             "device_code.cu.j2",
             program=program,
             target=target,
             net_dtype=dtype,
-            element_types={each.cuda for each in (dtype, *(tensor.dtype for tensor in tensors))},
+            element_types={tensor.dtype.cuda for tensor in tensors},
             has_tensor_maps=any(isinstance(value, TensorMap) for value in parameters),
             activations={step.name if isinstance(step, Activation) else step.operator for step in steps},
-            helpers=list(dict.fromkeys(helper for plan in plans for helper in plan.helpers)),
+            helpers=helpers,
             kernels=self._texts.values(),
         )
 

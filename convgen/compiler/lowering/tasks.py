@@ -23,6 +23,8 @@ def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Tar
     inputs = tuple(tensors[name] for name in node.inputs)
     if isinstance(op, Elementwise):
         inputs = (inputs[0].broadcast(node.shape),)
+    elif not op.reads_any_type:  # float32 and tfloat32 lie alike, and the layer says which it multiplies
+        inputs = tuple(replace(tensor, dtype=node.dtype) for tensor in inputs)
     samples = Size.of(node.shape[0]) if graph.fixed_batch else BATCH
     task = Task(op, inputs, tensors[node.name], _epilogue(node, tensors), samples, target)
     if not isinstance(op, Linear):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.epilogue import Binary, Step
 from convgen.ir.graph import Graph, Node, fresh_name
-from convgen.ir.op import Constant, Input
+from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.shapes import FEW_CHANNELS, Layout, Order, same_memory
 from convgen.ir.views import Reshape, Slice, Transpose, View
 
@@ -58,6 +58,8 @@ class _Layouts:
         row_major, channels_last = Layout.CHANNELS_FIRST.order(rank), Layout.CHANNELS_LAST.order(rank)
         if isinstance(op, Linear):
             return row_major, row_major
+        if isinstance(op, Elementwise) and source.dtype.numpy != node.dtype.numpy:
+            return source.order, self._wanted_order(node) or source.order
         if not op.mixes_channels:
             return source.order, source.order if len(source.shape) == rank else row_major
 
@@ -71,6 +73,15 @@ class _Layouts:
             source.order if source.shape[1] <= FEW_CHANNELS else channels_last,
             edge_or_last if node.shape[1] <= FEW_CHANNELS else channels_last,
         )
+
+    def _wanted_order(self, node: Node) -> Order | None:
+        """That in which its readers want it. A change of type at a net's edge so makes the copy needless."""
+        if node.name in self.graph.outputs.values():
+            return self._edge_order(node)
+        readers = [self.graph[name] for name in self.graph.flow.successors(node.name)]
+        placed = replace(node, order=self.nodes[node.inputs[0]].order)
+        wanted = {self._orders(reader, placed)[0] for reader in readers if reader.op.mixes_channels}
+        return wanted.pop() if len(wanted) == 1 else None
 
     def _with_operand_in_order(self, step: Step, node: Node, order: Order) -> Step:
         if isinstance(step, Binary) and isinstance(step.operand, str):

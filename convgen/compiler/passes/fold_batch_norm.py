@@ -17,12 +17,14 @@ def fold_batch_norm(graph: Graph) -> Graph:
         # A linear layer's features are its last axis, and batch norm's are axis 1.
         on_channels = isinstance(op, Conv | ConvTranspose) or len(producer.shape) == 2
         alone = graph.uses[producer.name] == 1 and not producer.epilogue
-        if isinstance(op, Conv | ConvTranspose | Linear) and on_channels and alone:
+        same_type = producer.dtype.numpy == node.dtype.numpy
+        if isinstance(op, Conv | ConvTranspose | Linear) and on_channels and alone and same_type:
             del nodes[producer.name]
             nodes[node.name] = replace(
                 node,
                 op=_folded(op, node.op),
                 inputs=producer.inputs,
+                dtype=producer.dtype,
                 layers=producer.layers + node.layers,
                 rewrites_weights=True,
             )

@@ -41,6 +41,8 @@ def _whole_factors(graph: Graph, node: Node) -> Shape | None:
     """How often the node repeats each cell on each axis, if that is all that it does."""
     if not isinstance(node.op, Upsample) or node.op.mode != "nearest" or node.epilogue:
         return None
+    if graph[node.inputs[0]].dtype.numpy != node.dtype.numpy:
+        return None
     factors = []
     for size, grown, cells in zip(graph[node.inputs[0]].shape[2:], node.op.sizes, node.op.maps, strict=True):
         factor, rest = divmod(grown, size)

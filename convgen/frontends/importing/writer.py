@@ -78,13 +78,13 @@ class SpecWriter:
     def input(self, name: str, shape: Shape) -> Tensor:
         if self.batch and shape[:1] != (self.batch,):
             raise MixesBatch
-        self.inputs[name] = Scope(self._draft, name, name, ()).add(Input(shape or (1,))).shape
+        self.inputs[name] = Scope(self._draft, name, name, (), self.dtype).add(Input(shape or (1,))).shape
         return Tensor(name, shape)
 
     def stand_in(self, shape: Shape) -> Tensor:
         """For the result of an op that was refused, so that the ops after it can still be tried."""
         name = self._free_name(self.place)
-        Scope(self._draft, name, name, ()).add(Input(shape or (1,)))
+        Scope(self._draft, name, name, (), self.dtype).add(Input(shape or (1,)))
         return Tensor(name, shape)
 
     def know(self, key: str, array: Array) -> None:

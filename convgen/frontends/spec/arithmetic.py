@@ -6,6 +6,7 @@ import numpy as np
 
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Number, Positive
+from convgen.ir.dtypes import FLOATS, DType
 from convgen.ir.epilogue import Binary, Operator
 from convgen.ir.graph import Node
 from convgen.ir.op import Constant, Elementwise
@@ -14,7 +15,15 @@ from convgen.ir.weight import Weight
 
 
 class IdentityLayer(Layer):
-    """Also an activation that stands as a layer of its own."""
+    """Also a cast, and an activation that stands as a layer of its own."""
+
+    @property
+    def keeps_type(self) -> bool:
+        return self.op == "identity"
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return tuple(DType) if self.op in ("identity", "cast") else FLOATS
 
     def build(self, scope: Scope) -> Node:
         return scope.add(Elementwise(scope.shape), scope.input)

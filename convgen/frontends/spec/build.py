@@ -9,17 +9,18 @@ from typing import Any
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS, activation_step
-from convgen.frontends.spec.header import Header, Image
+from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
+from convgen.ir.detection import YoloDecode
 from convgen.ir.dtypes import DType
 from convgen.ir.epilogue import Activation
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise, Input
 from convgen.ir.shapes import Shape
 
-_ACTIVATION_LAYER_KEYS = ("name", "from", "activation")
+_ACTIVATION_LAYER_KEYS = ("name", "from", "dtype", "activation")
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,16 @@ def _graph(header: Header) -> Graph:
         raise BadKey("layers", f"there are {len(header.layers):,}; give from 1 to {limits.LAYERS:,}")
     tables = [lower_keys(table) for table in header.layers]
     # In TOML, a key at the end of the file belongs to the last table.
-    if strays := [key for key in tables[-1] if key in Header.model_fields and key != "name"]:
+    if strays := [key for key in tables[-1] if key in Header.model_fields and key not in Layer.model_fields]:
         raise BadKey(strays[0], "it belongs to the whole net; move it above the first [[layers]]")
     shapes = _input_shapes(header)
     names = [str(position if t.get("name") is None else t["name"]) for position, t in enumerate(tables)]
     batch = next(iter(shapes.values()))[0]
     draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {})
 
-    for name, shape in shapes.items():
+    for name, dtype in input_types(header.input_dtype, shapes, draft.dtype).items():
         with located(f"input {name!r}"):
-            last = Scope(draft, name, name, ()).add(Input(shape))
+            last = Scope(draft, name, name, (), dtype).add(Input(shapes[name]))
     previous = last if len(shapes) == 1 else None
     for name, table in zip(names, tables, strict=True):
         with located(f"layer {name!r}"):
@@ -91,11 +92,17 @@ def _input_shapes(header: Header) -> dict[str, Shape]:
 
 def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | None) -> Node:
     layer, activations = _parse_layer(table)
-    scope = Scope(draft, name, layer.weights or name, _sources(draft, layer, previous))
+    sources = _sources(draft, layer, previous)
+    scope = Scope(draft, name, layer.weights or name, sources, _result_type(draft, layer, sources))
+    if layer.casts_inputs:
+        casts = {source.name: scope.cast(source) for source in {s.name: s for s in sources}.values()}
+        scope = replace(scope, inputs=tuple(casts[source.name] for source in sources))
     node = layer.build(scope)
+    if isinstance(node.op, YoloDecode) or (layer.dtype is None and _reads_boxes(draft, sources)):
+        draft.boxes.add(node.name)
     if not activations:
         return node
-    if node.dtype is DType.INT32:
+    if node.dtype.is_integer:
         raise BadKey("activation", "this layer gives integers; remove it")
     if node.op.takes_epilogue:
         draft.nodes[name] = replace(node, epilogue=node.epilogue + activations)
@@ -137,7 +144,25 @@ def _sources(draft: Draft, layer: Layer, previous: Node | None) -> tuple[Node, .
         least, most = layer.arity[0], layer.arity[-1]
         wanted = least if least == most else f"{least} to {most}"
         raise BadKey("from", f"{layer.op} reads {wanted} layers, not {len(sources)}; list them in 'from'")
-    for source in sources:
-        if source.dtype is DType.INT32 and not layer.takes_integers:
-            raise BadKey("from", f"{source.name!r} gives integers, which {layer.op} cannot take")
     return sources
+
+
+def _result_type(draft: Draft, layer: Layer, sources: tuple[Node, ...]) -> DType:
+    if layer.dtype is not None:
+        if layer.dtype not in layer.result_types:
+            choices = ", ".join(layer.result_types)
+            raise BadKey("dtype", f"this {layer.op} cannot give {layer.dtype}; use {choices}, or add a cast")
+        return layer.dtype
+    if not layer.keeps_type:
+        return DType.FLOAT32 if _reads_boxes(draft, sources) else draft.dtype
+    types = [source.dtype for source in sources]
+    if common := next((each for each in types if all(map(each.holds, types))), None):
+        return common if common in layer.result_types else draft.dtype
+    raise BadKey(
+        "dtype", f"missing; the inputs are {' and '.join(dict.fromkeys(types))}, so name the result's"
+    )
+
+
+def _reads_boxes(draft: Draft, sources: tuple[Node, ...]) -> bool:
+    """Corners need more than 16 bits, so what follows from boxes stays float32."""
+    return any(source.name in draft.boxes for source in sources)

@@ -19,6 +19,8 @@ from convgen.ir.window import Padding, Window
 
 
 class _Weighted(Layer):
+    casts_inputs = True
+
     bias: Flag = True
     algorithm: Keyword[str] = "auto"
 
@@ -105,6 +107,7 @@ class LinearLayer(_Weighted):
 
 class MatmulLayer(Layer):
     arity = range(2, 3)
+    casts_inputs = True
 
     def build(self, scope: Scope) -> Node:
         return scope.add(Matmul(), *scope.inputs)

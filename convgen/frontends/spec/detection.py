@@ -7,6 +7,7 @@ from pydantic import Field
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import Finite, Flag, Positive
 from convgen.ir.detection import Nms, YoloDecode
+from convgen.ir.dtypes import DType
 from convgen.ir.graph import Node
 
 
@@ -15,14 +16,24 @@ class YoloDecodeLayer(Layer):
     classes: Positive
     sqrt: Flag = True
 
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return (DType.FLOAT32,)
+
     def build(self, scope: Scope) -> Node:
         return scope.add(YoloDecode(self.boxes_per_cell, self.classes, self.sqrt), scope.input)
 
 
 class NmsLayer(Layer):
+    casts_inputs = True
+
     score_threshold: Finite = 0.0
     iou_threshold: Annotated[Finite, Field(ge=0, le=1)] = 0.5
     max_boxes: Positive = 100
+
+    @property
+    def keeps_type(self) -> bool:
+        return True
 
     def build(self, scope: Scope) -> Node:
         return scope.add(Nms(self.score_threshold, self.iou_threshold, self.max_boxes), scope.input)

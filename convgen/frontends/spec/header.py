@@ -3,12 +3,24 @@
 import keyword
 import re
 import unicodedata
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from convgen.base import limits
-from convgen.frontends.spec.tables import Finite, Flag, Keyword, OneOrMore, Positive, Table
+from convgen.frontends.spec.tables import (
+    BadKey,
+    Finite,
+    Flag,
+    Keyword,
+    OneOrMore,
+    Positive,
+    Table,
+    parse,
+    suggestion,
+)
+from convgen.ir.dtypes import DType
 from convgen.ir.shapes import Layout
 
 # A name becomes a folder, a Python module and the prefix of C symbols.
@@ -72,9 +84,24 @@ class Header(Table):
     inputs: dict[str, InputShape] | None = None
     outputs: OneOrMore[str] | None = None
     dtype: Keyword[Literal["float32", "tfloat32", "float16", "bfloat16"]] = "float32"
+    input_dtype: Any = None  # read by input_types
     layout: Keyword[Layout] = Layout.CHANNELS_FIRST
     fixed_batch: Flag = False
     fixed_sizes: Flag = False
     unfolded: OneOrMore[str] = ()
     image: Image = Image()
     layers: Annotated[list[dict[str, Any]], BeforeValidator(_layer_list)]
+
+
+class _InputType(Table):
+    input_dtype: Keyword[DType] | None = None
+
+
+def input_types(written: object, names: Collection[str], default: DType) -> dict[str, DType]:
+    """From one type for every input, or a table by their names."""
+    types = written if isinstance(written, dict) else dict.fromkeys(names, written)
+    if unknown := [str(name) for name in types if name not in names]:
+        raise BadKey("input_dtype", f"no input is called {unknown[0]!r:.80}; {suggestion(unknown[0], names)}")
+    return {
+        name: parse(_InputType, {"input_dtype": types.get(name)}).input_dtype or default for name in names
+    }

@@ -1,7 +1,7 @@
 """The keys that every layer has, and what a layer sees while it adds its nodes."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar, TypeVar
 
@@ -10,10 +10,10 @@ from pydantic import Field
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.tables import BadKey, Keyword, OneOrMore, Table, suggestion
-from convgen.ir.dtypes import DType
+from convgen.ir.dtypes import FLOATS, DType
 from convgen.ir.epilogue import Step
 from convgen.ir.graph import Node, fresh_name
-from convgen.ir.op import Op
+from convgen.ir.op import Elementwise, Op
 from convgen.ir.shapes import Shape, show
 from convgen.ir.weight import Weight
 
@@ -30,6 +30,7 @@ class Draft:
     layer_names: set[str]
     nodes: dict[str, Node]
     weight_shapes: dict[str, Shape]
+    boxes: set[str] = field(default_factory=set)  # decoded boxes, and the layers that take their type
 
     def node(self, key: str, name: str) -> Node:
         """The node that a key of the spec names."""
@@ -46,6 +47,7 @@ class Scope:
     name: str
     weight_prefix: str
     inputs: tuple[Node, ...]
+    dtype: DType
 
     @property
     def input(self) -> Node:
@@ -104,10 +106,16 @@ class Scope:
                 f"the result is {show(shape)}; the limits are {limits.RANK} axes and "
                 f"{limits.LAUNCH_ELEMENTS:,} elements in one sample"
             )
-        dtype = op.output_dtype(inputs[0].dtype if inputs else self.draft.dtype)
+        dtype = op.output_dtype(self.dtype)
         node = Node(name, op, tuple(node.name for node in inputs), shape, dtype, epilogue, layers=(name,))
         self.draft.nodes[name] = node
         return node
+
+    def cast(self, source: Node) -> Node:
+        """A node that holds the source's value in the layer's type."""
+        if source.dtype.numpy == self.dtype.numpy:
+            return source
+        return self.add(Elementwise(source.shape), source, name=self.helper_name("cast"))
 
     def helper_name(self, role: str) -> str:
         """A free name for a node that the layer needs beside its own."""
@@ -118,13 +126,24 @@ class Layer(Table):
     """A table of `[[layers]]`. A subclass adds its op's keys."""
 
     arity: ClassVar[range] = range(1, 2)  # how many names `from` takes
-    takes_integers: ClassVar[bool] = False
+    casts_inputs: ClassVar[bool] = False  # to its own type, as a product does
 
     op: Keyword[str]
     name: str | None = None
     sources: OneOrMore[str] | None = Field(None, alias="from")
+    dtype: Keyword[DType] | None = None
     activation: Any = None  # read by activation_step
     weights: str | None = None  # the prefix of its keys in the checkpoint; default: its name
+
+    @property
+    def keeps_type(self) -> bool:
+        """Whether it only moves elements. Its result then has their type, unless it names another."""
+        return False
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        """Those that its `dtype` may name."""
+        return FLOATS
 
     @abstractmethod
     def build(self, scope: Scope) -> Node:

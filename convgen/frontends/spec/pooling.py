@@ -4,6 +4,7 @@ from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Flag, OneOrMore, Positive
 from convgen.frontends.spec.windows import WrittenPadding, window_of
+from convgen.ir.dtypes import WITHIN_FLOAT32, DType
 from convgen.ir.graph import Node
 from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool, Pool
 from convgen.ir.reductions import Mean
@@ -29,6 +30,10 @@ class _PoolLayer(Layer):
 
 
 class MaxPoolLayer(_PoolLayer):
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return WITHIN_FLOAT32
+
     def build(self, scope: Scope) -> Node:
         return self._add(scope, MaxPool(self._window(scope), self.ceil_mode))
 

@@ -6,12 +6,21 @@ from math import prod
 from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Integer, OneOrMore, Positive
+from convgen.ir.dtypes import DType
 from convgen.ir.graph import Node
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 
 
 class _Rearranging(Layer):
-    takes_integers = True
+    casts_inputs = True
+
+    @property
+    def keeps_type(self) -> bool:
+        return True
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return tuple(DType)
 
 
 class ConcatLayer(_Rearranging):
@@ -20,8 +29,6 @@ class ConcatLayer(_Rearranging):
     axis: Integer = 1
 
     def build(self, scope: Scope) -> Node:
-        if len({node.dtype for node in scope.inputs}) > 1:
-            raise BadKey("from", "the inputs differ in dtype; join values of one dtype")
         return scope.add(Concat(scope.axis("axis", self.axis)), *scope.inputs)
 
 

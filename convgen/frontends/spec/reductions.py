@@ -6,6 +6,7 @@ from pydantic import Field
 
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, OneOrMore, Positive
+from convgen.ir.dtypes import WITHIN_FLOAT32, DType
 from convgen.ir.epilogue import Binary, Step
 from convgen.ir.graph import Node
 from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
@@ -31,7 +32,15 @@ class ArgmaxLayer(Layer):
     axis: Integer = 1
     keepdim: Flag = False
 
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return DType.INT32, DType.INT64
+
     def build(self, scope: Scope) -> Node:
+        if scope.input.dtype not in WITHIN_FLOAT32:
+            raise BadKey(
+                "from", f"argmax compares in float32, which rounds {scope.input.dtype}; cast it first"
+            )
         return scope.add(Argmax((scope.axis("axis", self.axis),), self.keepdim), scope.input)
 
 

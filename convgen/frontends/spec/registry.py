@@ -19,7 +19,7 @@ LAYERS: dict[str, type[Layer]] = {
     "batch_norm": convolutions.BatchNormLayer,
     **dict.fromkeys(("add", "sub", "mul", "div"), arithmetic.BinaryLayer),
     "prelu": arithmetic.PReluLayer,
-    "identity": arithmetic.IdentityLayer,
+    **dict.fromkeys(("identity", "cast"), arithmetic.IdentityLayer),
     "constant": arithmetic.ConstantLayer,
     "concat": rearranging.ConcatLayer,
     "flatten": rearranging.FlattenLayer,

@@ -9,6 +9,7 @@ from convgen.frontends.spec.convolutions import check_padding_fits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.positions import FINEST_SCALE, Axis, Coordinates, Positions, Rounding, axis_map
 from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, Keyword, Number, OneOrMore, Positive
+from convgen.ir.dtypes import FLOATS, DType
 from convgen.ir.graph import Node
 from convgen.ir.resampling import Pad, PadMode, PixelShuffle, Upsample
 
@@ -23,6 +24,10 @@ class UpsampleLayer(Layer):
     coordinates: Keyword[Coordinates] | None = None
     rounding: Keyword[Rounding] | None = None
     positions: Keyword[Positions] = "exact"
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return tuple(DType) if self.mode.startswith("nearest") else FLOATS
 
     def build(self, scope: Scope) -> Node:
         rank, sources = scope.spatial_rank(), scope.shape[2:]
@@ -73,6 +78,10 @@ class PadLayer(Layer):
     mode: Keyword[PadMode] = "constant"
     value: Number = 0.0
 
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return tuple(DType)
+
     def build(self, scope: Scope) -> Node:
         pairs = self._pairs(scope)
         padding = tuple(pairs.get(axis, (0, 0)) for axis in range(len(scope.shape)))
@@ -100,6 +109,10 @@ class PadLayer(Layer):
 
 class PixelShuffleLayer(Layer):
     upscale_factor: Positive
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return tuple(DType)
 
     def build(self, scope: Scope) -> Node:
         return scope.add(PixelShuffle(self.upscale_factor), scope.input)

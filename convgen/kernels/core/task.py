@@ -54,6 +54,7 @@ class Task(Generic[OpT]):
 
     @property
     def dtype(self) -> DType:
+        """Of its first input, and so of a product's operands."""
         return self.input.dtype
 
     @property
@@ -75,6 +76,17 @@ class Task(Generic[OpT]):
         """The tensors that the epilogue reads, by the names of their parameters."""
         steps = (step for step in self.epilogue if isinstance(step, Combine))
         return {step.name: step.operand for step in steps if isinstance(step.operand, Tensor)}
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.inputs, *self.operands.values(), self.output)
+
+    @property
+    def on_integers(self) -> bool:
+        """Whether it takes integers to integers, and float32 might not hold them on the way."""
+        types = [tensor.dtype for tensor in self.tensors]
+        wide = any(dtype.bytes > 1 for dtype in types)
+        return wide and not self.epilogue and all(dtype.is_integer for dtype in types)
 
     @property
     def width(self) -> int:

@@ -80,7 +80,8 @@ def _plan(
     """
     inner, rank = task.output.innermost_axis, len(task.output.shape)
     seen = task.with_channel_axis(inner)
-    width = seen.output.width if widens or inner not in moved_axes else 1
+    exact = task.on_integers and isinstance(task.op, Pad | Upsample)
+    width = seen.output.width if not exact and (widens or inner not in moved_axes) else 1
     spatial = list("zyx"[5 - rank :]) if rank <= 5 else [f"at{axis}" for axis in range(2, rank)]
     return Plan(
         f"ops/cellwise/{template}",
@@ -92,6 +93,8 @@ def _plan(
         helpers=("padding",) if padding else (),
         values={
             "seen": seen,
+            "exact": exact,
+            "cells": "i64" if exact else "Floats<LANES>",
             "inner": inner,
             "names": ["sample", "channel", *spatial],
             "width": width,

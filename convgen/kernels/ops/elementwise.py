@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from convgen.ir.dtypes import DType
 from convgen.ir.op import Elementwise
 from convgen.ir.resampling import PixelShuffle
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
@@ -23,9 +22,9 @@ class Map(FixedFamily[Elementwise | PixelShuffle]):
     def plan(self, task: Task[Elementwise | PixelShuffle], schedule: Schedule) -> Sequence[Plan]:
         seen = _in_output_order(_cell_for_cell(task))
         output, lanes = seen.output, seen.output.dtype.lanes
-        width = 1 if task.dtype is DType.INT32 else output.width
+        width = 1 if task.on_integers else output.width
         template, values = "ops/elementwise", dict[str, object](seen=seen)
-        if task.dtype is not DType.INT32 and width < lanes and _is_flat(output):
+        if not task.on_integers and width < lanes and _is_flat(output):
             tensors = {"output": output, "input": seen.input, **seen.operands}
             template, width = "ops/elementwise_flat", lanes
             values["flat"] = [name for name, tensor in tensors.items() if _is_flat(tensor)]

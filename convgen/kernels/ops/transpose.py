@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from math import gcd
 
-from convgen.ir.dtypes import DType
 from convgen.ir.op import Elementwise
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first
@@ -23,7 +22,7 @@ class TiledTranspose(FixedFamily[Elementwise]):
     purpose = "changes the layout through shared memory, so that both reads and writes are contiguous"
 
     def declines(self, task: Task[Elementwise]) -> str | None:
-        if task.dtype is DType.INT32:
+        if task.on_integers:
             return "the values are integers"
         grown = task.with_channel_axis(1)
         read_axis, write_axis = grown.input.innermost_axis, grown.output.innermost_axis

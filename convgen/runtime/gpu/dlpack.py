@@ -52,7 +52,8 @@ def read(capsule: object) -> tuple[int, tuple[int, int, Shape, Shape]]:
 
 def type_name(dtype: int) -> str:
     kind, bits, lanes = dtype & 0xFF, dtype >> 8 & 0xFF, dtype >> 16
-    return f"{_KINDS.get(kind, f'kind {kind} of ')}{bits}" + f"x{lanes}" * (lanes != 1)
+    name = f"{_KINDS.get(kind, f'kind {kind} of ')}{bits}"
+    return ("bool" if name == "bool8" else name) + f"x{lanes}" * (lanes != 1)
 
 
 def holds(form: Form, dtype: DType) -> bool:

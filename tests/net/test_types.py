@@ -1,0 +1,128 @@
+"""A type for each tensor, from a spec to a call."""
+
+import numpy as np
+import pytest
+
+import convgen
+from convgen.checkpoint import seeded_checkpoint
+from convgen.errors import SpecError
+from convgen.frontends.spec.build import build_spec
+from tests.support import verify
+
+
+def spec_of(*layers, input=(2, 3, 4, 8), **header):
+    return {"input": list(input), "layers": list(layers), **header}
+
+
+def compiled(spec, **options):
+    graph = build_spec(spec).graph
+    return convgen.compile(
+        spec, seeded_checkpoint(graph.stored_weights, graph.dtype), device="emulator", **options
+    )
+
+
+def cast(dtype):
+    return {"op": "cast", "dtype": dtype}
+
+
+def conv(channels=16, **keys):
+    return {"op": "conv", "out_channels": channels, "kernel_size": 3, "padding": 1, **keys}
+
+
+def test_a_layer_that_names_no_type_has_the_nets_unless_it_only_moves_elements():
+    layers = [
+        {"op": "transpose", "dim0": 2, "dim1": 3},
+        conv(dtype="float32"),
+        {"op": "flatten"},
+        {"op": "relu"},
+        {"op": "argmax", "dtype": "int64"},
+        {"op": "cast"},
+    ]
+    graph = build_spec(spec_of(*layers, dtype="float16", input_dtype="uint8")).graph
+    assert [graph[str(n)].dtype for n in range(6)] == [
+        "uint8",
+        "float32",
+        "float32",
+        "float16",
+        "int64",
+        "float16",
+    ]
+
+
+def test_what_follows_from_boxes_stays_float32():
+    layers = [{"op": "yolo_decode", "boxes_per_cell": 1, "classes": 3}, {"op": "relu"}, {"op": "nms"}]
+    graph = build_spec(spec_of(*layers, input=(1, 8, 2, 2), dtype="float16")).graph
+    assert [node.dtype for node in graph] == ["float16", "float32", "float32", "float32"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        (spec_of(conv(dtype="int8")), "conv cannot give int8"),
+        (spec_of(cast("float64")), "dtype"),
+        (spec_of(cast("int8"), input_dtype="uint16"), "'input_dtype'.*uint8"),
+        (spec_of(cast("int8"), input_dtype={"inptu": "int8"}), "no input is called 'inptu'"),
+        (spec_of(cast("int8") | {"input_dtype": "int8"}), "belongs to the whole net"),
+        (spec_of(cast("int32"), {"op": "concat", "from": ["input", "0"]}), "float32 and int32"),
+        (spec_of({"op": "argmax"}, input_dtype="int64"), "cast it first"),
+    ],
+)
+def test_a_type_that_makes_no_sense_is_refused(spec, complaint):
+    with pytest.raises(SpecError, match=complaint):
+        build_spec(spec)
+
+
+def test_a_cast_to_an_integer_truncates_and_saturates():
+    types = ["uint8", "int8", "int32", "int64", "bool"]
+    layers = [cast(dtype) | {"name": dtype, "from": "input"} for dtype in types]
+    net = compiled(spec_of(*layers, input=(1, 9), outputs=types))
+    x = np.array([[-np.inf, -3e9, -1.9, -0.0, 0.9, 200.7, 3e9, 1e30, np.nan]], np.float32)
+    wanted = {
+        "uint8": [0, 0, 0, 0, 0, 200, 255, 255, 0],
+        "int8": [-128, -128, -1, 0, 0, 127, 127, 127, 0],
+        "int32": [-(2**31), -(2**31), -1, 0, 0, 200, 2**31 - 1, 2**31 - 1, 0],
+        "int64": [-(2**63), -3 * 10**9, -1, 0, 0, 200, 3 * 10**9, 2**63 - 1, 0],
+        "bool": [1, 1, 1, 0, 1, 1, 1, 1, 1],
+    }
+    for results in (net(x), net.reference(x)):
+        assert {name: (y.dtype, y[0].tolist()) for name, y in results.items()} == {
+            name: (np.dtype(name), values) for name, values in wanted.items()
+        }
+
+
+def test_integers_stay_exact_where_they_move():
+    layers = [
+        {"op": "pixel_shuffle", "upscale_factor": 2, "dtype": "int64"},
+        {"op": "upsample", "scale_factor": 2, "dtype": "int64"},
+        {"op": "pad", "padding": 1, "value": 2**40 + 1, "dtype": "int64"},
+        {"op": "transpose", "name": "wide", "dim0": 2, "dim1": 3},
+        cast("int32") | {"name": "narrow"},
+    ]
+    net = compiled(spec_of(*layers, input=(1, 4, 1, 1), input_dtype="int64", outputs=["wide", "narrow"]))
+    x = np.array([2**62 + 1, -(2**63), 2**24 + 1, -7]).reshape(1, 4, 1, 1)
+    wanted = np.pad(x.reshape(2, 2).repeat(2, 0).repeat(2, 1), 1, constant_values=2**40 + 1).T
+    results = net(x)
+    assert np.array_equal(results["wide"][0, 0], wanted)
+    assert np.array_equal(results["narrow"][0, 0], wanted.clip(-(2**31), 2**31 - 1))
+    assert net.check().ok
+
+
+def test_values_that_an_integer_input_cannot_hold_are_refused():
+    net = compiled(spec_of(cast("float32"), input=(1, 2), input_dtype="uint8"))
+    assert net([[0, 255]]).tolist() == [[0, 255]]
+    for values in ([[0.5, 1]], [[-1, 0]], [[256, 0]], [[np.nan, 0]]):
+        with pytest.raises(SpecError, match="takes uint8"):
+            net(np.array(values))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_one_file_multiplies_in_several_types(arch):
+    layers = [conv(), conv(dtype="bfloat16"), conv(dtype="tfloat32"), conv(dtype="float32")]
+    ptx = verify(spec_of(*layers, dtype="float16", input_dtype="uint8"), arch).binary.ptx
+    assert all(f".f32.{name}.{name}" in ptx for name in ("f16", "bf16", "tf32"))
+
+
+def test_a_cast_at_an_edge_rides_with_the_change_of_layout():
+    body = spec_of(conv(), input=(2, 16, 4, 8), dtype="float16")
+    edged = body | {"input_dtype": "float32", "layers": [conv(), cast("float32")]}
+    assert verify(edged).families == verify(body).families

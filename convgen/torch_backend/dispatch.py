@@ -1,7 +1,9 @@
 """Each call of a graph that Dynamo captured: to PyTorch, or to a plan for the call's shapes."""
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -45,7 +47,7 @@ class _Dispatcher:
         switches = (node.args for node in module.graph.nodes if node.target is torch._C._set_grad_enabled)
         self._enables_grad = (True,) in switches
         self._on_cuda = any(getattr(value, "is_cuda", False) for value in example_inputs)
-        self._plans: Recent[Run] = Recent()
+        self._plans: dict[tuple[int, ...], tuple[Recent[Run], object]] = {}
         self._captured: set[Run] = set()  # a caller's CUDA graph may replay these at any time
         self._lock = threading.Lock()
 
@@ -54,12 +56,23 @@ class _Dispatcher:
         rounds = rounding(self._options.tfloat32, self._on_cuda)
         key = reason or (rounds, *map(_signature, arguments))
         with self._lock:
-            plan = self._plans.get(key) or self._plans.add(
+            plans = self._plans_for(
+                list(compress(arguments, self._is_weight)) if self._options.frozen_weights else []
+            )
+            plan = plans.get(key) or plans.add(
                 key, self._in_pytorch(reason) if reason else self._plan(arguments, rounds)
             )
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._captured.add(plan)
         return plan(*arguments)
+
+    def _plans_for(self, frozen: Sequence[Any]) -> Recent[Run]:
+        """Models of one class share a graph. Frozen weights are never compared, so they have their own plans."""
+        key, plans = tuple(map(id, frozen)), self._plans
+        if key not in plans:
+            watchers = [weakref.ref(weight, lambda _: plans.pop(key, None)) for weight in frozen]
+            plans[key] = Recent(), watchers
+        return plans[key][0]
 
     def _reason_to_stay(self, arguments: Sequence[Any]) -> str:
         tracks = torch.is_grad_enabled() or self._enables_grad

@@ -69,6 +69,13 @@ def test_changed_weights_are_never_stale():
     assert not ops_in("pytorch")
 
 
+def test_two_frozen_models_of_one_class_keep_their_own_weights():
+    models, x = [nn.Sequential(nn.Conv2d(3, 4, 1)) for _ in range(2)], torch.randn(1, 3, 2, 2)
+    for model in models * 2:
+        same(model, compiled(model, frozen_weights=True), x)
+    assert ops_in("convgen") == ["conv2d"] * 2
+
+
 def test_an_empty_batch_stays_in_pytorch():
     model = block()
     same(model, compiled(model), torch.randn(0, 3, 5, 5))
@@ -150,6 +157,7 @@ def test_pytorch_runs_whatever_convgen_fails_on(monkeypatch, place, error):
     assert error.args[0] in placements()[-1].reason
 
 
+@pytest.mark.slow
 def test_plans_are_bounded_and_share_their_weights(monkeypatch):
     monkeypatch.setattr("convgen.runtime.recent.SIZES", 2)
     model = nn.Conv2d(3, 4, 1)

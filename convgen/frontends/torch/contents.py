@@ -13,10 +13,7 @@ class Contents:
     """A copy of some tensors' bytes, in one piece for each device."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        flat = [tensor.detach().contiguous().reshape(-1) for tensor in tensors]
-        flat = [
-            part.as_strided(part.shape, (1,)).view(torch.uint8) for part in flat
-        ]  # a lone element has any stride
+        flat = list(map(_bytes_of, tensors))
         devices = dict.fromkeys(part.device for part in flat)
         self._pieces = {on: torch.cat([part for part in flat if part.device == on]) for on in devices}
 
@@ -31,3 +28,9 @@ class Contents:
         """An equal copy that is being kept already, or else this one."""
         others = (reference() for reference in _kept.valuerefs())
         return next((other for other in others if other == self), None) or _kept.setdefault(id(self), self)
+
+
+def _bytes_of(tensor: Any) -> Any:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Not reshape, which leaves a lone element any stride.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

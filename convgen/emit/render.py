@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 from jinja2.bccache import Bucket
 
 from convgen.base import cache
+from convgen.emit import indices
 from convgen.ir.shapes import show
 
 # A wheel carries the templates inside the package; a checkout has them beside it.
@@ -67,4 +69,6 @@ def _environment() -> jinja2.Environment:
     # `quoted` is how a user's text enters a comment: on one line, in ASCII, and never ending in a backslash.
     environment.filters.update(literal=float_literal, integer=integer_literal, quoted=json.dumps, shape=show)
     environment.globals.update(zip=zip, prod=math.prod, gcd=math.gcd)
+    environment.globals.update(total=indices.total, digits_of=indices.digits)
+    environment.tests.update(named_in=lambda name, code: re.search(rf"\b{name}\b", code))
     return environment

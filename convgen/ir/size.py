@@ -81,7 +81,7 @@ class Size:
     @staticmethod
     def named(name: str, least: float = 0, most: float = inf) -> "Size":
         """The bounds are promises, which simplify what is built on it. They are part of its identity."""
-        return Size([((_Name(name, (least, most)),), 1)])
+        return Size([((_Name(_grouped(name), (least, most)),), 1)])
 
     @staticmethod
     def parse(text: str, names: Iterable["Size"]) -> "Size":
@@ -293,8 +293,8 @@ def _grouped(text: str) -> str:
     """In parentheses, if it has an operator outside all of its own."""
     depth = 0
     for character in text:
-        depth += (character == "(") - (character == ")")
-        if character == " " and not depth:
+        depth += (character in "([") - (character in ")]")
+        if character in " +-*/%<>&|^?" and not depth:
             return f"({text})"
     return text
 

@@ -20,13 +20,13 @@ from convgen.program.target import Target
 
 def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Target) -> Task[Any]:
     op = node.op
-    inputs = tuple(tensors[name] for name in node.inputs)
+    inputs = tuple(tensors[name].named(f"input{i + 1 if i else ''}") for i, name in enumerate(node.inputs))
     if isinstance(op, Elementwise):
         inputs = (inputs[0].broadcast(node.shape),)
     elif not op.reads_any_type:  # float32 and tfloat32 lie alike, and the layer says which it multiplies
         inputs = tuple(replace(tensor, dtype=node.dtype) for tensor in inputs)
     samples = Size.of(node.shape[0]) if graph.fixed_batch else BATCH
-    task = Task(op, inputs, tensors[node.name], _epilogue(node, tensors), samples, target)
+    task = Task(op, inputs, tensors[node.name].named("output"), _epilogue(node, tensors), samples, target)
     if not isinstance(op, Linear):
         return task
     task = task.with_channel_axis(len(node.shape) - 1)
@@ -49,6 +49,7 @@ def _epilogue(node: Node, tensors: Mapping[str, Tensor]) -> tuple[Activation | C
         names.append(name := _parameter_name(step))
         name += str(names.count(name)) if names.count(name) > 1 else ""
         operand, is_weight = _operand(step.operand, node, tensors), isinstance(step.operand, Weight)
+        operand = operand.named(name) if isinstance(operand, Tensor) else operand
         lowered.append(Combine(name, step.operator, operand, step.swapped, is_weight))
     return tuple(lowered)
 

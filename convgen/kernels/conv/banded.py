@@ -136,7 +136,7 @@ class Tiling:
         strides = (0, op.window.kernel[0] * row, row, 2)
         return Tensor(
             self.bands, (1, op.groups, *op.window.kernel), self.task.dtype, strides, -2 * self.corner
-        )
+        ).named("weights")
 
     @property
     def blocks_per_sm(self) -> int:

@@ -50,6 +50,12 @@ class Plan:
     helpers: tuple[str, ...] = ()  # files under templates/device/, without ".cuh.j2", that it calls
     values: Mapping[str, object] = field(default_factory=dict)
 
+    @property
+    def strides(self) -> list[dict[str, int]]:
+        """For each parameter that is a tensor, the constants that its offsets may name."""
+        tensors = (each for each in (*self.reads.values(), *self.writes.values()) if isinstance(each, Tensor))
+        return [{name: stride for stride, name in tensor.stride_names} for tensor in tensors]
+
 
 class OtherKind(str):
     """An objection that goes without saying, as that a dense layer is not depthwise. `explain` omits it."""

@@ -17,7 +17,8 @@ def plain_weights(task: Task[Conv | ConvTranspose]) -> Tensor:
     axes = (3, 2, 0, 1) if isinstance(op, Conv) else (3, 1, 0, 2)
     shape = (op.in_channels // op.groups, op.out_channels, *op.window.kernel)
     order = (*range(2, len(shape)), 0, 1)
-    return Tensor.dense(Packed(grouped.transpose(*axes), task.dtype), shape, task.dtype, order)
+    filters = Tensor.dense(Packed(grouped.transpose(*axes), task.dtype), shape, task.dtype, order)
+    return filters.named("weights", first_axis="input")
 
 
 def mending_reads(task: Task[Conv | ConvTranspose], packs_zeros: bool) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""A tensor as a kernel meets it: where it lies, and the C expressions that address it.
+"""A tensor as a kernel meets it: where it lies, and the offsets that address it.
 
 Kernels see a tensor as a matrix. A *row* counts over the batch and the spatial axes, and a *channel*
 over axis 1. Every index fits an int, because a batch that would not runs in chunks.
@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
+from convgen.emit.indices import Index, digits, total
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import Layout, Order, Shape, show, strides_of
+from convgen.ir.size import Size
 from convgen.program.records import Packed
 
 
@@ -30,6 +32,7 @@ class Tensor:
     dtype: DType
     strides: Shape  # in elements; 0 where it broadcasts
     offset: int = 0
+    stride_names: tuple[tuple[int, str], ...] = ()  # constants that the kernel's frame declares
 
     @classmethod
     def dense(cls, storage: str | Packed | Scratch, shape: Shape, dtype: DType, order: Order) -> "Tensor":
@@ -79,20 +82,36 @@ class Tensor:
         long_axes = [axis for axis in range(1, len(self.shape)) if self.shape[axis] > 1]
         return min(long_axes, key=lambda axis: abs(self.strides[axis]), default=1)
 
-    def at(self, row: str = "row", channel: str = "channel") -> str:
-        """A C expression for the offset of one element. Both arguments may be expressions."""
-        terms, inner = [], 1
-        for size, stride in self._row_runs():
-            position = _group(row) + (f" / {inner}" if inner > 1 else "") + (f" % {size}" if size else "")
-            terms.append(_scaled(position, stride))
-            inner *= size
-        across = _scaled(_group(channel), self.strides[1] if self.channels > 1 else 0)
-        return " + ".join(filter(None, [*reversed(terms), across])) or "0"
+    def named(self, parameter: str, first_axis: str = "sample") -> "Tensor":
+        """Its offsets, and those of its views, will call its strides after this parameter of a kernel."""
+        rank = len(self.shape)
+        spatial = "zyx"[5 - rank :] if rank <= 5 else [f"axis{axis}" for axis in range(2, rank)]
+        axes = list(zip([first_axis, "channel", *spatial], self.shape, self.strides, strict=False))
+        names: dict[int, str] = {}
+        # An axis of one cell may repeat another's stride.
+        for axis, _, stride in [axes[0], *sorted(axes[1:], key=lambda axis: axis[1] == 1)]:
+            if stride not in (0, 1):
+                names.setdefault(stride, f"{parameter}_{axis}_stride".upper())
+        return replace(self, stride_names=tuple(names.items()))
 
-    def index(self, *coordinates: str) -> str:
-        """A C expression for the offset of one element, from a coordinate for each axis."""
-        axes = zip(coordinates, self.strides, strict=True)
-        return " + ".join(filter(None, (_scaled(_group(name), stride) for name, stride in axes))) or "0"
+    def stride(self, elements: int) -> Size:
+        """A distance in this tensor, by its name. A view that splits an axis has a multiple of one."""
+        for stride, name in sorted(self.stride_names, key=lambda pair: -abs(pair[0])):
+            if elements % stride == 0:
+                return total((name, elements // stride))
+        return Size.of(elements)
+
+    def at(self, row: Index = "row", channel: Index = "channel") -> Size:
+        """The offset of one element."""
+        sizes, strides = zip(*self._row_runs(), strict=True)
+        rows = zip(digits(row, sizes), map(self.stride, strides), strict=True)
+        return total(
+            *reversed(list(rows)), (channel, self.stride(self.strides[1]) if self.channels > 1 else 0)
+        )
+
+    def index(self, *coordinates: Index) -> Size:
+        """The offset of one element, from a coordinate for each axis."""
+        return total(*zip(coordinates, map(self.stride, self.strides), strict=True))
 
     def transposed(self, axes: Sequence[int]) -> "Tensor":
         shape = tuple(self.shape[axis] for axis in axes)
@@ -135,13 +154,3 @@ class Tensor:
             else:
                 runs.append((size, stride))
         return runs
-
-
-def _group(expression: str) -> str:
-    return expression if expression.isidentifier() or expression.isdigit() else f"({expression})"
-
-
-def _scaled(term: str, stride: int) -> str:
-    if stride == 0 or term == "0":
-        return ""
-    return term if stride == 1 else f"{term} * {stride}"

@@ -65,7 +65,7 @@ def _unrolled(windows: Product) -> Product:
     row = windows.groups * round_up(depth, task.dtype.lanes)
     shape = (task.batch, row, *windows.sizes)
     scratch = Scratch("matrix", task.dtype, row * windows.positions)
-    matrix = Tensor.dense(scratch, shape, task.dtype, Layout.CHANNELS_LAST.order(len(shape)))
+    matrix = Tensor.dense(scratch, shape, task.dtype, Layout.CHANNELS_LAST.order(len(shape))).named("matrix")
     weight = phase.weight.reshape(windows.groups, phase.columns, 1, depth)
     return Product(
         task, matrix, (replace(phase, window=Window.pointwise(len(windows.sizes)), weight=weight),)

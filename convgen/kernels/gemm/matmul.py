@@ -7,6 +7,7 @@ from convgen.ir.matmul import Matmul
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Tensor
 
 # A block is SIDE x SIDE threads, and each sums CELLS x CELLS outputs.
 SIDE, CELLS = 16, 4
@@ -20,7 +21,7 @@ class TiledMatmul(FixedFamily[Matmul]):
     def plan(self, task: Task[Matmul], schedule: Schedule) -> Sequence[Plan]:
         _, *stack, rows, columns = task.output.shape
         seen = task.with_channel_axis(len(task.output.shape) - 1)
-        left, right = seen.inputs
+        left, right = map(Tensor.named, seen.inputs, ("left", "right"))
         tiles = ceil_div(rows, SIDE * CELLS) * ceil_div(columns, SIDE * CELLS)
         return [
             Plan(
@@ -30,6 +31,6 @@ class TiledMatmul(FixedFamily[Matmul]):
                 writes={"output": seen.output},
                 grid=task.samples * (prod(stack) * tiles),
                 threads=SIDE * SIDE,
-                values={"rows": rows, "side": SIDE, "cells": CELLS},
+                values={"rows": rows, "left": left, "right": right, "side": SIDE, "cells": CELLS},
             )
         ]

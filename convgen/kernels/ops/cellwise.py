@@ -1,6 +1,7 @@
 """Ops whose every output cell looks up a few input cells: pooling, unpooling, upsampling and padding."""
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any
 
 from convgen.ir.pooling import MaxPool, MaxUnpool, Pool
@@ -38,7 +39,8 @@ class Unpooling(FixedFamily[MaxUnpool]):
     purpose = "each cell asks the windows that cover it, so no two threads write one cell"
 
     def plan(self, task: Task[MaxUnpool], schedule: Schedule) -> Sequence[Plan]:
-        return [_plan("unpool", task, SPATIAL_AXES)]
+        values, taps = task.inputs
+        return [_plan("unpool", replace(task, inputs=(values, taps.named("taps"))), SPATIAL_AXES)]
 
 
 class Upsampling(FixedFamily[Upsample]):

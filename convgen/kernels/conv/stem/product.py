@@ -34,7 +34,7 @@ def _with_runs_as_channels(task: Task[Conv]) -> Task[Conv]:
     narrow = replace(window, kernel=(*window.kernel[:-1], 1), stride=(*window.stride[:-1], 1))
     weight = op.weight.transpose(0, window.rank + 1, *range(1, window.rank + 1))
     weight = weight.reshape(op.out_channels, run, *narrow.kernel)
-    return replace(task, op=replace(op, window=narrow, weight=weight), inputs=(pixels,))
+    return replace(task, op=replace(op, window=narrow, weight=weight), inputs=(pixels.named("input"),))
 
 
 def _with_channels_as_depth(task: Task[Conv]) -> Task[Conv]:

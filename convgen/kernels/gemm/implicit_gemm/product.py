@@ -10,6 +10,7 @@ from math import gcd, prod
 
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Shape, round_up
+from convgen.ir.size import Size
 from convgen.kernels.core.cost import on_tensor_cores
 from convgen.kernels.core.phases import Phase, merged_phase, phases_of
 from convgen.kernels.core.task import Task
@@ -28,7 +29,7 @@ class Axis:
 
     name: str
     size: int  # of the source
-    pitch: int  # elements from one cell of the source to the next
+    pitch: Size  # elements from one cell of the source to the next
     stride: int
     dilation: int
     taps: Shape
@@ -152,7 +153,7 @@ class Product:
         axis = Axis(
             name,
             size=self.source.sizes[index],
-            pitch=self.source.strides[2 + index],
+            pitch=self.source.stride(self.source.strides[2 + index]),
             stride=windows[0].stride[index],
             dilation=max(window.dilation[index] for window in windows),
             taps=tuple(window.kernel[index] for window in windows),

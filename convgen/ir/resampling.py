@@ -27,6 +27,10 @@ class AxisMap:
     def jump(self) -> Fraction:
         return Fraction(self.step, self.divisor)
 
+    @property
+    def keeps_cells(self) -> bool:
+        return self.step == self.divisor and self.start == 0
+
     def cells(self, outputs: Array) -> Array:
         """At or before their positions, and not clamped."""
         return np.asarray((outputs * self.step + self.start) // self.divisor)
@@ -72,7 +76,10 @@ class FloatMap:
 
 @dataclass(frozen=True)
 class Upsample(Op):
-    """`nearest` takes the cell at or before each position, and `linear` blends that cell with the next."""
+    """`nearest` takes the cell at or before each position, and `linear` blends that cell with the next.
+
+    There is no blending past the last cell, or along an axis that keeps its cells, so no NaN comes of it.
+    """
 
     mode: Literal["nearest", "linear"]
     sizes: Shape

@@ -20,11 +20,12 @@ def _upsample(op: Upsample, context: Context, x: Expected) -> Result:
                 continue
             positions = np.clip(np.arange(size) * line.step + line.start, 0, last * line.divisor)
             cells, rest = np.divmod(positions, line.divisor)
-            if op.mode == "nearest":
+            if op.mode == "nearest" or (line.step, line.start) == (line.divisor, 0):
                 array = array.take(cells, axis)
             else:
-                share = (rest / line.divisor).reshape(-1, *[1] * (array.ndim - axis - 1))
-                following = array.take(np.minimum(cells + 1, last), axis)
+                along = (-1, *[1] * (array.ndim - axis - 1))
+                share, has_next = (rest / line.divisor).reshape(along), (cells < last).reshape(along)
+                following = np.where(has_next, array.take(cells + 1, axis, mode="clip"), 0)
                 array = array.take(cells, axis) * (1 - share) + following * share
         return array
 

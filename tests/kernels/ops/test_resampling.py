@@ -20,6 +20,14 @@ def test_upsampling_and_padding(dtype, layout, arch):
     verify(spec, arch, batch=3)
 
 
+def test_linear_upsampling_blends_neither_along_a_kept_axis_nor_past_the_last_cell():
+    spec = side_by_side(((1, 1, 3, 2), layer("upsample", mode="bilinear", size=[3, 4])), dtype="float32")
+    x = np.array([[[[0, 4], [np.nan, 0], [0, np.inf]]]])
+    (y,) = run(spec, in0=x)
+    np.testing.assert_equal(y[0, 0], [[0, 1, 3, 4], [np.nan] * 3 + [0], [np.nan] + [np.inf] * 3])
+    verify(spec, inputs={"in0": x})
+
+
 def test_positions_that_pass_32_bits():
     spec = side_by_side(((1, 1, 50_021), layer("upsample", mode="linear", size=70_001)), dtype="float32")
     assert "long long position" in verify(spec).lowered.device_code

@@ -35,10 +35,12 @@ def _conv(op: Conv, context: Context, x: Expected) -> Result:
     def convolve(array: Array, weight: Array) -> Array:
         grown = padded(array, ((0, 0), (0, 0), *window.padding), op.padding_mode)
         total = np.zeros((batch, *weight.shape[1:3], prod(sizes)))
+        is_cell = padded(np.ones(array.shape[2:], bool), window.padding, op.padding_mode)
         for matrix, tap in zip(weight, np.ndindex(window.kernel), strict=True):
             axes = zip(tap, window.dilation, window.stride, sizes, strict=True)
-            cells = grown[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
-            total += _multiply(matrix, cells)
+            met = [slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes]
+            products = _multiply(matrix, grown[:, :, *met])
+            total += products if np.isfinite(matrix).all() else np.where(is_cell[*met].ravel(), products, 0)
         return total.reshape(context.shape)
 
     weight = context.weight(op.weight).reshape(op.groups, -1, op.weight.shape[1], window.taps)
@@ -160,9 +162,13 @@ def _weighted_sum(
         if drift.any():
             total += apply(drift, (1 + relative) * held)
         total = np.asarray(total + TINY * (total > 0))
-        if not (np.isinf(x.value).any() or (total > relative * LARGEST_FLOAT32).any()):
+        holes = ~np.isfinite(weight)
+        if not (holes.any() or np.isinf(x.value).any() or (total > relative * LARGEST_FLOAT32).any()):
             return total
         also = overflows(apply, x, held * (weight > 0), held * (weight < 0), context.limit())
+        if holes.any():  # a kernel may multiply such a weight by a zero, where the formula has no term
+            met = apply(np.ones(x.value.shape), holes * 1.0)
+            also |= (met < holes.sum((0, 3)).reshape(per_channel)) * NAN
         if (vanishing := held * (np.abs(weight) <= packing)).any():  # an infinity times a packed zero
             also |= overflows(apply, x, vanishing, vanishing, context.limit()) & NAN
         return Expected(value, total, also=also if _sums_weights(context) else also * ~np.isnan(value))

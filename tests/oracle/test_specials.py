@@ -117,3 +117,26 @@ def test_a_merged_upsampling_passes_on_an_infinity(arch):
     spec = spec_of(x.shape, layer("upsample", scale_factor=2), conv(16, 3, padding=1))
     (y,) = verify(spec, arch, inputs={"input": x}).outputs().values()
     assert np.isinf(y[..., 3:7, 3:7]).all() and np.isfinite(y).sum() == 16 * (100 - 16)
+
+
+@pytest.mark.parametrize("hole", [nan, inf])
+@pytest.mark.parametrize(
+    "convolution",
+    [
+        conv(8, 3, padding=1, algorithm="direct", name="c"),
+        conv(8, 3, padding=1, algorithm="implicit_gemm", name="c"),
+        conv(8, 3, padding=1, groups=8, name="c"),
+        layer("conv_transpose", out_channels=8, kernel_size=3, stride=2, name="c"),
+    ],
+)
+def test_a_weight_that_is_not_finite_may_meet_the_padding_or_not(convolution, hole):
+    spec = spec_of((1, 8, 4, 4), convolution, dtype="float16")
+    weights = {key: np.ones(w.shape) for key, w in build_spec(spec).graph.stored_weights.items()}
+    weights["c.weight"][0, 0, 0, 0] = hole
+    verify(spec, weights=weights)
+
+
+@pytest.mark.parametrize(("taps", "right"), [([inf, 1, 1], [nan, 2]), ([1, inf, 1], [inf])])
+def test_only_on_the_padding_may_it_give_either(taps, right):
+    padded = conv(1, 3, padding=1, bias=False, name="c")
+    assert passing([nan, inf, 0, 2], [2], padded, weights={"c.weight": taps}) == str(right)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from collections import namedtuple
 from types import SimpleNamespace
 
 import pytest
@@ -68,7 +69,7 @@ def test_with_its_own_weights_a_net_keeps_the_module_as_it_was():
 
 
 def test_otherwise_it_follows_the_module_at_every_size():
-    module = Scaled()
+    module = Scaled().eval()
     net = compiled(module)
     for change in CHANGES:
         before = look_at(module)
@@ -76,7 +77,7 @@ def test_otherwise_it_follows_the_module_at_every_size():
         assert look_at(module) != before
     assert_computes(net, module)
     program = net.program
-    assert_computes(net, module.eval())
+    assert_computes(net, module.train())
     assert net.program is program
 
 
@@ -148,3 +149,19 @@ def test_given_weights_that_the_modules_type_cannot_hold_are_refused():
     module = nn.Conv2d(1, 1, 1, bias=False).half()
     with pytest.raises(convgen.SpecError, match="'weight' has a value that is too large"):
         compiled(module, {"weight": torch.full((1, 1, 1, 1), 1e5)})
+
+
+def test_it_follows_nested_records_and_leaves_training_with_the_module():
+    class Configured(nn.Module):
+        def forward(self, x):
+            return x * self.options.head.gain * self.pair.first + self.training
+
+    module = Configured()
+    module.options = SimpleNamespace(head=SimpleNamespace(gain=2.0))
+    module.pair = namedtuple("Pair", "first second")(torch.ones(1), None)
+    net = compiled(module)
+    for change in (module.eval, module.pair.first.neg_, lambda: setattr(module.options.head, "gain", 3.0)):
+        change()
+        assert_computes(net, module, [SMALL])
+    module.train()
+    assert torch.equal(net(SMALL), -3 * SMALL)

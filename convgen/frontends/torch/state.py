@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,8 @@ from convgen.frontends.torch.eager import TRACING
 
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 _MAPPINGS, _COLLECTIONS = (dict, OrderedDict), (list, tuple, set)
-_DEPTH = 8  # of containers, which may hold themselves
+_DATA = (torch.Tensor, torch.Size, torch.dtype, torch.device, np.ndarray, np.generic, Enum, PurePath)
+_DEPTH = 8  # of containers and records, which may hold themselves
 
 # An object with attributes, its class, and a copy of those attributes.
 Part = tuple[Any, type, dict[str, Any]]
@@ -57,7 +60,7 @@ class Snapshot:
 
 
 def look_at(module: Any) -> object:
-    """Equal to an earlier look for as long as the state is the same, but for the mode of training."""
+    """Equal to an earlier look for as long as the state is the same."""
     tensors = []
 
     def seen(value: Any) -> object:
@@ -68,7 +71,8 @@ def look_at(module: Any) -> object:
 
     with TRACING:
         parts = _parts(module, seen)
-        return [(kind, attributes | {"training": None}) for _, kind, attributes in parts], Contents(tensors)
+        states = [(kind, held | {"training": _Mode(held.get("training"))}) for _, kind, held in parts]
+        return states, Contents(tensors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +84,16 @@ class _Saved:
     def tensor(self) -> Any:
         moved = self.values.to(self.device)
         return torch.nn.Parameter(moved, requires_grad=False) if self.is_parameter else moved
+
+
+@dataclass(frozen=True, eq=False)
+class _Mode:
+    """A net is for inference: it follows a module out of training, but not back into it."""
+
+    training: object
+
+    def __eq__(self, earlier: object) -> bool:
+        return isinstance(earlier, _Mode) and self.training in (True, earlier.training)
 
 
 class _Same:
@@ -113,16 +127,18 @@ def _mapped(value: Any, change: Callable[[Any], Any], depth: int = _DEPTH) -> An
         )
     if kind in _COLLECTIONS and depth and (kind is not set or _SCALARS.issuperset(map(type, value))):
         return kind([_mapped(item, change, depth - 1) for item in value])
+    if isinstance(value, tuple) and hasattr(kind, "_make") and depth:  # a named tuple
+        return kind._make(_mapped(item, change, depth - 1) for item in value)
     return change(value)
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: Any, depth: int = _DEPTH) -> bool:
     """Whether it holds data alone. What holds a lock, a file or a trainer is not ours to put back."""
     if callable(value) or torch.is_tensor(value) or not isinstance(getattr(value, "__dict__", None), dict):
         return False
     leaves: list[Any] = []
     _mapped(vars(value), leaves.append)
-    return all(isinstance(leaf, torch.Tensor | np.ndarray | torch.dtype | torch.device) for leaf in leaves)
+    return all(isinstance(leaf, _DATA) or (depth and _is_record(leaf, depth - 1)) for leaf in leaves)
 
 
 def _is_dense(value: Any) -> bool:

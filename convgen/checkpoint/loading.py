@@ -16,7 +16,7 @@ from convgen.base import limits
 from convgen.checkpoint.hub import local_path
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
-from convgen.ir.shapes import show
+from convgen.ir.shapes import Shape, show
 from convgen.ir.weight import Weight
 from convgen.runtime.host_arrays import to_numpy
 
@@ -57,6 +57,14 @@ def read_tensors(source: WeightSource, wanted: Collection[str]) -> dict[str, Arr
         wrapper = _wrapper(keys, wanted)
         found = (name for name in wanted if wrapper + name in keys)
         return {name: to_numpy(f"{origin}: {name!r}", read(wrapper + name)) for name in found}
+
+
+def spare_shapes(source: WeightSource, wanted: Collection[str]) -> dict[str, Shape]:
+    """Of the tensors that `read_tensors` leaves behind."""
+    with _opened(source) as (_, keys, read):
+        wrapper = _wrapper(keys, wanted)
+        spare = sorted(keys - {wrapper + name for name in wanted}, key=str)
+        return {key: tuple(getattr(read(key), "shape", ())) for key in spare}
 
 
 @contextmanager

@@ -269,9 +269,14 @@ def test_another_size_needs_neither_the_file_nor_the_callers_weights(tmp_path):
         assert_close([each(x)], run_onnxruntime(model, [x, WEIGHT]))
 
 
-def test_weights_that_name_nothing_in_the_model_are_reported(caplog):
-    read_source(model_of("(float[N, 4] x) => (float[] y)", "y = Mul(x, k)", k=2.0), weights={"scale": 3.0})
-    assert "they are not used" in caplog.text
+def test_weights_that_name_nothing_in_the_model_are_refused_unless_they_are_spare():
+    body = "a = MatMul(x, folded) y = Mul(a, k)"
+    model = model_of("(float[N, 4] x) => (float[] y)", body, folded=random(4, 2), k=2.0)
+    with pytest.raises(convgen.SpecError, match="no key names"):
+        read_source(model, weights={"scale": 3.0})
+    with pytest.raises(convgen.SpecError, match=r"'fc.weight' names nothing .* its own 'folded'"):
+        read_source(model, weights={"k": 3.0, "fc.weight": random(2, 4)})
+    read_source(model, weights={"k": 3.0, "steps": 100, "head.weight": random(5, 2)})
 
 
 def test_a_net_with_a_fixed_batch_refuses_another():

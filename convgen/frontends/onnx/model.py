@@ -1,6 +1,5 @@
 """A whole ONNX model to a spec: its inputs, its weights and its outputs."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from convgen.checkpoint import WeightSource, read_tensors
+from convgen.checkpoint import WeightSource, read_tensors, spare_shapes
 from convgen.errors import SpecError
 from convgen.frontends.importing.batch import write_with_free_batch
 from convgen.frontends.importing.finish import Written, finish
@@ -125,10 +124,10 @@ def _constants(graph: onnx.GraphProto, path: Path | None, weights: WeightSource 
         return constants
     types = {info.name: info.type.tensor_type.elem_type for info in graph.input}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    if not (given := read_tensors(weights, types)) and weights:
-        logging.getLogger("convgen").warning(
-            "convgen: no key of the weights names an input or initializer of the model, so they are not used"
-        )
+    given, spare = read_tensors(weights, types), spare_shapes(weights, types)
+    if spare and not given:
+        raise SpecError("weights: no key names an input or an initializer of the model; use its own names")
+    _refuse_renamed(spare, {name: array.shape for name, array in constants.items() if name not in given})
     for name, array in given.items():
         if name in constants and array.shape != constants[name].shape:
             raise SpecError(f"weights: {name!r} is {array.shape}, but the model's is {constants[name].shape}")
@@ -136,6 +135,17 @@ def _constants(graph: onnx.GraphProto, path: Path | None, weights: WeightSource 
             raise SpecError(f"weights: the input {name!r} is no tensor")
         constants[name] = _converted(name, array, helper.tensor_dtype_to_np_dtype(types[name]))
     return constants
+
+
+def _refuse_renamed(spare: Mapping[str, Shape], kept: Mapping[str, Shape]) -> None:
+    """An exporter renames the filters that it folds or transposes, so a state dict replaces only some."""
+    filters = {form: name for name, shape in kept.items() if len(shape) > 1 for form in (shape[::-1], shape)}
+    for key, shape in spare.items():
+        if shape in filters:
+            raise SpecError(
+                f"weights: {key!r} names nothing in the model, which would keep its own {filters[shape]!r} "
+                "of that size; use the model's names, leave that key out, or export it with these weights"
+            )
 
 
 def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:

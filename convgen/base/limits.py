@@ -11,6 +11,10 @@ PHASES = 2**12
 # In one sample's non-maximum suppression.
 BOXES = 2**16
 LAYERS = 10_000
+# Of one expression's text.
+EXPRESSION_LENGTH = 4096
+EXPRESSION_DEPTH = 100
+EXPRESSION_OPERATIONS = 256
 # Protobuf's own limit. External data does not count.
 ONNX_BYTES = 2**31 - 1
 ONNX_NODES = 100_000

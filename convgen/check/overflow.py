@@ -9,7 +9,7 @@ from convgen import oracle
 from convgen.check.known import Known, ancestry
 from convgen.check.report import GroupReport
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.epilogue import Activation, Binary, Step
+from convgen.ir.expr import Call, Number, Operand
 from convgen.ir.graph import Graph, Node
 from convgen.oracle.rounding import largest
 from convgen.program.records import Group, Program
@@ -61,13 +61,13 @@ def fits(program: Program, packed: Array, known: Known, group: Group, actual: Ar
 
     A result has overflowed where it is not finite, but would be with any other finite weights.
     """
-    steps = list(_steps(known.graph, group))
-    lost = np.isinf(actual) if Activation("sqrt") in steps else ~np.isfinite(actual)
-    may_divide_by_zero = any(isinstance(s, Binary) and s.operator == "div" and s.swapped for s in steps)
+    calls = list(_calls(known.graph, group))
+    has_roots = any(call.function in ("sqrt", "rsqrt", "log", "pow") for call in calls)
+    lost = np.isinf(actual) if has_roots else ~np.isfinite(actual)
     if (
         group.layers
         and lost.any()
-        and not may_divide_by_zero
+        and not any(map(_has_pole, calls))
         and _has_finite_weights(program, packed, group)
         and (_passes_float64(known, group) or np.isfinite(known.expect(group.holds).value[lost]).any())
     ):
@@ -88,14 +88,24 @@ def _complaint(subject: str, dtype: DType, peak: float = np.inf) -> str:
 
 def _passes_float64(known: Known, group: Group) -> bool:
     """Whether an infinity of the oracle's may be an overflow too, as exp(1000) is."""
-    if Activation("exp") not in _steps(known.graph, group):
+    if not any(call.function == "exp" for call in _calls(known.graph, group)):
         return False
     nodes = ancestry(known.graph, group.holds, known.values)
     return all(np.isfinite(known.values.get(node.name, 0)).all() for node in nodes)
 
 
-def _steps(graph: Graph, group: Group) -> Iterator[Step]:
-    return (step for name in group.layers for step in graph[name].epilogue)
+def _calls(graph: Graph, group: Group) -> Iterator[Call]:
+    return (call for name in group.layers for call in graph[name].epilogue.calls)
+
+
+def _has_pole(call: Call) -> bool:
+    """Whether a computed zero gives an infinity."""
+    match call.function, call.arguments[-1]:
+        case "div" | "pow", Number(value):
+            return call.function == "pow" and value < 0
+        case "div", Operand():
+            return False
+    return call.function in ("div", "pow", "rsqrt", "log")
 
 
 def _has_finite_weights(program: Program, packed: Array, group: Group) -> bool:

@@ -11,7 +11,7 @@ from convgen.checkpoint import Checkpoint, seeded_checkpoint
 from convgen.ir.conv import BatchNorm
 from convgen.ir.detection import BOX_FIELDS, Nms
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.epilogue import Activation, Binary
+from convgen.ir.expr import Number, Operand
 from convgen.ir.graph import Graph, Node
 from convgen.ir.reductions import GroupNorm, LayerNorm
 from convgen.ir.shapes import Shape, ceil_div, round_up
@@ -54,9 +54,9 @@ def probing_checkpoint(graph: Graph) -> Checkpoint:
     for node in graph:
         if isinstance(node.op, BatchNorm):
             gains[node.op.weight] = (1, -1)  # no larger, as it may be folded into 16-bit weights
-        for step in node.epilogue:
-            if isinstance(step, Binary) and isinstance(step.operand, Weight):
-                gains[step.operand] = (1, -1, 4, -4)
+        for operand in node.epilogue.leaves(Operand):
+            if isinstance(operand.source, Weight):
+                gains[operand.source] = (1, -1, 4, -4)
     for key, choices in {
         s.key: choices for weight, choices in gains.items() for s in weight.sources()
     }.items():
@@ -152,11 +152,8 @@ def _integers(random: np.random.Generator, shape: Shape, dtype: DType) -> Array:
 def _numbers(node: Node) -> Iterable[float]:
     if isinstance(node.op, LayerNorm | GroupNorm):
         yield node.op.eps**0.5
-    for step in node.epilogue:
-        if isinstance(step, Activation):
-            yield from step.parameters
-        elif isinstance(step.operand, int | float):
-            yield step.operand
+    for call in node.epilogue.calls:
+        yield from (each.value for each in call.arguments if isinstance(each, Number))
 
 
 def _tied(random: np.random.Generator, x: Array) -> Array:

@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 import jinja2
-import numpy as np
 from jinja2.bccache import Bucket
 
 from convgen.base import cache
 from convgen.emit import indices
+from convgen.emit.expressions import statements
+from convgen.emit.literals import float_literal, integer_literal
+from convgen.ir.formulas import keeps_nan
 from convgen.ir.shapes import show
 
 # A wheel carries the templates inside the package; a checkout has them beside it.
@@ -22,20 +24,6 @@ _FOLDERS = (_PACKAGE / "templates", _PACKAGE.parent / "templates")
 
 def render(template: str, /, **values: object) -> str:
     return _environment().get_template(template).render(values)
-
-
-def float_literal(value: float) -> str:
-    """CUDA text for exactly the nearest float32. NVRTC has no INFINITY or NAN."""
-    with np.errstate(over="ignore"):
-        single = np.float32(value)
-    if math.isfinite(single):
-        return f"{single!s}f"
-    return f"__uint_as_float({single.view(np.uint32):#x}u)"
-
-
-def integer_literal(value: int) -> str:
-    """An i64. C reads a minus sign apart from its number, so the least one cannot be written plainly."""
-    return f"({value + 1}ll - 1)" if value == -(2**63) else f"{value:d}ll"
 
 
 class _CompiledTemplates(jinja2.BytecodeCache):
@@ -70,5 +58,6 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(literal=float_literal, integer=integer_literal, quoted=json.dumps, shape=show)
     environment.globals.update(zip=zip, prod=math.prod, gcd=math.gcd)
     environment.globals.update(total=indices.total, digits_of=indices.digits)
+    environment.globals.update(statements=statements, keeps_nan=keeps_nan)
     environment.tests.update(named_in=lambda name, code: re.search(rf"\b{name}\b", code))
     return environment

@@ -9,7 +9,6 @@ from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.tuning import Tuning
 from convgen.explain.receptive_field import Field, receptive_fields
 from convgen.explain.tuning import TuningReport, tuning_report
-from convgen.ir.epilogue import Activation
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.shapes import Shape
@@ -102,7 +101,7 @@ def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> 
     parameters = sum({s.key: s.size for weight in node.weights() for s in weight.sources()}.values())
     tensors = (node, *(graph[name] for name in set(node.reads)))
     moved = parameters * graph.dtype.bytes + sum(prod(each.shape) * each.dtype.bytes for each in tensors)
-    steps = [step.name if isinstance(step, Activation) else step.operator for step in node.epilogue]
+    steps = [call.function for call in node.epilogue.calls]
     is_only_steps = isinstance(node.op, Elementwise) and steps
     return LayerReport(
         name=node.name,

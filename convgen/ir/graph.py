@@ -8,7 +8,7 @@ from functools import cached_property
 import networkx as nx
 
 from convgen.ir.dtypes import DType
-from convgen.ir.epilogue import Binary, Step
+from convgen.ir.expr import Expr, Operand, X
 from convgen.ir.op import Elementwise, Input, Op
 from convgen.ir.shapes import Layout, Order, Shape
 from convgen.ir.views import Reshape, View
@@ -22,7 +22,7 @@ class Node:
     inputs: tuple[str, ...]  # ordered here, since a DiGraph merges the two edges of x + x
     shape: Shape
     dtype: DType
-    epilogue: tuple[Step, ...] = ()
+    epilogue: Expr = X
     layers: tuple[str, ...] = ()  # the nodes of the spec's graph that this one computes
     rewrites_weights: bool = False  # a pass did arithmetic on the op's weights
     order: Order = ()  # of its axes in memory, once layouts are chosen
@@ -31,8 +31,7 @@ class Node:
     @property
     def operands(self) -> tuple[str, ...]:
         """The nodes that the epilogue reads."""
-        steps = self.epilogue
-        return tuple(s.operand for s in steps if isinstance(s, Binary) and isinstance(s.operand, str))
+        return tuple(each.source for each in self.epilogue.leaves(Operand) if isinstance(each.source, str))
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -40,9 +39,7 @@ class Node:
 
     def weights(self) -> Iterator[Weight]:
         yield from self.op.weights()
-        for step in self.epilogue:
-            if isinstance(step, Binary) and isinstance(step.operand, Weight):
-                yield step.operand
+        yield from (each.source for each in self.epilogue.leaves(Operand) if isinstance(each.source, Weight))
 
     def copy(self, name: str, order: Order) -> "Node":
         """A node that holds this one's value in memory of its own."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from convgen.ir.dtypes import DType
-from convgen.ir.epilogue import Step
+from convgen.ir.expr import Expr
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
 
@@ -32,8 +32,8 @@ class Op(ABC):
         """A bias at the output's rank, which lowering puts at the head of the epilogue."""
         return None
 
-    def inner_steps(self) -> tuple[Step, ...]:
-        """Elementwise steps that it applies before its end, as when two layers are fused."""
+    def inner_epilogues(self) -> tuple[Expr, ...]:
+        """Those that it applies before its end, as when two layers are fused."""
         return ()
 
     def weights(self) -> Iterator[Weight]:

@@ -1,6 +1,6 @@
 """Ops that need a statistic of a whole set of cells: those that differ only along some axes.
 
-A norm's weight and bias are steps of its node's epilogue.
+A norm's weight and bias are in its node's epilogue.
 """
 
 from dataclasses import dataclass

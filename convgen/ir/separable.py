@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from convgen.ir.conv import Conv
-from convgen.ir.epilogue import Activation, Step
+from convgen.ir.expr import Expr
 from convgen.ir.op import Op
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
@@ -17,7 +17,7 @@ class Separable(Op):
     mixes_channels = True
     reads_any_type = False
     depthwise: Conv
-    between: tuple[Activation, ...]
+    between: Expr  # with no operands
     pointwise: Conv
 
     def output_shape(self, *inputs: Shape) -> Shape:
@@ -31,12 +31,14 @@ class Separable(Op):
     def output_bias(self, rank: int) -> Weight | None:
         return self.pointwise.output_bias(rank)
 
-    def inner_steps(self) -> tuple[Step, ...]:
-        return self.between
+    def inner_epilogues(self) -> tuple[Expr, ...]:
+        return (self.between,)
 
     def weights(self) -> Iterator[Weight]:
         yield from self.depthwise.weights()
         yield from self.pointwise.weights()
 
     def __str__(self) -> str:
-        return ", then ".join([str(self.depthwise), *(step.name for step in self.between), "conv 1x1"])
+        return ", then ".join(
+            [str(self.depthwise), *(call.function for call in self.between.calls), "conv 1x1"]
+        )

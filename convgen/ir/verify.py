@@ -1,10 +1,9 @@
 """The rules that every graph keeps. A breach is a bug in convgen, never in a spec."""
 
-from convgen.ir.epilogue import Binary
+from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node
 from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat
-from convgen.ir.weight import Weight
 
 
 class BrokenGraph(Exception):
@@ -32,11 +31,10 @@ def _fault(graph: Graph, node: Node) -> str | None:
         return "has an input of another type, which its op cannot read"
     if node.epilogue and not node.op.takes_epilogue:
         return "has an epilogue that its op cannot apply"
-    for step in node.epilogue:
-        if isinstance(step, Binary) and isinstance(step.operand, str | Weight):
-            operand = graph[step.operand] if isinstance(step.operand, str) else step.operand
-            if not _broadcasts(operand.shape, node.shape):
-                return "has an operand that does not broadcast to it"
+    for operand in node.epilogue.leaves(Operand):
+        source = graph[operand.source] if isinstance(operand.source, str) else operand.source
+        if not _broadcasts(source.shape, node.shape):
+            return "has an operand that does not broadcast to it"
     if node.order and (node.order[0] != 0 or sorted(node.order) != list(range(len(node.shape)))):
         return "has no valid memory order"
     if node.home:

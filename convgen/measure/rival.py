@@ -20,7 +20,7 @@ from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.pipeline import run_passes
 from convgen.ir.conv import Conv, ConvTranspose, Linear
-from convgen.ir.epilogue import Activation, Binary, Step
+from convgen.ir.expr import ARITHMETIC, PRIMITIVES, Call, Expr, Number, Operand, Variable, X, call
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.pooling import AvgPool, MaxPool
@@ -31,17 +31,30 @@ from convgen.ir.weight import Weight
 
 Tensor = Any
 Values = dict[str, Tensor]
+# Finds an argument among an epilogue's results so far, or the net's values.
+Read = Callable[[list[Tensor], Values], Tensor]
+Step = tuple[Callable[..., Tensor], list[Read]]
 
+# Those that PyTorch has in one call, with a number for each parameter.
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "relu": F.relu,
     "clip": F.hardtanh,
     "leaky_relu": F.leaky_relu,
     "silu": F.silu,
     "hardswish": F.hardswish,
+    "elu": F.elu,
+    "mish": F.mish,
     "sigmoid": lambda x, inplace: x.sigmoid_() if inplace else x.sigmoid(),
     "tanh": lambda x, inplace: x.tanh_() if inplace else x.tanh(),
     "gelu": lambda x, inplace: F.gelu(x),
     "gelu_tanh": lambda x, inplace: F.gelu(x, approximate="tanh"),
+    "softplus": lambda x, inplace: F.softplus(x),
+}
+# Every other primitive is PyTorch's function of its name.
+_PRIMITIVES: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, f"logical_{name}") for name in ("and", "or", "not")},
+    "where": lambda condition, a, b: torch.where(condition.bool(), a, b),
+    "prelu": lambda x, slope: torch.where(x < 0, x * slope, x),
 }
 
 
@@ -151,30 +164,51 @@ class Rival:
                 return lambda: value.expand(node.shape)
         raise NoRival(f"there is no PyTorch side for {op}")
 
-    def _epilogue(self, steps: tuple[Step, ...], in_place: bool = True) -> Callable[[Tensor, Values], Tensor]:
-        functions = [self._step(step, in_place or index > 0) for index, step in enumerate(steps)]
+    def _epilogue(self, expr: Expr, in_place: bool = True) -> Callable[[Tensor, Values], Tensor]:
+        """Each call becomes a function of the results so far, so that a timed run walks no expression."""
+        overwritten = set(expr.trunk[not in_place :]) - {part for part, uses in expr.uses.items() if uses > 1}
+        steps: list[Step] = []
+
+        def of_leaf(leaf: Number | Operand | Variable) -> Read:
+            if isinstance(leaf, Variable):
+                return lambda results, _: results[0]
+            if isinstance(leaf, Operand) and isinstance(name := leaf.source, str):
+                return lambda _, values: values[name]
+            source = leaf.value if isinstance(leaf, Number) else leaf.source
+            # A tensor of no axes on the host is passed to a kernel as a number is.
+            held = self._tensor(source) if isinstance(source, Weight) else torch.tensor(source)
+            return lambda *_: held
+
+        def of_call(part: Call, reads: list[Read]) -> Read:
+            if part.function in ("add", "mul") and part.arguments[1] in overwritten:
+                part, reads = call(part.function, *part.arguments[::-1]), reads[::-1]
+            steps.append((self._function(part, part.arguments[0] in overwritten), reads))
+            place = len(steps)
+            return lambda results, _: results[place]
+
+        last = expr.fold(of_leaf, of_call)
 
         def finish(x: Tensor, values: Values) -> Tensor:
-            for function in functions:
-                x = function(x, values)
-            return x
+            results = [x]
+            for function, reads in steps:
+                results.append(function(*(read(results, values) for read in reads)))
+            return last(results, values)
 
         return finish
 
-    def _step(self, step: Step, in_place: bool) -> Callable[[Tensor, Values], Tensor]:
-        if isinstance(step, Activation):
-            if step.name not in _ACTIVATIONS:
-                raise NoRival(f"there is no PyTorch side for {step.name}")
-            activate = _ACTIVATIONS[step.name]
-            return lambda x, _: activate(x, *step.parameters, inplace=in_place)
-        if step.operator == "prelu" or (step.swapped and step.operator in ("sub", "div")):
-            raise NoRival(f"there is no PyTorch side for this {step.operator}")
-        combine = getattr(torch.Tensor, step.operator + "_" * in_place)
-        operand = self._tensor(step.operand) if isinstance(step.operand, Weight) else step.operand
-        return lambda x, values: combine(x, values[operand] if isinstance(operand, str) else operand)
+    def _function(self, part: Call, in_place: bool) -> Callable[..., Tensor]:
+        name, numbers = part.function, [each.value for each in part.arguments[1:] if isinstance(each, Number)]
+        if name in _ACTIVATIONS and len(numbers) == len(part.arguments) - 1:
+            return lambda x, *_: _ACTIVATIONS[name](x, *numbers, inplace=in_place)
+        if name in ARITHMETIC:
+            return getattr(torch.Tensor, name + "_" * in_place)  # type: ignore[no-any-return]
+        if name not in PRIMITIVES:
+            raise NoRival(f"there is no PyTorch side for {name}")
+        function = _PRIMITIVES.get(name) or getattr(torch, name)
+        return lambda *arguments: function(*arguments).to(self._dtype)
 
     def _convolution(self, node: Node, op: Conv | ConvTranspose) -> Callable[[Values], Tensor]:
-        calls, window, steps = self._variant.calls, op.window, node.epilogue
+        calls, window = self._variant.calls, op.window
         lift = (1,) * (window.rank == 1)  # the height that a 1D layer gains
         weight = self._tensor(op.weight.reshape(*op.weight.shape[:2], *lift, *window.kernel))
         bias = None if calls == "bare" else self._tensor(op.bias)
@@ -186,7 +220,7 @@ class Rival:
             padding = [0] * len(sides)
 
         fused = calls == "fused" and _cudnn_fuses(node, self._graph)
-        finish = self._epilogue(() if fused or calls == "bare" else steps)
+        finish = self._epilogue(X if fused or calls == "bare" else node.epilogue)
         geometry = (stride, padding, dilation, op.groups)
 
         def convolve(x: Tensor, values: Values) -> Tensor:
@@ -224,9 +258,7 @@ def _padding_plan(
             raise NoRival("PyTorch's transposed convolution cannot crop like this")
         return [], ()
     symmetric = all(before == after for before, after in sides)
-    croppable = all(before >= after for before, after in sides) and not any(
-        isinstance(step, Binary) for step in node.epilogue
-    )
+    croppable = all(before >= after for before, after in sides) and not node.epilogue.leaves(Operand)
     if op.padding_mode == "zeros" and (symmetric or croppable):
         return [], () if symmetric else tuple(map(slice, node.shape))
     return [amount for side in reversed(sides) for amount in side], ()
@@ -236,8 +268,10 @@ def _cudnn_fuses(node: Node, graph: Graph) -> bool:
     if not isinstance(node.op, Conv):
         return False
     match node.epilogue:
-        case (Activation("relu"),):
+        case Call("relu", (Variable(),)):
             return True
-        case (Binary("add", str(residual)), Activation("relu")):
-            return graph[residual].shape == node.shape
+        case Call(
+            "relu", (Call("add", (Variable(), Operand(str(name))) | (Operand(str(name)), Variable())),)
+        ):
+            return graph[name].shape == node.shape
     return False

@@ -8,16 +8,15 @@ from convgen.compiler.lowering.choice import Choice, for_any_family, offered
 from convgen.compiler.lowering.lower import Piece, lower_piece
 from convgen.compiler.tuning import TaskKey, key_of
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.epilogue import Activation
+from convgen.ir.expr import CONDITIONS, Call, Number
 from convgen.kernels.conv.direct import Direct
 from convgen.kernels.core.family import Schedule
-from convgen.kernels.core.task import Combine
-from convgen.kernels.core.tensor import Tensor
 from convgen.nvrtc import Binary
 from convgen.program.records import Group, Program
 from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.fitting import binary_for
 
+_JUMPS = ("where", "sign", "floor", "ceil", "round")
 DIRECT = Choice(Direct(), Schedule(), "it is the reference")
 
 
@@ -43,16 +42,18 @@ def convolutions(pieces: Iterable[Piece]) -> list[Piece]:
     """One of each distinct piece of a net that can be compared with `direct`."""
     found: dict[TaskKey, Piece] = {}
     for piece in pieces:
-        if isinstance(piece.task.op, Direct.ops) and not any(map(_magnifies_rounding, piece.task.epilogue)):
+        if isinstance(piece.task.op, Direct.ops) and not any(
+            map(_magnifies_rounding, piece.task.epilogue.calls)
+        ):
             found.setdefault(key_of(piece.task), piece)
     return list(found.values())
 
 
-def _magnifies_rounding(step: Activation | Combine) -> bool:
+def _magnifies_rounding(call: Call) -> bool:
     """On random data, two right kernels could then differ without limit, or both give NaN."""
-    if isinstance(step, Activation):
-        return step.name == "sqrt"
-    return step.operator == "div" and (step.swapped or isinstance(step.operand, Tensor))
+    if call.function == "div":
+        return not isinstance(call.arguments[1], Number)
+    return call.function in (*CONDITIONS, *_JUMPS, "sqrt", "rsqrt", "log", "pow")
 
 
 def choice_in(group: Group, piece: Piece) -> Choice:

@@ -19,11 +19,24 @@ from convgen.oracle.rule import Result
 
 # These stand for infinities in a sum of sizes, where a product with zero must stay zero.
 _INFINITE, _INFINITE_SUM = 1e200, 1e100
+# Where a function turns from numbers to specials, or from one special to another.
+_EDGES = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "div"), 0.0),
+    **dict.fromkeys(("exp", "expm1"), log(LARGEST_FLOAT32)),
+    "log1p": -1.0,
+}
 
 
 def either(first: Expected, others: Iterable[Expected]) -> Expected:
     """What is right for any one of them."""
     return reduce(_either, others, first)
+
+
+def settled(
+    rule: Callable[..., Result], operands: Sequence[Expected], others: Iterable[Sequence[Expected]]
+) -> Expected:
+    """What a rule gives for its operands, or for any of the `others` that they may turn out to be."""
+    return either(_with_bound(rule(*operands)), (_with_bound(rule(*other)) for other in others))
 
 
 def turnouts(x: Expected, largest: float) -> list[Expected]:
@@ -58,11 +71,18 @@ def sides_of(edge: float, x: Expected) -> list[Expected]:
     return [_planted(x, near, edge + half, np.abs(half)) for half in halves]
 
 
-def edges(step: str, operands: Sequence[Expected]) -> list[float]:
-    """The operands at which a step turns from numbers to specials, or from one special to another."""
-    if step in ("sqrt", "div") or (step in ("mul", "prelu") and any(map(_may_be_infinite, operands))):
-        return [0.0]
-    return [log(LARGEST_FLOAT32)] if step == "exp" else []
+def doubts(function: str, operands: Sequence[Expected]) -> list[list[Expected]]:
+    """For each operand, the values within its bound at which the result turns into one of another kind."""
+    if function == "where":
+        condition = operands[0]
+        unsure = (condition.bound > 0) & (np.abs(condition.value) <= condition.bound)
+        return [[_planted(condition, unsure, truth) for truth in (0, 1) if unsure.any()], [], []]
+    if function == "pow":
+        return _doubts_of_power(*operands)
+    edge = _EDGES.get(function)
+    if function in ("mul", "prelu") and any(map(_may_be_infinite, operands)):
+        edge = 0.0
+    return [[] if edge is None else sides_of(edge, x) for x in operands]
 
 
 def all_together(inputs: Sequence[Expected], options: Sequence[list[Expected]]) -> Iterator[list[Expected]]:
@@ -107,6 +127,28 @@ def of_mean(
         return Expected(value, total, also=also * ~np.isnan(value))
 
     return value, bound
+
+
+def _doubts_of_power(base: Expected, exponent: Expected) -> list[list[Expected]]:
+    """A negative base gives a number only under a whole exponent. Rounding may decide an infinity too."""
+    bases, exponents = sides_of(0.0, base), []
+    whole = np.round(exponent.value)
+    near = (exponent.bound > 0) & (np.abs(exponent.value - whole) <= exponent.bound)
+    if near.any() and (base.value - base.bound < 0).any():
+        other = near & (exponent.bound >= 0.5)
+        exponents += [_planted(exponent, near, whole + step) for step in (0, 2.0**-30)]
+        exponents.append(_planted(exponent, other, whole + 1))
+    if np.isinf(base.value**exponent.value).any() or np.isinf(exponent.value).any():
+        for x, found in ((base, bases), (exponent, exponents)):
+            found += [Expected.exactly(x.value + side * x.bound) for side in (-1, 1) if x.bound.any()]
+    return [bases, exponents]
+
+
+def _with_bound(result: Result) -> Expected:
+    value, bound = result[0], result[1]()
+    x = bound if isinstance(bound, Expected) else Expected(value, bound)
+    # An infinity must match, and one that leaves a finite result, as in 1 / inf, leaves an exact one.
+    return replace(x, bound=np.where(np.isfinite(value) & ~np.isnan(x.bound), x.bound, 0.0))
 
 
 def _may_be_infinite(x: Expected) -> bool:

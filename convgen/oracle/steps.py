@@ -1,13 +1,13 @@
 """Activations and arithmetic, element by element."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from convgen.ir.dtypes import Array
-from convgen.ir.epilogue import Activation, Operator
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY
 from convgen.oracle.rule import Result
@@ -18,6 +18,7 @@ class Curve:
     exact: Callable[..., Array]  # of x and the parameters
     error: Callable[..., Array | float]  # in float32, in units of EPS; of |x|, |y| and the parameters
     lowest_at: float | None = None  # where it turns, if it is not monotonic
+    waves: bool = False  # between -1 and 1, with a slope of at most 1
 
 
 def _gelu(x: Array) -> Array:
@@ -61,27 +62,44 @@ CURVES = {
     "erf": Curve(np.vectorize(math.erf, [float]), lambda x, y: 4 * y + TINY / EPS),
     "exp": Curve(np.exp, lambda x, y: 4 * y + TINY / EPS),
     "sqrt": Curve(np.sqrt, lambda x, y: y),
+    # CUDA's guide gives each of these as within one or two units in the last place.
+    "expm1": Curve(np.expm1, lambda x, y: 4 * y + TINY / EPS),
+    "log": Curve(np.log, lambda x, y: 4 * y),
+    "log1p": Curve(np.log1p, lambda x, y: 4 * y + TINY / EPS),
+    "rsqrt": Curve(lambda x: 1 / np.sqrt(x), lambda x, y: 4 * y),
+    "sin": Curve(np.sin, lambda x, y: 4 * y + TINY / EPS, waves=True),
+    "cos": Curve(np.cos, lambda x, y: 4 * y, waves=True),
+    # These are exact.
+    "abs": Curve(np.abs, lambda x, y: 0.0, lowest_at=0.0),
+    "neg": Curve(np.negative, lambda x, y: 0.0),
+    "not": Curve(lambda x: 1 - x, lambda x, y: 0.0),
+    "sign": Curve(np.sign, lambda x, y: 0.0),
+    "floor": Curve(np.floor, lambda x, y: 0.0),
+    "ceil": Curve(np.ceil, lambda x, y: 0.0),
+    "round": Curve(np.rint, lambda x, y: 0.0),
 }
 
 
-def activate(step: Activation, x: Expected) -> Result:
-    curve = CURVES[step.name]
-    y = curve.exact(x.value, *step.parameters)
+def activate(name: str, parameters: Sequence[float], x: Expected) -> Result:
+    curve = CURVES[name]
+    y = curve.exact(x.value, *parameters)
 
     def bound() -> Array:
         # Over an interval, a curve is farthest from y at an end or where it turns.
         spread = np.zeros_like(y)
-        if x.bound.any():
+        if curve.waves:
+            spread = spread + np.minimum(x.bound, 2)
+        elif x.bound.any():
             low, high = x.value - x.bound, x.value + x.bound
             turns = [] if curve.lowest_at is None else [np.clip(curve.lowest_at, low, high)]
             for point in (low, high, *turns):
-                spread = np.fmax(spread, np.abs(curve.exact(point, *step.parameters) - y))
-        return np.asarray(spread + EPS * curve.error(np.abs(x.value), np.abs(y) + spread, *step.parameters))
+                spread = np.fmax(spread, np.abs(curve.exact(point, *parameters) - y))
+        return np.asarray(spread + EPS * curve.error(np.abs(x.value), np.abs(y) + spread, *parameters))
 
     return y, bound
 
 
-def combine(operator: Operator, left: Expected, right: Expected) -> Result:
+def combine(operator: str, left: Expected, right: Expected) -> Result:
     a, b = left.value, right.value
     match operator:
         case "add":
@@ -102,7 +120,22 @@ def combine(operator: Operator, left: Expected, right: Expected) -> Result:
     return y, bound
 
 
-def _spread(operator: Operator, left: Expected, right: Expected, y: Array) -> Array:
+def power(base: Expected, exponent: Expected) -> Result:
+    y = base.value**exponent.value
+
+    def bound() -> Array:
+        # On each side of zero it is monotonic in both. CUDA's is within four units in the last place.
+        low, high = base.value - base.bound, base.value + base.bound
+        exponents = (exponent.value - exponent.bound, exponent.value, exponent.value + exponent.bound)
+        spread = np.zeros_like(y)
+        for a, b in product((low, high, np.clip(0, low, high)), exponents):
+            spread = np.fmax(spread, np.abs(a**b - y))
+        return np.asarray(spread + 8 * EPS * (np.abs(y) + spread) + TINY)
+
+    return y, bound
+
+
+def _spread(operator: str, left: Expected, right: Expected, y: Array) -> Array:
     """How far the operands' own errors can move the result."""
     match operator:
         case "add" | "sub":

@@ -1,7 +1,7 @@
 """Running a graph: node by node through each op's rule, then its epilogue."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,17 +9,16 @@ import numpy as np
 
 from convgen.ir.conv import BatchNorm
 from convgen.ir.dtypes import Array
-from convgen.ir.epilogue import Activation, Binary
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise
 from convgen.ir.resampling import Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
 from convgen.oracle.comparison import Expected
+from convgen.oracle.expressions import apply
 from convgen.oracle.integers import as_float, as_integer
 from convgen.oracle.rounding import half_step, largest, stored_error
-from convgen.oracle.rule import Context, Result, rule
-from convgen.oracle.specials import all_together, each_with_each, edges, either, sides_of, turnouts
-from convgen.oracle.steps import activate, combine
+from convgen.oracle.rule import Context, rule
+from convgen.oracle.specials import all_together, settled, turnouts
 
 
 def evaluate(graph: Graph, inputs: Mapping[str, Array], checkpoint: Mapping[str, Array]) -> dict[str, Array]:
@@ -90,26 +89,12 @@ def _widened(node: Node, array: Array) -> Array:
 
 
 def _compute(context: Context, values: Mapping[str, Expected], bounded: bool) -> Expected:
-    def settle(
-        run: Callable[..., Result], operands: Sequence[Expected], others: Iterable[Sequence[Expected]]
-    ) -> Expected:
-        if not bounded:
-            return Expected.exactly(run(*operands)[0])
-        return either(_with_bound(run(*operands)), (_with_bound(run(*other)) for other in others))
-
     node = context.node
     if not _on_integers(context.graph, node):
         values = {name: as_float(values[name]) for name in node.reads}
-    inputs = [values[name] for name in node.inputs]
-    x = settle(partial(rule, node.op, context), inputs, _other_inputs(context, inputs))
-    for step in node.epilogue:
-        if isinstance(step, Activation):
-            x = settle(partial(activate, step), [x], _other_operands(context, step, [x]))
-        else:
-            other = values[step.operand] if isinstance(step.operand, str) else context.parameter(step.operand)
-            operands = [other, x] if step.swapped else [x, other]
-            x = settle(partial(combine, step.operator), operands, _other_operands(context, step, operands))
-    return x
+    run, inputs = partial(rule, node.op, context), [values[name] for name in node.inputs]
+    x = settled(run, inputs, _other_inputs(context, inputs)) if bounded else Expected.exactly(run(*inputs)[0])
+    return apply(node.epilogue, x, context, values, bounded)
 
 
 def _other_inputs(context: Context, inputs: Sequence[Expected]) -> Iterator[Sequence[Expected]]:
@@ -117,24 +102,6 @@ def _other_inputs(context: Context, inputs: Sequence[Expected]) -> Iterator[Sequ
     unstored = isinstance(context.node.op, Elementwise | BatchNorm | View | Concat)
     options = [turnouts(x, context.limit() if unstored else context.limit(x.largest)) for x in inputs]
     yield from all_together(inputs, options)
-
-
-def _other_operands(
-    context: Context, step: Activation | Binary, operands: Sequence[Expected]
-) -> Iterator[Sequence[Expected]]:
-    turns = edges(step.name if isinstance(step, Activation) else step.operator, operands)
-    options = [
-        turnouts(x, context.limit()) + [side for edge in turns for side in sides_of(edge, x)]
-        for x in operands
-    ]
-    yield from each_with_each(operands, options)
-
-
-def _with_bound(result: Result) -> Expected:
-    value, bound = result[0], result[1]()
-    x = bound if isinstance(bound, Expected) else Expected(value, bound)
-    # An infinity must match, and one that leaves a finite result, as in 1 / inf, leaves an exact one.
-    return replace(x, bound=np.where(np.isfinite(value) & ~np.isnan(x.bound), x.bound, 0.0))
 
 
 def _on_integers(graph: Graph, node: Node) -> bool:

@@ -44,9 +44,10 @@ def test_a_chain_of_elementwise_layers_is_one_kernel():
     assert groups_of(verify(spec_of(X, *chain)).lowered) == [("0", "1", "2", "3")]
 
 
-def test_a_value_with_two_readers_is_not_fused():
+def test_a_value_whose_two_readers_meet_again_is_fused():
     spec = spec_of(X, same("y"), layer("relu"), layer("add", "1", "y"))
-    assert groups_of(verify(spec).lowered) == [("y",), ("1", "2")]
+    assert groups_of(verify(spec).lowered) == [("y", "1", "2")]
+    assert groups_of(lowered(spec | {"outputs": ["1", "2"]})) == [("y",), ("1",), ("2",)]
 
 
 def test_an_output_counts_as_a_reader():
@@ -54,8 +55,8 @@ def test_an_output_counts_as_a_reader():
     assert groups_of(verify(spec).lowered) == [("y",), ("z",)]
 
 
-def test_a_value_added_to_itself_is_read_twice():
-    assert groups_of(verify(spec_of(X, same("y"), layer("add", "y", "y"))).lowered) == [("y",), ("1",)]
+def test_a_value_added_to_itself_is_fused():
+    assert groups_of(verify(spec_of(X, same("y"), layer("add", "y", "y"))).lowered) == [("y", "1")]
 
 
 def test_the_epilogue_keeps_its_order():

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from convgen.emit.expressions import functions
 from convgen.emit.render import render
 from convgen.ir.dtypes import DType
-from convgen.ir.epilogue import Activation
 from convgen.ir.size import Size
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.tensor import Scratch, Tensor
@@ -33,7 +33,7 @@ class Kernels:
         plans = self._plans.values()
         parameters = [value for plan in plans for value in (*plan.reads.values(), *plan.writes.values())]
         tensors = [tensor for plan in plans for tensor in plan.task.tensors]
-        steps = [step for plan in plans for step in (*plan.task.op.inner_steps(), *plan.task.epilogue)]
+        epilogues = [e for plan in plans for e in (*plan.task.op.inner_epilogues(), plan.task.epilogue)]
         helpers: dict[str, set[str]] = defaultdict(set)  # each with the types that it works on
         for plan in plans:
             for helper in plan.helpers:
@@ -45,7 +45,7 @@ class Kernels:
             net_dtype=dtype,
             element_types={tensor.dtype.cuda for tensor in tensors},
             has_tensor_maps=any(isinstance(value, TensorMap) for value in parameters),
-            activations={step.name if isinstance(step, Activation) else step.operator for step in steps},
+            functions=functions(epilogues, fast=dtype.bytes == 2),
             helpers=helpers,
             kernels=self._texts.values(),
         )

@@ -6,16 +6,19 @@ from typing import Any
 
 from convgen.ir.conv import Conv, Linear
 from convgen.ir.dtypes import DType
-from convgen.ir.epilogue import Activation, Binary
+from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise
 from convgen.ir.size import BATCH, Size
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
-from convgen.kernels.core.task import Combine, Task
+from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
 from convgen.program.target import Target
+
+# A parameter is named for the first call that reads it.
+_ROLES = {"add": "residual", "sub": "term", "mul": "scale", "div": "divisor", "prelu": "slope"}
 
 
 def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Target) -> Task[Any]:
@@ -35,36 +38,24 @@ def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Tar
     return replace(task, op=Conv(window, 1, weight, op.bias, algorithm=op.algorithm))
 
 
-def _epilogue(node: Node, tensors: Mapping[str, Tensor]) -> tuple[Activation | Combine, ...]:
-    steps = list(node.epilogue)
-    if (bias := node.op.output_bias(len(node.shape))) is not None:
-        steps.insert(0, Binary("add", bias))
-
-    lowered: list[Activation | Combine] = []
+def _epilogue(node: Node, tensors: Mapping[str, Tensor]) -> Expr:
+    """With the op's bias at its head, and each operand as a parameter of the kernel."""
+    bias = node.op.output_bias(len(node.shape))
+    epilogue = node.epilogue if bias is None else call("add", X, Operand(bias)).then(node.epilogue)
+    loads: dict[Operand, Load] = {}
     names: list[str] = []
-    for step in steps:
-        if isinstance(step, Activation):
-            lowered.append(step)
-            continue
-        names.append(name := _parameter_name(step))
+    for operand in epilogue.leaves(Operand):
+        is_weight = isinstance(operand.source, Weight)
+        reader = next((each.function for each in epilogue.calls if operand in each.arguments), "")
+        names.append(name := "bias" if reader == "add" and is_weight else _ROLES.get(reader, "operand"))
         name += str(names.count(name)) if names.count(name) > 1 else ""
-        operand, is_weight = _operand(step.operand, node, tensors), isinstance(step.operand, Weight)
-        operand = operand.named(name) if isinstance(operand, Tensor) else operand
-        lowered.append(Combine(name, step.operator, operand, step.swapped, is_weight))
-    return tuple(lowered)
+        loads[operand] = Load(name, _tensor(operand.source, node, tensors).named(name), is_weight)
+    return epilogue.substitute(loads)
 
 
-def _parameter_name(step: Binary) -> str:
-    if step.operator == "add":
-        return "residual" if isinstance(step.operand, str) else "bias"
-    return {"sub": "term", "mul": "scale", "div": "divisor", "prelu": "slope"}[step.operator]
-
-
-def _operand(operand: str | Weight | float, node: Node, tensors: Mapping[str, Tensor]) -> Tensor | float:
-    if isinstance(operand, str):
-        return tensors[operand].broadcast(node.shape)
-    if isinstance(operand, Weight):
-        packed = Packed(operand.transpose(*node.order), DType.FLOAT32)
-        tensor = Tensor.dense(packed, operand.shape, packed.dtype, node.order).broadcast(node.shape)
-        return replace(tensor, strides=(0, *tensor.strides[1:]))
-    return operand
+def _tensor(source: str | Weight, node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
+    if isinstance(source, str):
+        return tensors[source].broadcast(node.shape)
+    packed = Packed(source.transpose(*node.order), DType.FLOAT32)
+    tensor = Tensor.dense(packed, source.shape, packed.dtype, node.order).broadcast(node.shape)
+    return replace(tensor, strides=(0, *tensor.strides[1:]))

@@ -7,7 +7,7 @@ and before a reshape.
 from dataclasses import replace
 
 from convgen.ir.conv import Conv, ConvTranspose, Linear
-from convgen.ir.epilogue import Binary, Step
+from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.shapes import FEW_CHANNELS, Layout, Order, same_memory
@@ -49,7 +49,10 @@ class _Layouts:
                 return replace(node, order=source.order)
         reads, writes = self._orders(node, source)
         inputs = (self._in_order(source, reads), *node.inputs[1:])
-        epilogue = tuple(self._with_operand_in_order(step, node, writes) for step in node.epilogue)
+        whole = [self.nodes[name] for name in node.operands if self.nodes[name].shape == node.shape]
+        epilogue = node.epilogue.substitute(
+            {Operand(n.name): Operand(self._in_order(n, writes)) for n in whole}
+        )
         return replace(node, inputs=inputs, epilogue=epilogue, order=writes)
 
     def _orders(self, node: Node, source: Node) -> tuple[Order, Order]:
@@ -82,13 +85,6 @@ class _Layouts:
         placed = replace(node, order=self.nodes[node.inputs[0]].order)
         wanted = {self._orders(reader, placed)[0] for reader in readers if reader.op.mixes_channels}
         return wanted.pop() if len(wanted) == 1 else None
-
-    def _with_operand_in_order(self, step: Step, node: Node, order: Order) -> Step:
-        if isinstance(step, Binary) and isinstance(step.operand, str):
-            operand = self.nodes[step.operand]
-            if operand.shape == node.shape:
-                return replace(step, operand=self._in_order(operand, order))
-        return step
 
     def _deliver(self, node: Node) -> str:
         """The node that the caller's array can stand for."""

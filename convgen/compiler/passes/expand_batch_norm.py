@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from convgen.ir.conv import BatchNorm
-from convgen.ir.epilogue import Binary
+from convgen.ir.expr import Operand, X, call
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise
 
@@ -17,5 +17,5 @@ def _expanded(node: Node) -> Node:
         return node
     per_channel = (1, -1, *[1] * (len(node.shape) - 2))
     scale, shift = node.op.scale.reshape(*per_channel), node.op.shift.reshape(*per_channel)
-    epilogue = (Binary("mul", scale), Binary("add", shift), *node.epilogue)
+    epilogue = call("add", call("mul", X, Operand(scale)), Operand(shift)).then(node.epilogue)
     return replace(node, op=Elementwise(node.shape), epilogue=epilogue)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from convgen.ir.conv import Conv
-from convgen.ir.epilogue import Activation
+from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node
 from convgen.ir.separable import Separable
 from convgen.ir.window import Window
@@ -19,7 +19,7 @@ def fuse_separable(graph: Graph, target: Target) -> Graph:
             continue
         producer = nodes[node.inputs[0]]
         op = _joined(producer, node)
-        operands = 1 + sum(not isinstance(step, Activation) for step in node.epilogue)
+        operands = 1 + len(node.epilogue.leaves(Operand))
         if op and pays(op, graph[producer.inputs[0]].shape, operands, node.dtype, target):
             del nodes[producer.name]
             nodes[node.name] = replace(
@@ -41,7 +41,6 @@ def _joined(producer: Node, node: Node) -> Separable | None:
     first, second = producer.op, node.op
     if not (isinstance(first, Conv) and isinstance(second, Conv) and first.depthwise):
         return None
-    between = tuple(step for step in producer.epilogue if isinstance(step, Activation))
-    if between != producer.epilogue or {first.algorithm, second.algorithm} != {"auto"}:
+    if producer.epilogue.leaves(Operand) or {first.algorithm, second.algorithm} != {"auto"}:
         return None
-    return Separable(first, between, second)
+    return Separable(first, producer.epilogue, second)

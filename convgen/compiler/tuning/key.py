@@ -4,16 +4,17 @@ These field names and values are a file format. They are spelled out here, so th
 class's name reaches a user's file. A change to them takes a new version and a migration.
 """
 
+from collections.abc import Iterator
 from math import gcd, isfinite
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from convgen.ir import expr
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.ir.epilogue import Activation
 from convgen.ir.shapes import Shape
 from convgen.ir.window import Padding
-from convgen.kernels.core.task import Combine, Task
+from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 
 TUNED_OPS = (Conv, ConvTranspose)
@@ -29,7 +30,9 @@ class TensorData(BaseModel, frozen=True, extra="forbid"):
 
 
 class StepData(BaseModel, frozen=True, extra="forbid"):
-    op: str  # an activation, an operator, or "bias" for adding a weight
+    """A call of the epilogue, or a further tensor that one reads."""
+
+    op: str  # an activation, a primitive, or "bias" for adding a weight
     number: Number | None = None
     tensor: TensorData | None = None
 
@@ -82,7 +85,7 @@ def key_of(task: Task[Any]) -> TaskKey:
         algorithm=op.algorithm,
         input=_tensor(task.input),
         output=_tensor(task.output),
-        epilogue=tuple(map(_step, task.epilogue)),
+        epilogue=tuple(step for call in task.epilogue.calls for step in _steps(call)),
     )
     return TaskKey(task.target.name, task.batch, data)
 
@@ -94,13 +97,17 @@ def _tensor(tensor: Tensor) -> TensorData:
     )
 
 
-def _step(step: Activation | Combine) -> StepData:
-    if isinstance(step, Activation):
-        return StepData(op=step.name)
-    if isinstance(step.operand, Tensor):
-        is_bias = step.operator == "add" and step.is_weight
-        return StepData(op="bias" if is_bias else step.operator, tensor=_tensor(step.operand))
-    digits = f"{step.operand:.6g}"
-    return StepData.model_validate(
-        {"op": step.operator, "number": float(digits) if isfinite(step.operand) else digits}
-    )
+def _steps(call: expr.Call) -> Iterator[StepData]:
+    loads = [each for each in call.arguments if isinstance(each, Load)]
+    numbers = [each.value for each in call.arguments if isinstance(each, expr.Number)]
+    for load in loads:
+        is_bias = call.function == "add" and load.is_weight
+        yield StepData(op="bias" if is_bias else call.function, tensor=_tensor(load.tensor))
+    if loads:
+        return
+    if numbers and call.function in expr.ARITHMETIC:
+        digits = f"{numbers[0]:.6g}"
+        number = float(digits) if isfinite(numbers[0]) else digits
+        yield StepData.model_validate({"op": call.function, "number": number})
+    else:
+        yield StepData(op=call.function)

@@ -1,9 +1,12 @@
 """Activations, as a spec writes them."""
 
-import math
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Collection, Mapping
+from math import isfinite
+from typing import Any, Literal
 
+from pydantic import create_model
+
+from convgen.errors import SpecError
 from convgen.frontends.spec.tables import (
     BadKey,
     Finite,
@@ -14,76 +17,58 @@ from convgen.frontends.spec.tables import (
     parse,
     suggestion,
 )
-from convgen.ir.epilogue import Activation
+from convgen.ir import activations
+from convgen.ir.expr import Expr, X
+from convgen.ir.formulas import applied, parameters_of, parse_expr
 
 
-class Plain(Table):
+class Named(Table):
     op: Keyword[str]
 
-    def step(self) -> Activation:
-        return Activation(self.op)
+    def expr(self) -> Expr:
+        return applied(self.op, X, *(getattr(self, key) for key in parameters_of(self.op)[1:]))
 
 
-class Relu6(Plain):
-    def step(self) -> Activation:
-        return Activation("clip", (0.0, 6.0))
-
-
-class Clip(Plain):
-    min: Number = -math.inf
-    max: Number = math.inf
-
-    def step(self) -> Activation:
-        return Activation("clip", (self.min, self.max))
-
-
-class LeakyRelu(Plain):
-    negative_slope: Finite = 0.01
-
-    def step(self) -> Activation:
-        return Activation("leaky_relu", (self.negative_slope,))
-
-
-class Elu(Plain):
-    alpha: Finite = 1.0
-
-    def step(self) -> Activation:
-        return Activation("elu", (self.alpha,))
-
-
-class Gelu(Plain):
+class Gelu(Named):
     approximate: Keyword[Literal["none", "tanh"]] = "none"
 
-    def step(self) -> Activation:
-        return Activation("gelu" if self.approximate == "none" else "gelu_tanh")
+    def expr(self) -> Expr:
+        return applied("gelu" if self.approximate == "none" else "gelu_tanh", X)
 
 
-class HardSigmoid(Plain):
-    alpha: Finite = 1 / 6
-    beta: Finite = 0.5
-
-    def step(self) -> Activation:
-        return Activation("hardsigmoid", (self.alpha, self.beta))
+class Written(Table):
+    expr: str
 
 
-ACTIVATIONS: dict[str, type[Plain]] = {
-    **dict.fromkeys(("relu", "sigmoid", "tanh", "silu", "hardswish"), Plain),
-    **dict.fromkeys(("softplus", "erf", "exp", "sqrt"), Plain),
-    "elu": Elu,
-    "relu6": Relu6,
-    "clip": Clip,
-    "leaky_relu": LeakyRelu,
-    "gelu": Gelu,
-    "hardsigmoid": HardSigmoid,
-}
+def _table(defaults: Mapping[str, float]) -> type[Named]:
+    keys: dict[str, Any] = {key: (Finite if isfinite(x) else Number, x) for key, x in defaults.items()}
+    return create_model("Activation", __base__=Named, **keys) if keys else Named
 
 
-def activation_step(written: object) -> Activation:
-    """From a name, or from a table with `op` and its parameters."""
+ACTIVATIONS = {name: _table(defaults) for name, (_, defaults) in activations.ACTIVATIONS.items()}
+ACTIVATIONS["gelu"] = Gelu
+
+
+def activation_of(written: object) -> Expr:
+    """From a name, a table with `op` and its parameters, or a table with `expr`."""
     table = lower_keys(written) if isinstance(written, Mapping) else {"op": written}
+    if "expr" in table:
+        return expression(parse(Written, table).expr, [X.name])
     if not isinstance(table.get("op"), str):
-        raise BadKey("activation", 'give a name, or a table as in { op = "elu", alpha = 0.5 }')
+        raise BadKey(
+            "activation", 'give a name, or a table as in { op = "elu", alpha = 0.5 } or { expr = "x * x" }'
+        )
     name = str(table["op"]).lower()
     if name not in ACTIVATIONS:
-        raise BadKey("activation", f"{name!r:.80} is unknown; {suggestion(name, ACTIVATIONS)}")
-    return parse(ACTIVATIONS[name], table).step()
+        remedy = (
+            'write a formula as { expr = "..." }' if {*name} & {*"(*+/"} else suggestion(name, ACTIVATIONS)
+        )
+        raise BadKey("activation", f"{name!r:.80} is unknown; {remedy}")
+    return parse(ACTIVATIONS[name], table).expr()
+
+
+def expression(text: str, variables: Collection[str]) -> Expr:
+    try:
+        return parse_expr(text, variables)
+    except SpecError as error:
+        raise BadKey("expr", str(error)) from None

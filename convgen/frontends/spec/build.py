@@ -8,14 +8,14 @@ from typing import Any
 
 from convgen.base import limits
 from convgen.errors import SpecError
-from convgen.frontends.spec.activations import ACTIVATIONS, activation_step
+from convgen.frontends.spec.activations import ACTIVATIONS, activation_of
 from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
 from convgen.ir.detection import YoloDecode
 from convgen.ir.dtypes import DType
-from convgen.ir.epilogue import Activation
+from convgen.ir.expr import Expr, X
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise, Input
 from convgen.ir.shapes import Shape
@@ -91,7 +91,7 @@ def _input_shapes(header: Header) -> dict[str, Shape]:
 
 
 def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | None) -> Node:
-    layer, activations = _parse_layer(table)
+    layer, activation = _parse_layer(table)
     sources = _sources(draft, layer, previous)
     scope = Scope(draft, name, layer.weights or name, sources, _result_type(draft, layer, sources))
     if layer.casts_inputs:
@@ -100,35 +100,35 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
     node = layer.build(scope)
     if isinstance(node.op, YoloDecode) or (layer.dtype is None and _reads_boxes(draft, sources)):
         draft.boxes.add(node.name)
-    if not activations:
+    if not activation:
         return node
     if node.dtype.is_integer:
         raise BadKey("activation", "this layer gives integers; remove it")
     if node.op.takes_epilogue:
-        draft.nodes[name] = replace(node, epilogue=node.epilogue + activations)
+        draft.nodes[name] = replace(node, epilogue=node.epilogue.then(activation))
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)
     draft.nodes[inner_name] = inner = replace(draft.nodes.pop(name), name=inner_name, layers=(inner_name,))
-    return scope.add(Elementwise(node.shape), inner, epilogue=activations)
+    return scope.add(Elementwise(node.shape), inner, epilogue=activation)
 
 
-def _parse_layer(table: dict[str, Any]) -> tuple[Layer, tuple[Activation, ...]]:
+def _parse_layer(table: dict[str, Any]) -> tuple[Layer, Expr]:
     if "op" not in table:
         raise BadKey("op", 'missing; add it, as in op = "conv"')
     op = str(table["op"]).lower()
-    own: tuple[Activation, ...] = ()
+    own: Expr = X
     if op in ACTIVATIONS:
         keys = {key: value for key, value in table.items() if key in ACTIVATIONS[op].model_fields}
         common = {key: value for key, value in table.items() if key not in keys}
         if unknown := [key for key in common if key not in _ACTIVATION_LAYER_KEYS]:
             known = [*ACTIVATIONS[op].model_fields, *_ACTIVATION_LAYER_KEYS]
             raise BadKey(unknown[0], f"unknown; {suggestion(unknown[0], known)}")
-        own = (activation_step(keys),)
+        own = activation_of(keys)
         op, table = "identity", {**common, "op": op}
     if op not in LAYERS:
         raise BadKey("op", f"{op!r:.80} is unknown; {suggestion(op, [*LAYERS, *ACTIVATIONS])}")
     layer = parse(LAYERS[op], table)
-    return layer, own if layer.activation is None else (*own, activation_step(layer.activation))
+    return layer, own if layer.activation is None else own.then(activation_of(layer.activation))
 
 
 def _sources(draft: Draft, layer: Layer, previous: Node | None) -> tuple[Node, ...]:

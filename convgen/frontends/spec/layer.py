@@ -11,7 +11,7 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.tables import BadKey, Keyword, OneOrMore, Table, suggestion
 from convgen.ir.dtypes import FLOATS, DType
-from convgen.ir.epilogue import Step
+from convgen.ir.expr import Expr, X
 from convgen.ir.graph import Node, fresh_name
 from convgen.ir.op import Elementwise, Op
 from convgen.ir.shapes import Shape, show
@@ -95,7 +95,7 @@ class Scope:
             raise BadKey("weights", f"{key!r} is {show(earlier)} in another layer, but {show(shape)} here")
         return Weight.stored(key, shape, low, high)
 
-    def add(self, op: Op, *inputs: Node, epilogue: tuple[Step, ...] = (), name: str | None = None) -> Node:
+    def add(self, op: Op, *inputs: Node, epilogue: Expr = X, name: str | None = None) -> Node:
         """Add the layer's own node, or with `name` another that belongs to it."""
         name = self.name if name is None else name
         if name in self.draft.nodes:
@@ -132,7 +132,7 @@ class Layer(Table):
     name: str | None = None
     sources: OneOrMore[str] | None = Field(None, alias="from")
     dtype: Keyword[DType] | None = None
-    activation: Any = None  # read by activation_step
+    activation: Any = None  # read by activation_of
     weights: str | None = None  # the prefix of its keys in the checkpoint; default: its name
 
     @property

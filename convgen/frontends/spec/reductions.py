@@ -7,7 +7,7 @@ from pydantic import Field
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, OneOrMore, Positive
 from convgen.ir.dtypes import WITHIN_FLOAT32, DType
-from convgen.ir.epilogue import Binary, Step
+from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Node
 from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
 from convgen.ir.shapes import show
@@ -66,8 +66,8 @@ class LayerNormLayer(_Norm):
                 "normalized_shape",
                 f"the input is {show(scope.shape)}; give its last sizes, or name other axes in axis",
             )
-        steps = _affine(scope, axes, self.bias) if self.elementwise_affine else ()
-        return scope.add(LayerNorm(axes, self.eps), scope.input, epilogue=steps)
+        affine = _affine(scope, axes, self.bias) if self.elementwise_affine else X
+        return scope.add(LayerNorm(axes, self.eps), scope.input, epilogue=affine)
 
 
 class _ChannelNorm(_Norm):
@@ -81,7 +81,7 @@ class _ChannelNorm(_Norm):
 
     def _add(self, scope: Scope, groups: int) -> Node:
         op = GroupNorm(tuple(range(1, len(scope.shape))), self.eps, groups)
-        return scope.add(op, scope.input, epilogue=_affine(scope, (1,), bias=True) if self.affine else ())
+        return scope.add(op, scope.input, epilogue=_affine(scope, (1,), bias=True) if self.affine else X)
 
 
 class GroupNormLayer(_ChannelNorm):
@@ -104,10 +104,10 @@ class InstanceNormLayer(_ChannelNorm):
         return self._add(scope, self._channels(scope, "num_features", self.num_features))
 
 
-def _affine(scope: Scope, axes: tuple[int, ...], bias: bool) -> tuple[Step, ...]:
+def _affine(scope: Scope, axes: tuple[int, ...], bias: bool) -> Expr:
     stored = tuple(scope.shape[axis] for axis in axes)
     spread = [size if axis in axes else 1 for axis, size in enumerate(scope.shape)]
-    scale = Binary("mul", scope.weight("weight", stored, 0.5, 1.5).reshape(*spread))
+    scaled = call("mul", X, Operand(scope.weight("weight", stored, 0.5, 1.5).reshape(*spread)))
     if not bias:
-        return (scale,)
-    return scale, Binary("add", scope.weight("bias", stored, -0.5, 0.5).reshape(*spread))
+        return scaled
+    return call("add", scaled, Operand(scope.weight("bias", stored, -0.5, 0.5).reshape(*spread)))

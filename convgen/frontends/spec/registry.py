@@ -18,6 +18,7 @@ LAYERS: dict[str, type[Layer]] = {
     "matmul": convolutions.MatmulLayer,
     "batch_norm": convolutions.BatchNormLayer,
     **dict.fromkeys(("add", "sub", "mul", "div"), arithmetic.BinaryLayer),
+    "elementwise": arithmetic.ElementwiseLayer,
     "prelu": arithmetic.PReluLayer,
     **dict.fromkeys(("identity", "cast"), arithmetic.IdentityLayer),
     "constant": arithmetic.ConstantLayer,

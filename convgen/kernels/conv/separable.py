@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, hypot
 
+from convgen.ir.activations import ACTIVATIONS
 from convgen.ir.conv import Conv
 from convgen.ir.dtypes import DType
+from convgen.ir.expr import Expr, X, call
 from convgen.ir.separable import Separable
 from convgen.ir.shapes import Layout, Shape, ceil_div, round_up
 from convgen.ir.size import BATCH
@@ -15,7 +17,7 @@ from convgen.kernels.conv.row_walk import Walk, WalkSchedule, cannot_walk, faste
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import Family, OpT, Plan
 from convgen.kernels.core.sizes import WARP
-from convgen.kernels.core.task import Combine, Task
+from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
 from convgen.program.target import Target
@@ -65,6 +67,11 @@ class ProjectingWalk(Walk):
         """The product borrows the finished row's registers, and needs more where those are few."""
         borrowed = self.schedule.channels * self.schedule.columns
         return super().registers + round_up(max(8 * len(self.whole.operands) - borrowed, 0), 8)
+
+    @property
+    def zero_stays_finite(self) -> bool:
+        """Through what lies between the two layers. One activation is known to keep it so."""
+        return [call.function in ACTIVATIONS for call in self.whole.op.between.calls] in ([], [True])
 
     @property
     def least_us(self) -> float:
@@ -123,7 +130,9 @@ def pays(op: Separable, shape: Shape, operands: int, dtype: DType, target: Targe
             Tensor.dense("", each, dtype, layout.order(len(shape)))
             for each in (shape, part.output_shape(shape))
         )
-        epilogue = tuple(Combine(str(i), "add", result) for i in range(operands if part is op else 0))
+        epilogue: Expr = X
+        for index in range(operands if part is op else 0):
+            epilogue = call("add", epilogue, Load(str(index), result))
         return Task(part, (source,), result, epilogue, BATCH, target)
 
     fused = task_of(op, shape)
@@ -152,9 +161,10 @@ def _depthwise_part(task: Task[Separable]) -> Task[Conv]:
     """Its output is never stored. Its bias is padded as its weights are, so every lane has one."""
     op = task.op.depthwise
     hidden = replace(task.output, shape=op.output_shape(task.input.shape))
-    bias = []
+    between = task.op.between
     if op.bias is not None:
         packed = Packed(op.bias.pad_to_multiple(0, SIDE), DType.FLOAT32)
         shape = (task.batch, packed.recipe.size, *hidden.sizes)
-        bias.append(Combine("inner_bias", "add", Tensor(packed, shape, packed.dtype, (0, 1, 0, 0))))
-    return Task(op, task.inputs, hidden, (*bias, *task.op.between), task.samples, task.target)
+        bias = Load("inner_bias", Tensor(packed, shape, packed.dtype, (0, 1, 0, 0)))
+        between = call("add", X, bias).then(between)
+    return Task(op, task.inputs, hidden, between, task.samples, task.target)

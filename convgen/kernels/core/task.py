@@ -6,32 +6,27 @@ from math import gcd
 from typing import Generic, TypeVar
 
 from convgen.ir.dtypes import DType
-from convgen.ir.epilogue import Activation, Operator
+from convgen.ir.expr import ARITHMETIC, Call, Expr, Number
 from convgen.ir.op import Op
 from convgen.ir.size import Size
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Packed
 from convgen.program.target import Target
 
 OpT = TypeVar("OpT", bound=Op, covariant=True)
 
 
 @dataclass(frozen=True)
-class Combine:
-    """A binary step of an epilogue. Its tensor is broadcast to the output's shape."""
+class Load(Expr):
+    """An operand of an epilogue. Its tensor is broadcast to the output's shape."""
 
     name: str  # of the kernel's parameter
-    operator: Operator
-    operand: Tensor | float
-    swapped: bool = False
+    tensor: Tensor
     is_weight: bool = False  # rather than another layer's value
 
     @property
     def per_channel(self) -> bool:
         """Whether every row reads the same values, as with a bias, so that a kernel can load them once."""
-        return isinstance(self.operand, Tensor) and not any(
-            self.operand.strides[:1] + self.operand.strides[2:]
-        )
+        return not any(self.tensor.strides[:1] + self.tensor.strides[2:])
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,7 @@ class Task(Generic[OpT]):
     op: OpT
     inputs: tuple[Tensor, ...]
     output: Tensor
-    epilogue: tuple[Activation | Combine, ...]
+    epilogue: Expr
     samples: Size  # the batch at run time
     target: Target
 
@@ -72,10 +67,13 @@ class Task(Generic[OpT]):
         return self.op.multiply_adds(self.output.shape, *(tensor.shape for tensor in self.inputs))
 
     @property
+    def loads(self) -> list[Load]:
+        return self.epilogue.leaves(Load)
+
+    @property
     def operands(self) -> dict[str, Tensor]:
         """The tensors that the epilogue reads, by the names of their parameters."""
-        steps = (step for step in self.epilogue if isinstance(step, Combine))
-        return {step.name: step.operand for step in steps if isinstance(step.operand, Tensor)}
+        return {load.name: load.tensor for load in self.loads}
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -103,18 +101,17 @@ class Task(Generic[OpT]):
 
     def mapped(self, view: Callable[[Tensor], Tensor]) -> "Task[OpT]":
         """The same task, with every tensor seen in another way."""
-
-        def moved(step: Activation | Combine) -> Activation | Combine:
-            if isinstance(step, Combine) and isinstance(step.operand, Tensor):
-                return replace(step, operand=view(step.operand))
-            return step
-
-        inputs, epilogue = tuple(map(view, self.inputs)), tuple(map(moved, self.epilogue))
+        epilogue = self.epilogue.substitute(
+            {each: replace(each, tensor=view(each.tensor)) for each in self.loads}
+        )
+        inputs = tuple(map(view, self.inputs))
         return replace(self, inputs=inputs, output=view(self.output), epilogue=epilogue)
 
     def describe(self) -> list[str]:
         """Lines for a comment in CUDA, so they hold no text of the user's."""
-        steps = [step.name if isinstance(step, Activation) else _describe(step) for step in self.epilogue]
+        steps = list(map(_describe, calls := self.epilogue.calls))
+        if calls != self.epilogue.trunk[1:]:
+            steps = [f"an expression of {', '.join(dict.fromkeys(call.function for call in calls))}"]
         return [
             ", then ".join([str(self.op), *steps]),
             *(f"in:  {tensor}" for tensor in self.inputs),
@@ -122,8 +119,11 @@ class Task(Generic[OpT]):
         ]
 
 
-def _describe(step: Combine) -> str:
-    if not isinstance(step.operand, Tensor):
-        return f"{step.operator} {step.operand:g}"
-    is_bias = step.name == "bias" and isinstance(step.operand.storage, Packed)
-    return step.name if is_bias else f"{step.operator} {step.name}"
+def _describe(call: Call) -> str:
+    words = [call.function]
+    for argument in call.arguments:
+        if isinstance(argument, Load):
+            words.append(argument.name)
+        elif isinstance(argument, Number) and call.function in ARITHMETIC:
+            words.append(f"{argument.value:g}")
+    return "bias" if words == ["add", "bias"] else " ".join(words)

@@ -1,4 +1,4 @@
-"""A chain of elementwise steps in one pass over memory."""
+"""An expression in one pass over memory."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -9,7 +9,7 @@ from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
 from convgen.kernels.core.phases import Phase, phases_of
-from convgen.kernels.core.task import Combine, Task
+from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import Walk, unmappable
 from convgen.program.records import Packed
@@ -67,10 +67,9 @@ class Product:
         return next(like_output, None)
 
     @property
-    def fetched(self) -> list[Combine]:
-        """The steps whose operands each thread loads for itself."""
-        steps = (step for step in self.task.epilogue if isinstance(step, Combine))
-        return [step for step in steps if isinstance(step.operand, Tensor) and step.name != self.residual]
+    def fetched(self) -> list[Load]:
+        """The operands that each thread loads for itself."""
+        return [load for load in self.task.loads if load.name != self.residual]
 
     @property
     def staged(self) -> dict[str, Tensor]:

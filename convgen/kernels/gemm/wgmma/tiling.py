@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from convgen.ir.dtypes import DType
+from convgen.ir.formulas import in_primitives
 from convgen.ir.shapes import ceil_div, round_up
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import Schedule
@@ -21,7 +22,7 @@ LEAST_STAGING = 16 * KB  # for one consumer
 # What one SM finishes: with a bias and a ReLU, and for each activation that needs an exponential.
 SUMS_PER_US = 40_000
 EXPONENTIALS_PER_US = 12_000
-EXPONENTIAL = {"sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "elu", "softplus", "erf", "exp"}
+EXPONENTIAL = {"logistic", "tanh", "erf", "exp", "expm1", "log", "sin", "cos", "pow"}
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ def estimate_us(product: Product, tiling: Tiling) -> float:
     # The tensor cores idle in an epilogue, unless the other consumer has its own tile to multiply.
     # A slab with no free slot waits for a store, and then for its residual.
     stalls = (space.slabs - space.slots) * cost.ROUND_TRIP_US * (1.5 if product.residual else 0.5)
-    each = 1 / SUMS_PER_US + sum(step.name in EXPONENTIAL for step in task.epilogue) / EXPONENTIALS_PER_US
+    exponentials = sum(call.function in EXPONENTIAL for call in in_primitives(task.epilogue).calls)
+    each = 1 / SUMS_PER_US + exponentials / EXPONENTIALS_PER_US
     epilogue = idle = tiling.tile_rows * tiling.tile_channels * each + stalls
     if tiling.ping_pong:
         operations = 2 * tiling.tile_rows * tiling.tile_channels * tiling.tile_depth * steps

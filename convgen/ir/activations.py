@@ -1,0 +1,21 @@
+"""The activations. A line here gives one its layer, its keys, its CUDA function and its error bound."""
+
+from math import inf
+
+# The formula in x, and the default of each other variable in it.
+ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
+    "relu": ("maximum(x, 0)", {}),
+    "clip": ("minimum(maximum(x, min), max)", {"min": -inf, "max": inf}),
+    "relu6": ("clip(x, 0, 6)", {}),
+    "leaky_relu": ("prelu(x, negative_slope)", {"negative_slope": 0.01}),
+    "sigmoid": ("logistic(1, x)", {}),
+    "silu": ("logistic(x, x)", {}),
+    "gelu": ("0.5 * x * (1 + erf(x * 0.70710678))", {}),
+    "gelu_tanh": ("0.5 * x * (1 + tanh(0.79788456 * (x + 0.044715 * x * x * x)))", {}),
+    "hardswish": ("x * (relu6(x + 3) * (1 / 6))", {}),
+    "hardsigmoid": ("clip(alpha * x + beta, 0, 1)", {"alpha": 1 / 6, "beta": 0.5}),
+    "elu": ("where(x < 0, alpha * expm1(x), x)", {"alpha": 1.0}),
+    "softplus": ("maximum(x, 0) + log1p(exp(-abs(x)))", {}),
+    "mish": ("x * tanh(softplus(x))", {}),
+    **{name: (f"{name}(x)", {}) for name in ("tanh", "erf", "exp", "sqrt")},
+}

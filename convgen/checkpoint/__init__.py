@@ -1,7 +1,7 @@
 """A net's weights: loaded from a file or a hub, or seeded, and packed for its kernels."""
 
-from convgen.checkpoint.packing import WeightOverflow, join_buffers, pack_buffers, pack_weights
 from convgen.checkpoint.loading import Checkpoint, WeightSource, load_checkpoint, read_tensors, spare_shapes
+from convgen.checkpoint.packing import WeightOverflow, join_buffers, pack_buffers, pack_weights
 from convgen.checkpoint.seeding import seeded_checkpoint
 
 __all__ = [

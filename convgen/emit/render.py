@@ -26,6 +26,11 @@ def render(template: str, /, **values: object) -> str:
     return _environment().get_template(template).render(values)
 
 
+@functools.cache
+def templates_in(folder: str, ending: str) -> list[str]:
+    return _environment().list_templates(filter_func=lambda n: n.startswith(folder) and n.endswith(ending))
+
+
 class _CompiledTemplates(jinja2.BytecodeCache):
     """Compiling the templates takes far longer than rendering them, so it is cached as kernels are."""
 

@@ -1,12 +1,14 @@
 """Plans to CUDA text."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
+from convgen.emit.constants import without_unread_constants
 from convgen.emit.expressions import functions
+from convgen.emit.helpers import helpers_for
 from convgen.emit.render import render
 from convgen.ir.dtypes import DType
 from convgen.ir.size import Size
+from convgen.kernels.core.cost import on_tensor_cores
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.program.records import Packed, Program, TensorMap
@@ -20,35 +22,29 @@ class Kernels:
         self._net_name = net_name
         self._names: dict[str, str] = {}
         self._plans: dict[str, Plan] = {}
-        self._texts: dict[str, str] = {}
 
     def name_of(self, plan: Plan) -> str:
         text = _render_kernel(plan, "kernel")
         if text not in self._names:
             self._names[text] = name = f"{self._net_name}_{plan.template.split('/')[-1]}_{len(self._names)}"
-            self._plans[name], self._texts[name] = plan, _render_kernel(plan, name)
+            self._plans[name] = plan
         return self._names[text]
 
     def device_code(self, program: Program, dtype: DType, target: Target) -> str:
         plans = self._plans.values()
-        parameters = [value for plan in plans for value in (*plan.reads.values(), *plan.writes.values())]
         tensors = [tensor for plan in plans for tensor in plan.task.tensors]
         epilogues = [e for plan in plans for e in (*plan.task.op.inner_epilogues(), plan.task.epilogue)]
-        helpers: dict[str, set[str]] = defaultdict(set)  # each with the types that it works on
-        for plan in plans:
-            for helper in plan.helpers:
-                helpers[helper].add(plan.task.dtype.cuda)
-        return render(
-            "device_code.cu.j2",
+        products = [plan.task for plan in plans if plan.task.multiply_adds and on_tensor_cores(plan.task)]
+        kernels = [without_unread_constants(_render_kernel(plan, name)) for name, plan in self._plans.items()]
+        helpers = helpers_for(
+            kernels,
             program=program,
             target=target,
-            net_dtype=dtype,
             element_types={tensor.dtype.cuda for tensor in tensors},
-            has_tensor_maps=any(isinstance(value, TensorMap) for value in parameters),
+            mma_types=sorted({task.dtype.cuda for task in products}),
             functions=functions(epilogues, fast=dtype.bytes == 2),
-            helpers=helpers,
-            kernels=self._texts.values(),
         )
+        return render("device_code.cu.j2", program=program, helpers=helpers, kernels=kernels)
 
 
 def _render_kernel(plan: Plan, name: str) -> str:

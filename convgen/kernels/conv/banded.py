@@ -208,7 +208,6 @@ class Banded(Family[Conv, BandedSchedule]):
                 threads=tiling.threads,
                 shared_bytes=tiling.shared_bytes,
                 blocks_per_sm=tiling.blocks_per_sm,
-                helpers=("shared_memory", "mma", "resident", "cells", "mending"),
                 values={"tiling": tiling},
             )
         ]

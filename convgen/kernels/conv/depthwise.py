@@ -47,7 +47,6 @@ class Depthwise(Family[Conv, WalkSchedule]):
                 threads=walk.threads,
                 shared_bytes=walk.shared_bytes,
                 blocks_per_sm=walk.blocks_per_sm,
-                helpers=walk.helpers,
                 values={"walk": walk},
             )
         ]

@@ -6,7 +6,7 @@ from math import gcd
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
-from convgen.kernels.core.family import NOT_DEPTHWISE, Family, OtherKind, Plan, Schedule, padding_helpers
+from convgen.kernels.core.family import NOT_DEPTHWISE, Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.sizes import power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.program.records import Packed
@@ -96,7 +96,6 @@ def _plan_across(task: Task[Conv], schedule: LineSchedule) -> Plan:
         writes={"output": task.output},
         grid=(task.samples * (runs * pieces)).tiles(THREADS),
         threads=THREADS,
-        helpers=("cells", *padding_helpers(task.op)),
         values={"schedule": schedule, "lanes": lanes, "runs": runs},
     )
 
@@ -141,7 +140,6 @@ def _plan_along(task: Task[Conv], schedule: LineSchedule) -> Plan:
         writes={"output": task.output},
         grid=(seen.rows * (task.output.pixels // schedule.width)).tiles(THREADS * schedule.repeats),
         threads=THREADS,
-        helpers=("cells", *padding_helpers(task.op)),
         values={
             "schedule": schedule,
             "seen": seen,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.kernels.core.family import FixedFamily, Plan, Schedule, padding_helpers
+from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.plain import plain_weights
 from convgen.kernels.core.task import Task
 
@@ -24,6 +24,5 @@ class Direct(FixedFamily[Conv | ConvTranspose]):
                 writes={"output": task.output},
                 grid=(task.rows * task.op.out_channels).tiles(THREADS),
                 threads=THREADS,
-                helpers=padding_helpers(task.op),
             )
         ]

@@ -228,7 +228,6 @@ class Grouped(Family[Conv, GroupedSchedule]):
                 threads=WARP * schedule.warps,
                 shared_bytes=walk.shared_bytes,
                 blocks_per_sm=walk.blocks_per_sm,
-                helpers=resident.helpers(task, walk.copies_async, bool(mending)),
                 values={
                     "schedule": schedule,
                     "walk": walk,

@@ -13,7 +13,7 @@ from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core import cost
-from convgen.kernels.core.family import NOT_DEPTHWISE, Schedule, padding_helpers
+from convgen.kernels.core.family import NOT_DEPTHWISE, Schedule
 from convgen.kernels.core.sizes import WARP, even_share
 from convgen.kernels.core.task import Task
 from convgen.program.records import Packed
@@ -142,14 +142,6 @@ class Walk:
         # Each of an SM's schedulers has a register file of its own, for whole warps.
         warps = cost.REGISTERS // (cost.SCHEDULERS * WARP * self.registers) * cost.SCHEDULERS
         return min(cost.occupancy(target, self.threads, self.shared_bytes, 1), warps * WARP // self.threads)
-
-    @property
-    def helpers(self) -> tuple[str, ...]:
-        return (
-            "shared_memory",
-            "async_copy" if self.copies_async else "cells",
-            *padding_helpers(self.layer.op),
-        )
 
     @property
     def weights(self) -> Packed:

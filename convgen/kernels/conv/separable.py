@@ -113,7 +113,6 @@ class SeparableFamily(Family[Separable, WalkSchedule]):
                 threads=walk.threads,
                 shared_bytes=walk.shared_bytes,
                 blocks_per_sm=walk.blocks_per_sm,
-                helpers=(*walk.helpers, "mma"),
                 values={"walk": walk},
             )
         ]

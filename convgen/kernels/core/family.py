@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
-from convgen.ir.conv import Conv
 from convgen.ir.op import Op
 from convgen.ir.size import Size
 from convgen.kernels.core.task import Task
@@ -47,7 +46,6 @@ class Plan:
     threads: int
     shared_bytes: int = 0  # dynamic
     blocks_per_sm: int = 1  # the second launch bound
-    helpers: tuple[str, ...] = ()  # files under templates/device/, without ".cuh.j2", that it calls
     values: Mapping[str, object] = field(default_factory=dict)
 
     @property
@@ -62,11 +60,6 @@ class OtherKind(str):
 
 
 NOT_DEPTHWISE = OtherKind("it is not depthwise (groups = in_channels = out_channels)")
-
-
-def padding_helpers(op: Op) -> tuple[str, ...]:
-    """The device code that a convolution's padding mode calls."""
-    return ("padding",) if isinstance(op, Conv) and op.padding_mode != "zeros" else ()
 
 
 OpT = TypeVar("OpT", bound=Op)

@@ -6,7 +6,6 @@ from convgen.ir.conv import Conv
 from convgen.ir.dtypes import DType
 from convgen.ir.weight import Weight
 from convgen.kernels.core.cost import on_tensor_cores
-from convgen.kernels.core.family import padding_helpers
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Task
 from convgen.program.records import Packed
@@ -36,10 +35,3 @@ def packed_filters(matrices: Weight, dtype: DType) -> Packed:
         ]
     registers = by_chunk.take(order, 1).pad_to_multiple(1, 4)
     return Packed(registers.reshape(warps, -1, 4, WARP, word).transpose(0, 1, 3, 2, 4), dtype)
-
-
-def helpers(task: Task[Conv], copies_async: bool, mends: bool) -> tuple[str, ...]:
-    """The device code that a kernel with resident weights calls."""
-    copying = ("cells", "async_copy") if copies_async else ("cells",)
-    mending = ("mending",) if mends else ()
-    return ("shared_memory", "mma", "resident", *copying, *mending, *padding_helpers(task.op))

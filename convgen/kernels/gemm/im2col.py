@@ -8,7 +8,7 @@ from convgen.base import limits
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Layout, round_up
 from convgen.ir.window import Window
-from convgen.kernels.core.family import Family, Plan, padding_helpers
+from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.phases import merged_phase, phases_of
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.kernels.gemm.implicit_gemm.family import plan_product
@@ -47,7 +47,6 @@ class Im2col(Family[Conv | ConvTranspose, Tiling]):
             writes={"matrix": product.source},
             grid=(task.samples * copies).tiles(THREADS),
             threads=THREADS,
-            helpers=("cells", *padding_helpers(task.op)),
             values={"windows": windows, "matrix": product.source, "width": width},
         )
         return [unroll, plan_product(product, schedule)]

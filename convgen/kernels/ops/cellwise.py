@@ -92,7 +92,6 @@ def _plan(
         writes={"output": task.output},
         grid=(seen.rows * (seen.output.channels // width)).tiles(THREADS),
         threads=THREADS,
-        helpers=("padding",) if padding else (),
         values={
             "seen": seen,
             "exact": exact,

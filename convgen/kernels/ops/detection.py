@@ -28,7 +28,6 @@ class Decoding(FixedFamily[YoloDecode]):
                 writes={"output": task.output},
                 grid=(task.samples * task.input.pixels).tiles(DECODE_THREADS),
                 threads=DECODE_THREADS,
-                helpers=("summaries",),
             )
         ]
 
@@ -48,6 +47,5 @@ class Suppression(FixedFamily[Nms]):
                 writes={"output": task.output},
                 grid=task.samples,
                 threads=min(max(wanted, NMS_THREADS[0]), NMS_THREADS[-1]),
-                helpers=("summaries",),
             )
         ]

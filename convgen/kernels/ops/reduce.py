@@ -136,7 +136,6 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
             writes=output,
             grid=(task.samples * sets.teams_per_sample).tiles(teams) * schedule.parts,
             threads=teams * schedule.team,
-            helpers=("summaries",),
             values={**values, "stages": ("summarise", result)},
         )
         if schedule.parts == sets.group == 1:

@@ -11,7 +11,7 @@ from convgen.kernels.core.tensor_maps import matrix_map, patch_map, unmappable
 from convgen.kernels.gemm.implicit_gemm.product import products_of
 from convgen.kernels.gemm.implicit_gemm.tiling import Tiled, rank_tilings
 from convgen.kernels.gemm.wgmma import tiling
-from convgen.kernels.gemm.wgmma.family import HELPERS, THREADS, Wgmma
+from convgen.kernels.gemm.wgmma.family import THREADS, Wgmma
 from convgen.kernels.gemm.wgmma.product import Product
 from convgen.program.records import persistent_grid
 
@@ -71,7 +71,6 @@ class Narrow(Family[Conv, Patching]):
                 threads=THREADS if hopper else 128,
                 shared_bytes=patched.shared_bytes,
                 blocks_per_sm=patched.blocks_per_sm,
-                helpers=(*(HELPERS if hopper else ("shared_memory", "async_copy")), "mma"),
                 values={"patched": patched, "patching": schedule},
             )
         ]

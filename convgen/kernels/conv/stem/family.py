@@ -112,7 +112,6 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
         threads=threads,
         shared_bytes=shared_bytes,
         blocks_per_sm=min(occupancy(task.target, threads, shared_bytes, registers), 8),
-        helpers=resident.helpers(task, copies_async, bool(mending)),
         values={
             "schedule": schedule,
             "patch": patch,

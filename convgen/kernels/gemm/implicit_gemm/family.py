@@ -49,17 +49,6 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
     mending = mending_reads(task, product.packs_zeros)
     if mending and product.source != task.input:
         mending["plain_input"] = task.input
-    helpers = {
-        "shared_memory": True,
-        "async_copy": product.copies_async,
-        "padding": product.padding_mode != "zeros",
-        "tap_masks": product.masked,
-        "mma": product.on_tensor_cores,
-        "lane_sums": True,
-        "mma_operands" if product.on_tensor_cores else "fma_operands": True,
-        "split_sums": tiling.splits > 1,
-        "mending": product.packs_zeros,
-    }
     return Plan(
         "gemm/implicit_gemm/implicit_gemm",
         task,
@@ -70,7 +59,6 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
         threads=tiled.threads,
         shared_bytes=tiled.shared_bytes,
         blocks_per_sm=tiled.blocks_per_sm,
-        helpers=tuple(name for name, needed in helpers.items() if needed),
         values={"product": product, "tiling": tiling, "tiled": tiled, "table": _phase_table(tiled)},
     )
 

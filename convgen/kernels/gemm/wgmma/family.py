@@ -24,7 +24,6 @@ from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, Tiling, foot
 from convgen.program.records import persistent_grid
 
 THREADS = 128 * (1 + CONSUMERS)
-HELPERS = ("shared_memory", "ring", "tma", "wgmma")
 # Each phase has its own maps, among 4 KB of parameters, and its taps in a table in constant memory.
 MOST_PHASES = 14
 MOST_TRANSPOSED_TAPS = 256
@@ -87,7 +86,6 @@ class Wgmma(Family[Conv | ConvTranspose, Tiling]):
                 grid=persistent_grid(down * (across * len(product.phases) * schedule.splits), 1),
                 threads=THREADS,
                 shared_bytes=space.bytes,
-                helpers=HELPERS + (("split_sums",) if schedule.splits > 1 else ("mma", "fragments")),
                 values={"product": product, "tiling": schedule, "space": space},
             )
         ]

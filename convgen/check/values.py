@@ -25,7 +25,7 @@ _HOLES, _MOST_HOLES, _FEWEST_TERMS = [np.nan, np.inf, -np.inf], 64, 16
 _PATCHES = 8  # along one axis, at most
 
 # How many samples hold one of every kind, and of the kinds that matter most.
-EVERY_KIND, FEW_KINDS = 11, 5
+EVERY_KIND, FEW_KINDS = 12, 5
 
 # Turns a sample of normal noise into one of its kind.
 Kind = Callable[[np.random.Generator, Array], Array]
@@ -99,6 +99,7 @@ class Mixture:
         nans, *infinities = (partial(self._holed, [hole], _MOST_HOLES) for hole in _HOLES)
         kinds: list[Kind] = [self._patchy, _tied, nans, partial(_scaled, self.lowest)]
         kinds += [partial(_negative, self.highest), _far_from_zero, *infinities]
+        kinds += [] if self.convolves else [_masked]
         ladder = np.linspace(self.lowest, self.highest, max(count // 4, 2) + 1)[1:]
         kinds += [partial(_scaled, exponent) for exponent in ladder]
         return kinds[: count - 1] + [self._plain] * max(count - len(kinds), 1)
@@ -166,6 +167,11 @@ def _scaled(exponent: float, random: np.random.Generator, x: Array) -> Array:
 
 def _negative(exponent: float, random: np.random.Generator, x: Array) -> Array:
     return np.asarray(-(1 + np.abs(x)) * 2.0**exponent)
+
+
+def _masked(random: np.random.Generator, x: Array) -> Array:
+    """Only a window with nothing larger shows that a maximum starts above minus infinity."""
+    return np.full_like(x, -np.inf)
 
 
 def _far_from_zero(random: np.random.Generator, x: Array) -> Array:

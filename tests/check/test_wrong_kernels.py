@@ -40,6 +40,11 @@ EDITS = {
         r"(input \+ \(?)sample",
         r"\g<1>0",
     ),
+    "where a maximum starts": (
+        spec_of((1, 8, 6, 6), layer("max_pool", kernel_size=2), dtype="float32"),
+        r"__uint_as_float\(0xff800000u\)",
+        "-3.4e38f",
+    ),
     "a norm's eps": (
         spec_of((1, 64), layer("layer_norm", axis=1, eps=1e-12), dtype="float32"),
         r"1e-12f",

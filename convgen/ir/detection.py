@@ -42,7 +42,6 @@ class YoloDecode(_GivesBoxes):
 
 @dataclass(frozen=True)
 class Nms(_GivesBoxes):
-    reads_any_type = False
     score_threshold: float
     iou_threshold: float
     max_boxes: int

@@ -55,7 +55,7 @@ EDITS = {
         "index < other.index",
         "index > other.index",
     ),
-    "a lost NaN": (spec_of(SMALL, direct("relu")), r"larger\(x, 0", "fmaxf(x, 0"),
+    "a lost NaN": (spec_of(SMALL, direct("relu")), r"larger\(x\[i\], 0", "fmaxf(x[i], 0"),
     "a negative slope": (
         spec_of(SMALL, layer("prelu", num_parameters=4)),
         r"\* slope\[i\]",

@@ -13,7 +13,7 @@ from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
-from convgen.ir.detection import YoloDecode
+from convgen.ir.detection import Nms, YoloDecode
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, X
 from convgen.ir.graph import Graph, Node
@@ -98,7 +98,7 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
         casts = {source.name: scope.cast(source) for source in {s.name: s for s in sources}.values()}
         scope = replace(scope, inputs=tuple(casts[source.name] for source in sources))
     node = layer.build(scope)
-    if isinstance(node.op, YoloDecode) or (layer.dtype is None and _reads_boxes(draft, sources)):
+    if isinstance(node.op, YoloDecode | Nms) or (layer.dtype is None and _reads_boxes(draft, sources)):
         draft.boxes.add(node.name)
     if not activation:
         return node

@@ -11,29 +11,25 @@ from convgen.ir.dtypes import DType
 from convgen.ir.graph import Node
 
 
-class YoloDecodeLayer(Layer):
-    boxes_per_cell: Positive
-    classes: Positive
-    sqrt: Flag = True
-
+class _GivesBoxes(Layer):
     @property
     def result_types(self) -> tuple[DType, ...]:
         return (DType.FLOAT32,)
+
+
+class YoloDecodeLayer(_GivesBoxes):
+    boxes_per_cell: Positive
+    classes: Positive
+    sqrt: Flag = True
 
     def build(self, scope: Scope) -> Node:
         return scope.add(YoloDecode(self.boxes_per_cell, self.classes, self.sqrt), scope.input)
 
 
-class NmsLayer(Layer):
-    casts_inputs = True
-
+class NmsLayer(_GivesBoxes):
     score_threshold: Finite = 0.0
     iou_threshold: Annotated[Finite, Field(ge=0, le=1)] = 0.5
     max_boxes: Positive = 100
-
-    @property
-    def keeps_type(self) -> bool:
-        return True
 
     def build(self, scope: Scope) -> Node:
         return scope.add(Nms(self.score_threshold, self.iou_threshold, self.max_boxes), scope.input)

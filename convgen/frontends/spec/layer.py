@@ -30,7 +30,7 @@ class Draft:
     layer_names: set[str]
     nodes: dict[str, Node]
     weight_shapes: dict[str, Shape]
-    boxes: set[str] = field(default_factory=set)  # decoded boxes, and the layers that take their type
+    boxes: set[str] = field(default_factory=set)  # boxes, and the layers that take their type
 
     def node(self, key: str, name: str) -> Node:
         """The node that a key of the spec names."""

@@ -20,6 +20,11 @@ def test_a_grid_becomes_boxes(dtype, layout, arch):
     verify(spec, arch, batch=3)
 
 
+def test_boxes_of_16_bits_are_sifted_into_float32():
+    spec = spec_of((2, 9, 6), layer("nms", max_boxes=4), layer("relu"), dtype="float16")
+    assert [region.dtype for region in verify(spec).lowered.program.outputs.values()] == ["float32"]
+
+
 def test_the_order_of_channels_and_boxes():
     grid = np.zeros((1, 12, 2, 4))
     grid[0, 5:, 1, 2] = [0.5, 0.25, 0.5, 1.0, 0.5, 0.25, 0.75]

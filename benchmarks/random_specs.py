@@ -9,6 +9,7 @@ from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.dtypes import FLOATS, Array, DType
+from convgen.ir.formulas import FUNCTIONS, parameters_of
 from convgen.ir.graph import Graph, Node
 
 Table = dict[str, Any]
@@ -42,7 +43,9 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
     for _ in range(300):
         layers = random.choice(makers or ALL)(random, previous, graph)
         if layers and random.random() < 0.3 and layers[-1]["op"] not in ACTIVATIONS:
-            layers[-1]["activation"] = random.choice(list(ACTIVATIONS))
+            layers[-1]["activation"] = random.choice(
+                [*ACTIVATIONS, *({"expr": random_formula(random, ["x"])} for _ in range(6))]
+            )
         if types:
             layers = _retyped(types, layers)
         try:
@@ -241,6 +244,43 @@ def arithmetic(random: Random, x: Node, graph: Graph) -> list[Table]:
     )
 
 
+def formula(random: Random, x: Node, graph: Graph) -> list[Table]:
+    """Of the layer before, an earlier one and a constant. It may feed a mean, or meet its source again."""
+    name, other = f"formula{len(graph.nodes)}", random.choice(_named(graph)).name
+    variables = {"x": x.name, "a": random.choice([other, x.name]), "b": f"{name}b"}
+    shape = [random.choice([1, size]) for size in x.shape[1:]]
+    followers: list[list[Table]] = [
+        [],
+        [{"op": "mean", "axis": _axis(random, x), "keepdim": True}],
+        [{"op": random.choice(["mul", "sub"]), "from": [x.name, name]}],
+    ]
+    return [
+        {"op": "constant", "name": variables["b"], "shape": shape},
+        {"op": "elementwise", "name": name, "from": variables, "expr": random_formula(random, [*variables])},
+        *random.choice(followers),
+    ]
+
+
+def random_formula(random: Random, variables: list[str]) -> str:
+    """Each part may read any earlier one, so that some are shared."""
+    parts = variables * 2
+    for _ in range(random.randint(1, 5)):
+        number = random.choice(["0", "1", "2", "3", "-1", "0.5", "0.1", "-2.5", "100"])
+        a, b = random.sample([parts[-1], random.choice([*parts, number, number])], 2)
+        c, test = random.choice([*parts, number]), random.choice(["<", "<=", ">", ">=", "==", "!="])
+        function = random.choice(FUNCTIONS)
+        arguments = [parts[-1], b, c][: len(parameters_of(function))]
+        forms = [
+            *(f"({a} {operator} {b})" for operator in "+-*/"),
+            f"({a} ** {random.choice([b, number, number])})",
+            f"where(({a} {test} {b}) {random.choice('&|')} ~({c} < -{a}), {c}, {b})",
+            f"({a} {test} {b})",
+            *[f"{function}({', '.join(arguments)})"] * 6,
+        ]
+        parts.append(random.choice(forms))
+    return parts[-1]
+
+
 def rearrange(random: Random, x: Node, graph: Graph) -> list[Table]:
     axis, others = (
         _axis(random, x),
@@ -275,4 +315,4 @@ def detect(random: Random, x: Node, graph: Graph) -> list[Table]:
 
 
 ALL: list[Maker] = [conv] * 5 + [grouped] * 4 + [transposed, residual] * 2
-ALL += [pool, resample, reduce, arithmetic, rearrange] * 2 + [detect]
+ALL += [pool, resample, reduce, arithmetic, formula, rearrange] * 2 + [detect]

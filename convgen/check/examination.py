@@ -31,6 +31,7 @@ def examine(
 
     `weights` and `inputs` are the user's own, and a folder's weights are packed. What is missing is seeded.
     """
+    graph = _as_stored(graph, program)
     checkpoint = (
         weights if isinstance(weights, Mapping) else seeded_checkpoint(graph.stored_weights, graph.dtype)
     )
@@ -46,3 +47,9 @@ def examine(
         own = check(graph, load(weights), checkpoint, inputs, judge=partial(fits, program, weights))
         report = report if own.ok else own
     return report
+
+
+def _as_stored(graph: Graph, program: Program) -> Graph:
+    """A folder from 0.1.0 stores in 16 bits what now stays float32 between elementwise steps."""
+    types = {group.holds: group.result.dtype for group in program.groups if group.result.dtype.bytes == 2}
+    return graph.with_nodes(replace(node, dtype=types.get(node.name, node.dtype)) for node in graph)

@@ -7,6 +7,7 @@ from math import ceil, isfinite, log2, prod
 
 import numpy as np
 
+from convgen.check.thresholds import thresholds
 from convgen.checkpoint import Checkpoint, seeded_checkpoint
 from convgen.ir.conv import BatchNorm
 from convgen.ir.detection import BOX_FIELDS, Nms
@@ -74,6 +75,7 @@ class Mixture:
     highest: int
     convolves: bool
     terms: int  # about how many cells one output reads
+    thresholds: tuple[float, ...]
     score_threshold: float | None  # if the samples are boxes
 
     @classmethod
@@ -89,6 +91,7 @@ class Mixture:
             min(_USUAL[1] + further, ceiling),
             any(node.op.mixes_channels for node in layers),
             max(terms, _FEWEST_TERMS),
+            thresholds(layers),
             next((node.op.score_threshold for node in layers if isinstance(node.op, Nms)), None),
         )
 
@@ -97,7 +100,7 @@ class Mixture:
         if count < FEW_KINDS:
             return [self._all_in_one, *[self._plain] * (count - 1)]
         nans, *infinities = (partial(self._holed, [hole], _MOST_HOLES) for hole in _HOLES)
-        kinds: list[Kind] = [self._patchy, _tied, nans, partial(_scaled, self.lowest)]
+        kinds: list[Kind] = [self._patchy, self._tied, nans, partial(_scaled, self.lowest)]
         kinds += [partial(_negative, self.highest), _far_from_zero, *infinities]
         kinds += [] if self.convolves else [_masked]
         ladder = np.linspace(self.lowest, self.highest, max(count // 4, 2) + 1)[1:]
@@ -111,6 +114,13 @@ class Mixture:
         if self.score_threshold is None or x.size % BOX_FIELDS:
             return x
         return _boxes(random, x.size // BOX_FIELDS, self.score_threshold).reshape(x.shape)
+
+    def _tied(self, random: np.random.Generator, x: Array) -> Array:
+        """Cells that equal each other, or what they are compared with."""
+        tied = np.round(np.clip(x, -2, 1))
+        if not self.thresholds:
+            return tied
+        return np.where(random.random(x.shape) < 0.25, tied, random.choice(self.thresholds, x.shape))
 
     def _patchy(self, random: np.random.Generator, x: Array) -> Array:
         """Every scale in one sample. A sum sees mostly its largest terms, so neighbours share one."""
@@ -155,10 +165,6 @@ def _numbers(node: Node) -> Iterable[float]:
         yield node.op.eps**0.5
     for call in node.epilogue.calls:
         yield from (each.value for each in call.arguments if isinstance(each, Number))
-
-
-def _tied(random: np.random.Generator, x: Array) -> Array:
-    return np.round(np.clip(x, -2, 1))
 
 
 def _scaled(exponent: float, random: np.random.Generator, x: Array) -> Array:

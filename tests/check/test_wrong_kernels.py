@@ -56,6 +56,12 @@ EDITS = {
         "index > other.index",
     ),
     "a lost NaN": (spec_of(SMALL, direct("relu")), r"larger\(x\[i\], 0", "fmaxf(x[i], 0"),
+    "a narrow branch": (
+        spec_of(SMALL, layer("elementwise", expr="where(abs(x / 3 - 700) < 0.01, 5.5, x)"), dtype="float32"),
+        r"5\.5f",
+        "6.5f",
+    ),
+    "an equality": (spec_of(SMALL, layer("elementwise", expr="x * (x >= 37)")), r"a\[i\] >= b", "a[i] > b"),
     "a negative slope": (
         spec_of(SMALL, layer("prelu", num_parameters=4)),
         r"\* slope\[i\]",

@@ -7,6 +7,7 @@ expression, which then reads their common source alone, and can become that sour
 from collections.abc import Iterator
 from dataclasses import replace
 
+from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise
@@ -40,7 +41,10 @@ def fuse_epilogues(graph: Graph) -> Graph:
 
 
 def _fused(producer: Node, node: Node) -> Node | None:
-    if not producer.op.takes_epilogue or (producer.shape, producer.dtype) != (node.shape, node.dtype):
+    if not (producer.op.takes_epilogue and producer.shape == node.shape):
+        return None
+    # The producer's rounding is lost, which only the node's own can stand for.
+    if producer.dtype is not node.dtype and (producer.dtype is not DType.FLOAT32 or node.dtype.is_integer):
         return None
     value = Operand(producer.name)
     if isinstance(producer.op, Elementwise) and producer.name not in node.inputs:
@@ -48,15 +52,22 @@ def _fused(producer: Node, node: Node) -> Node | None:
         fused = replace(
             node, epilogue=epilogue, layers=(*node.layers[:-1], *producer.layers, *node.layers[-1:])
         )
-    elif isinstance(node.op, Elementwise):
+    elif isinstance(node.op, Elementwise) and _can_give(producer, node.dtype):
         epilogue = _by_name(node).substitute({value: producer.epilogue})
-        fused = replace(producer, name=node.name, epilogue=epilogue, layers=producer.layers + node.layers)
+        layers = producer.layers + node.layers
+        fused = replace(producer, name=node.name, dtype=node.dtype, epilogue=epilogue, layers=layers)
     else:
         return None
     if not isinstance(fused.op, Elementwise):
         return fused if len(epilogue.calls) <= LONGEST_EPILOGUE else None
     fused = replace(fused, epilogue=epilogue.substitute({Operand(fused.inputs[0]): X}))
     return fused if len(fused.epilogue.calls) <= LONGEST_ELEMENTWISE else None
+
+
+def _can_give(producer: Node, dtype: DType) -> bool:
+    return dtype is producer.dtype or (
+        producer.op.reads_any_type and producer.op.output_dtype(dtype) is dtype
+    )
 
 
 def _by_name(elementwise: Node) -> Expr:

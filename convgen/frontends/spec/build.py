@@ -1,8 +1,9 @@
 """A spec's tables to a graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from math import prod
 from typing import Any
 
@@ -13,6 +14,7 @@ from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
+from convgen.frontends.spec.widening import widened
 from convgen.ir.detection import Nms, YoloDecode
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, X
@@ -34,7 +36,11 @@ class Spec:
 def build_spec(tables: Mapping[str, Any], origin: str = "spec") -> Spec:
     with located(origin):
         header = parse(Header, tables)
-        return Spec(dict(tables), _graph(header), header.image, header.outputs is not None)
+        graph = _graph(header)
+        # Only its readers show that a layer must be wide, and they are built on its type.
+        if wide := widened(graph, _typed_layers(header)):
+            graph = _graph(header, wide)
+        return Spec(dict(tables), graph, header.image, header.outputs is not None)
 
 
 @contextmanager
@@ -46,7 +52,7 @@ def located(place: str) -> Iterator[None]:
         raise SpecError(f"{place}: {error}") from None
 
 
-def _graph(header: Header) -> Graph:
+def _graph(header: Header, wide: Collection[str] = ()) -> Graph:
     if not 1 <= len(header.layers) <= limits.LAYERS:
         raise BadKey("layers", f"there are {len(header.layers):,}; give from 1 to {limits.LAYERS:,}")
     tables = [lower_keys(table) for table in header.layers]
@@ -54,9 +60,9 @@ def _graph(header: Header) -> Graph:
     if strays := [key for key in tables[-1] if key in Header.model_fields and key not in Layer.model_fields]:
         raise BadKey(strays[0], "it belongs to the whole net; move it above the first [[layers]]")
     shapes = _input_shapes(header)
-    names = [str(position if t.get("name") is None else t["name"]) for position, t in enumerate(tables)]
+    names = list(map(_name_of, tables, count()))
     batch = next(iter(shapes.values()))[0]
-    draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {})
+    draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide)
 
     for name, dtype in input_types(header.input_dtype, shapes, draft.dtype).items():
         with located(f"input {name!r}"):
@@ -79,6 +85,15 @@ def _graph(header: Header) -> Graph:
     return Graph(header.name, draft.dtype, header.layout, header.fixed_batch, draft.nodes, results, unfolded)
 
 
+def _name_of(table: Mapping[str, Any], position: int) -> str:
+    return str(position if table.get("name") is None else table["name"])
+
+
+def _typed_layers(header: Header) -> set[str]:
+    tables = enumerate(map(lower_keys, header.layers))
+    return {_name_of(t, place) for place, t in tables if t.get("dtype") or str(t["op"]).lower() == "cast"}
+
+
 def _input_shapes(header: Header) -> dict[str, Shape]:
     if header.input is not None and header.inputs is not None:
         raise BadKey("inputs", "'input' is given too; keep one of them")
@@ -93,7 +108,10 @@ def _input_shapes(header: Header) -> dict[str, Shape]:
 def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | None) -> Node:
     layer, activation = _parse_layer(table)
     sources = _sources(draft, layer, previous)
-    scope = Scope(draft, name, layer.weights or name, sources, _result_type(draft, layer, sources))
+    # Where the layer's type is that of its operands too, only its activation is made wide.
+    is_wide, shares_type = name in draft.wide, layer.keeps_type or layer.casts_inputs
+    dtype = DType.FLOAT32 if is_wide and not shares_type else _result_type(draft, layer, sources)
+    scope = Scope(draft, name, layer.weights or name, sources, dtype)
     if layer.casts_inputs:
         casts = {source.name: scope.cast(source) for source in {s.name: s for s in sources}.values()}
         scope = replace(scope, inputs=tuple(casts[source.name] for source in sources))
@@ -104,7 +122,9 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
         return node
     if node.dtype.is_integer:
         raise BadKey("activation", "this layer gives integers; remove it")
-    if node.op.takes_epilogue:
+    if is_wide and shares_type:
+        scope = replace(scope, dtype=DType.FLOAT32)
+    elif node.op.takes_epilogue:
         draft.nodes[name] = replace(node, epilogue=node.epilogue.then(activation))
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)

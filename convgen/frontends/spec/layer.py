@@ -1,6 +1,7 @@
 """The keys that every layer has, and what a layer sees while it adds its nodes."""
 
 from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar, TypeVar
@@ -30,6 +31,7 @@ class Draft:
     layer_names: set[str]
     nodes: dict[str, Node]
     weight_shapes: dict[str, Shape]
+    wide: Collection[str] = ()  # the layers that give float32, though they name no type
     boxes: set[str] = field(default_factory=set)  # boxes, and the layers that take their type
 
     def node(self, key: str, name: str) -> Node:

@@ -1,0 +1,105 @@
+"""Which layers of a 16-bit net give float32: those between elementwise steps, or on the way into a reduction.
+
+A product stores 16 bits, and the steps that ride in its kernel save a pass over memory. So those stay narrow,
+unless their arithmetic can leave the range of their operands, as a square does.
+"""
+
+from collections.abc import Container
+from math import inf, isfinite
+
+from convgen.ir.conv import BatchNorm
+from convgen.ir.expr import CONDITIONS, Call, Number, Operand, Variable
+from convgen.ir.graph import Graph, Node
+from convgen.ir.op import Constant, Elementwise, Input
+from convgen.ir.pooling import AvgPool, MaxPool
+from convgen.ir.reductions import Mean, Reduction
+from convgen.ir.resampling import Pad, PixelShuffle, Upsample
+from convgen.ir.views import Concat, View
+
+_BOUNDED = (*CONDITIONS, "sigmoid", "hardsigmoid", "tanh", "erf", "sin", "cos", "sign")
+# Numbers that keep a value about as large as it was, or a little smaller.
+_LEAST_FACTOR, _LARGEST_TERM = 1 / 16, 256
+
+
+def widened(graph: Graph, typed: Container[str]) -> set[str]:
+    """The `typed` layers say what type they give, and keep it."""
+    free = _read_only_by_arithmetic(graph, typed)
+    wide: set[str] = set()
+    riding: set[str] = set()
+    degrees: dict[str, float] = {}
+    for node in graph:
+        degree = _degree(node, degrees)
+        is_step = _is_step(node)
+        rides = not (is_step or _moves(node) or isinstance(node.op, Input | Constant)) or (
+            is_step and any(name in riding and graph[name].shape == node.shape for name in node.reads)
+        )
+        if node.name in free and (degree > 1 or isinstance(node.op, Mean) or (is_step and not rides)):
+            # The other parts of a concat would have to be converted, which only a square is worth.
+            if degree > 1 or not any(isinstance(r.op, Concat) for r in _readers(graph, node)):
+                wide.add(node.name)
+        elif rides and all(map(_is_step, _readers(graph, node))):
+            riding.add(node.name)
+        degrees[node.name] = degree if node.name in wide else min(degree, 1)
+    return wide
+
+
+def _read_only_by_arithmetic(graph: Graph, typed: Container[str]) -> set[str]:
+    """The 16-bit nodes whose values reach no product and no output, however they are moved."""
+    found, outputs = set[str](), set(graph.outputs.values())
+    for node in reversed(list(graph)):
+        if node.dtype.bytes != 2 or node.name in typed or node.name in outputs:
+            continue
+        if all(
+            reader.name in found
+            if _moves(reader)
+            else isinstance(reader.op, Elementwise | BatchNorm | Reduction | AvgPool | MaxPool)
+            for reader in _readers(graph, node)
+        ):
+            found.add(node.name)
+    return found
+
+
+def _degree(node: Node, degrees: dict[str, float]) -> float:
+    """The power of a 16-bit value that its result grows as. It is infinite where nothing limits that."""
+    keeps = _moves(node) or isinstance(node.op, Elementwise | BatchNorm | Mean | AvgPool | MaxPool | Upsample)
+    own = max(degrees[name] for name in node.inputs) if keeps else 1
+
+    def of_leaf(leaf: Number | Operand | Variable) -> float:
+        if isinstance(leaf, Variable):
+            return own
+        return degrees[leaf.source] if isinstance(leaf, Operand) and isinstance(leaf.source, str) else 0
+
+    return node.epilogue.fold(of_leaf, _degree_of_call)
+
+
+def _degree_of_call(call: Call, degrees: list[float]) -> float:
+    numbers = [abs(each.value) for each in call.arguments if isinstance(each, Number)]
+    match call.function, numbers:
+        case name, _ if name in _BOUNDED:
+            return 0
+        case "clip", [low, high] if isfinite(low + high):
+            return 0
+        case "div", [number] if isinstance(call.arguments[1], Number):
+            return degrees[0] if 1 <= number <= 1 / _LEAST_FACTOR else inf
+        case "mul", [number] if sum(degrees) or number > _LARGEST_TERM:
+            return sum(degrees) if _LEAST_FACTOR <= number <= 1 else inf
+        case "add" | "sub", [number] if number > _LARGEST_TERM:
+            return inf
+        case "mul" | "prelu", _:
+            return sum(degrees)
+        case "div" | "exp" | "pow" | "rsqrt", _:
+            return inf
+    return max(degrees)
+
+
+def _is_step(node: Node) -> bool:
+    return isinstance(node.op, BatchNorm) or (isinstance(node.op, Elementwise) and bool(node.epilogue))
+
+
+def _moves(node: Node) -> bool:
+    movers = View | Concat | Elementwise | Pad | PixelShuffle | Upsample
+    return isinstance(node.op, movers) and not node.epilogue
+
+
+def _readers(graph: Graph, node: Node) -> list[Node]:
+    return [graph[name] for name in graph.flow.successors(node.name)]

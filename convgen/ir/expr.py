@@ -37,6 +37,10 @@ class Expr:
         """Whether it does anything."""
         return self != X
 
+    def __getstate__(self) -> dict[str, object]:
+        """Without the cached properties, which hold the expression itself."""
+        return {name: value for name, value in vars(self).items() if not hasattr(Expr, name)}
+
     @cached_property
     def calls(self) -> tuple["Call", ...]:
         """Each once, and after those that it reads."""

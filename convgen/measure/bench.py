@@ -83,11 +83,13 @@ class Measurement:
 
 def prepare(net: Net) -> Subject:
     gpu, graph, program = gpu_named(net.device), net.spec.graph, net.program
-    pieces, groups = net.compilation.pieces, {group.name: group for group in program.groups}
+    groups = {group.name: group for group in program.groups if net.compilation.task_of(group)}
+    pieces = [piece for piece in net.compilation.pieces if piece.name in groups]
     whole = Trial.of(program, net.binary, graph.dtype)
 
     def pair(piece: Piece) -> tuple[str, Trial, Trial]:
-        alone = whole if len(groups) == 1 else trial_of(piece, choice_in(groups[piece.name], piece), gpu)
+        is_whole = len(program.groups) == 1
+        alone = whole if is_whole else trial_of(piece, choice_in(groups[piece.name], piece), gpu)
         return piece.name, alone, trial_of(piece, DIRECT, gpu)
 
     with ThreadPoolExecutor() as compilers:

@@ -91,6 +91,7 @@ def test_no_walk_repeats_what_is_shared_or_recurses():
         expr = call("mul", expr, expr)
     assert len(expr.then(expr).calls) == 4000
     assert pickle.loads(pickle.dumps(expr)) is expr
+    assert pickle.loads(pickle.dumps(X)) == X
     assert len(repr(expr)) < 100_000
 
 

@@ -38,7 +38,7 @@ def test_a_layer_that_names_no_type_has_the_nets_unless_it_only_moves_elements()
         {"op": "argmax", "dtype": "int64"},
         {"op": "cast"},
     ]
-    graph = build_spec(spec_of(*layers, dtype="float16", input_dtype="uint8")).graph
+    graph = build_spec(spec_of(*layers, dtype="float16", input_dtype="uint8", outputs=["3", "5"])).graph
     assert [graph[str(n)].dtype for n in range(6)] == [
         "uint8",
         "float32",

@@ -129,7 +129,7 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)
     draft.nodes[inner_name] = inner = replace(draft.nodes.pop(name), name=inner_name, layers=(inner_name,))
-    return scope.add(Elementwise(node.shape), inner, epilogue=activation)
+    return replace(scope, dtype=node.dtype).add(Elementwise(node.shape), inner, epilogue=activation)
 
 
 def _parse_layer(table: dict[str, Any]) -> tuple[Layer, Expr]:

@@ -20,8 +20,9 @@ def test_a_grid_becomes_boxes(dtype, layout, arch):
     verify(spec, arch, batch=3)
 
 
-def test_boxes_of_16_bits_are_sifted_into_float32():
-    spec = spec_of((2, 9, 6), layer("nms", max_boxes=4), layer("relu"), dtype="float16")
+@pytest.mark.parametrize("layers", [[layer("nms"), layer("relu")], [layer("nms", activation="relu")]])
+def test_boxes_of_16_bits_are_sifted_into_float32(layers):
+    spec = spec_of((2, 9, 6), *layers, dtype="float16")
     assert [region.dtype for region in verify(spec).lowered.program.outputs.values()] == ["float32"]
 
 

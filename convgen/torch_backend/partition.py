@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,17 @@ import torch
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.writer import Positions, SpecWriter
-from convgen.frontends.torch.walk import DTYPES, Walk, constant_nodes, is_static, op_name, results_of
+from convgen.frontends.torch.walk import (
+    DTYPES,
+    ROUNDS,
+    Walk,
+    constant_nodes,
+    is_static,
+    op_name,
+    results_of,
+    type_of,
+)
+from convgen.ir.dtypes import DType
 from convgen.torch_backend.placements import record
 from convgen.torch_backend.precision import Rounding
 from convgen.torch_backend.segment import Options, Segment
@@ -36,34 +46,20 @@ def partition(module: Any, weights: Sequence[Any], options: Options, rounds: Rou
     for reason, ops in staying.items():
         record(ops, reason)
 
-    def storage(node: Any) -> object:
+    def device(node: Any) -> object:
         """Equal for ops that can share a net, and None for an op that stays."""
         if reasons.get(_maker(node), True):
             return None
-        example = _computed_inputs(_maker(node), constants)[0].meta["val"]
-        return example.dtype, example.device
+        return _computed_inputs(_maker(node), constants)[0].meta["val"].device
 
-    runs = [part for key, run in groupby(calls, storage) if key for part in _by_rounding(run, rounds)]
+    runs = [list(run) for key, run in groupby(calls, device) if key]
     # From the last, so that the nodes that a run reads are still the ones that were traced.
     for number, run in reversed(list(enumerate(runs))):
-        own = options.model_copy(update={"tfloat32": any(map(rounds.of, run))})
-        _replace(module, f"segment{number}", run, constants, own)
+        for node in run:
+            node.meta[ROUNDS] = rounds.of(node)
+        _replace(module, f"segment{number}", run, constants, options)
     module.graph.eliminate_dead_code()
     module.recompile()
-
-
-def _by_rounding(run: Iterable[Any], rounds: Rounding) -> Iterator[list[Any]]:
-    """A net rounds in all of its products or in none, so a run is cut where that changes."""
-    part: list[Any] = []
-    so_far = None
-    for node in run:
-        if (own := rounds.of(node)) is not None:
-            if so_far not in (None, own):
-                yield part
-                part = []
-            so_far = own
-        part.append(node)
-    yield part
 
 
 def _reason_to_stay(node: Any, constants: set[Any]) -> str:
@@ -79,15 +75,15 @@ def _reason_to_stay(node: Any, constants: set[Any]) -> str:
         "cuda",
     ):
         return "its tensors must all be on the CPU or on one CUDA device"
-    if len({value.dtype for value in inputs}) > 1 or inputs[0].dtype not in DTYPES:
-        return "its inputs must all be float32, all float16 or all bfloat16"
-    walk = Walk(SpecWriter(DTYPES[inputs[0].dtype], None))
+    walk = Walk(SpecWriter(None))
     try:
         for source in node.all_input_nodes:
             if is_static(value := source.meta.get("val")):
-                known = np.broadcast_to(np.float32(1), value.shape)
+                known = np.broadcast_to(DTYPES.get(value.dtype, DType.FLOAT32).store(1), value.shape)
                 walk.values[source] = (
-                    known if source in constants else walk.writer.input(source.name, known.shape)
+                    known
+                    if source in constants
+                    else walk.writer.input(source.name, known.shape, type_of(value))
                 )
         for part in (node, *(user for user in node.users if user.target is operator.getitem)):
             walk.convert(part)

@@ -16,11 +16,10 @@ class Rounding(NamedTuple):
     convolutions: bool
     matrix_products: bool
 
-    def of(self, node: Any) -> bool | None:
-        """None for an op whose result is the same either way."""
+    def of(self, node: Any) -> bool:
         name = op_name(node)
         if not (name.startswith("conv") or name in _MATRIX_PRODUCTS):
-            return None
+            return False
         allowed = self.matrix_products if name in _MATRIX_PRODUCTS else self.convolutions
         return allowed and node.meta["val"].dtype is torch.float32
 

@@ -13,7 +13,7 @@ from convgen.frontends.importing.finish import finish
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.spec.tables import Flag, Table
 from convgen.frontends.torch.contents import Contents
-from convgen.frontends.torch.walk import DTYPES, Walk, op_name
+from convgen.frontends.torch.walk import Walk, op_name, type_of
 from convgen.ir.shapes import Layout, Shape, strides_of
 from convgen.net.net import Net
 from convgen.torch_backend.placements import reason_in, record
@@ -73,20 +73,19 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
     def _compile(self, arguments: Sequence[Any]) -> Net:
         graph, options, inputs = self.module.graph, self._options, self._inputs(arguments)
         outputs = {f"{node.name}:out": node for node in self._outputs}
-        walk = Walk(SpecWriter(DTYPES[inputs[0].dtype], None, outputs))
+        walk = Walk(SpecWriter(None, outputs))
         placeholders = graph.find_nodes(op="placeholder")
         for node, value, marked in zip(placeholders, arguments, self._is_weight, strict=True):
             if marked:
                 walk.bind(node, value)
             else:
-                walk.values[node] = walk.writer.input(node.name, tuple(value.shape))
+                walk.values[node] = walk.writer.input(node.name, tuple(value.shape), type_of(value))
         walk.run(graph.nodes)
         written = finish(walk.writer, {name: walk.values[node] for name, node in outputs.items()})
         edges = [*inputs, *(node.meta["val"] for node in self._outputs)]
         return api.compile(
             {**written.tables, "name": "segment", "layout": _layout(edges)},
             written.weights,
-            dtype="tfloat32" if options.tfloat32 else None,
             arch=options.arch,
             device=options.device or (str(inputs[0].device) if inputs[0].is_cuda else "auto"),
         )
@@ -113,10 +112,10 @@ def _lies_as(tensor: Any, strides: Shape) -> bool:
 
 
 def _as_traced(result: Any, traced: Any) -> Any:
-    """With the type and the strides that an eager call gives."""
+    """With the strides that an eager call gives."""
     result = result.reshape(traced.shape)
-    if (result.dtype, result.stride()) == (traced.dtype, traced.stride()):
+    if result.stride() == traced.stride():
         return result
-    if result.dtype == traced.dtype and _lies_as(result, traced.stride()):
+    if _lies_as(result, traced.stride()):
         return result.as_strided(traced.shape, traced.stride())
-    return result.new_empty_strided(traced.shape, traced.stride(), dtype=traced.dtype).copy_(result)
+    return result.new_empty_strided(traced.shape, traced.stride()).copy_(result)

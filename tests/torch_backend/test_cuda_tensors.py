@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.backends import cuda, cudnn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
+from convgen.frontends.torch.walk import ROUNDS, op_name  # noqa: E402
 from convgen.ir.shapes import Layout  # noqa: E402
 from convgen.torch_backend import backend, placements, segment  # noqa: E402
 
@@ -21,7 +22,8 @@ def nets(monkeypatch):
 
     def forward(self, *arguments):
         results = [node.meta["val"] for node in self._outputs]
-        asked.append((segment._layout([arguments[0], *results]), self._options.tfloat32))
+        products = [n for n in self.module.graph.nodes if op_name(n).startswith(("conv", "linear"))]
+        asked.append((segment._layout([arguments[0], *results]), [n.meta[ROUNDS] for n in products]))
         return [arguments[0].new_empty_strided(y.shape, y.stride()) for y in results]
 
     monkeypatch.setattr(segment.Segment, "forward", forward)
@@ -84,12 +86,12 @@ def classifier(x, w, last):
     ("device", "settings", "options", "rounded"),
     [
         ("cuda", [], {}, [True, False]),
-        ("cuda", [(cudnn, "allow_tf32", False)], {}, [False]),
-        ("cuda", [(cudnn.conv, "fp32_precision", "ieee")], {}, [False]),
-        ("cuda", [(cuda.matmul, "fp32_precision", "tf32")], {}, [True]),
-        ("cuda", [], {"tfloat32": False}, [False]),
-        ("cpu", [], {}, [False]),
-        ("cpu", [], {"tfloat32": True}, [True]),
+        ("cuda", [(cudnn, "allow_tf32", False)], {}, [False, False]),
+        ("cuda", [(cudnn.conv, "fp32_precision", "ieee")], {}, [False, False]),
+        ("cuda", [(cuda.matmul, "fp32_precision", "tf32")], {}, [True, True]),
+        ("cuda", [], {"tfloat32": False}, [False, False]),
+        ("cpu", [], {}, [False, False]),
+        ("cpu", [], {"tfloat32": True}, [True, True]),
     ],
 )
 def test_tfloat32_follows_pytorch_on_cuda(nets, device, settings, options, rounded):
@@ -97,7 +99,7 @@ def test_tfloat32_follows_pytorch_on_cuda(nets, device, settings, options, round
         setattr(*setting)
     arguments = fake(FIRST, FIRST, FIRST, shapes=((2, 4, 3, 3), (4, 4, 3, 3), (5, 4)), device=device)
     compiled(classifier, arguments, **options)(*arguments)
-    assert [tfloat32 for _, tfloat32 in nets] == rounded
+    assert [tfloat32 for _, tfloat32 in nets] == [rounded]
 
 
 def test_a_setting_that_changes_between_calls_counts(nets):
@@ -106,5 +108,5 @@ def test_a_setting_that_changes_between_calls_counts(nets):
     fast(*arguments)
     cudnn.conv.fp32_precision = "ieee"
     fast(*arguments)
-    assert [tfloat32 for _, tfloat32 in nets] == [True, False]
+    assert [tfloat32 for _, tfloat32 in nets] == [[True], [False]]
     assert cudnn.enabled and (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")

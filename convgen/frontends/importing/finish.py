@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from convgen.frontends.importing.dtypes import state_types
 from convgen.frontends.importing.patterns import recognise_patterns
 from convgen.frontends.importing.writer import SpecWriter, Table, Value
 from convgen.frontends.spec.activations import ACTIVATIONS
@@ -30,7 +31,8 @@ def finish(writer: SpecWriter, outputs: Value | Mapping[str, Value]) -> Written:
     named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
     ends = {name: writer.held(value, value.shape or (1,)) for name, value in named.items()}
     layers = _needed(recognise_patterns(writer), set(ends.values()))
-    _fold_activations(layers, ends)
+    types = state_types(writer, layers)
+    _fold_activations(writer, layers, ends)
     if isinstance(outputs, Mapping) or not layers:
         layers = _with_output_names(layers, ends)
 
@@ -38,7 +40,7 @@ def finish(writer: SpecWriter, outputs: Value | Mapping[str, Value]) -> Written:
     tables: Table = shapes if list(shapes) == ["input"] else {"inputs": shapes}
     if isinstance(outputs, Mapping):
         tables["outputs"] = list(outputs)
-    tables["dtype"] = str(writer.dtype)
+    tables |= types
     if not writer.batch:
         tables["fixed_batch"] = True
     previous = [next(iter(writer.inputs)) if len(writer.inputs) == 1 else None, *layers]
@@ -60,14 +62,19 @@ def _needed(layers: dict[str, Table], needed: set[str]) -> dict[str, Table]:
     return {name: dict(table) for name, table in layers.items() if name in needed}
 
 
-def _fold_activations(layers: dict[str, Table], ends: dict[str, str]) -> None:
+def _fold_activations(writer: SpecWriter, layers: dict[str, Table], ends: dict[str, str]) -> None:
     """An activation that is the only reader of a layer becomes that layer's `activation` key."""
     uses = Counter([*(source for table in layers.values() for source in _reads(table)), *ends.values()])
     folded: dict[str, str] = {}
     for name, table in list(layers.items()):
         sources = table["from"]
-        if table["op"] in ACTIVATIONS and uses[sources[0]] == 1 and sources[0] in layers:
-            keys = {key: value for key, value in layers.pop(name).items() if key != "from"}
+        alone = table["op"] in ACTIVATIONS and uses[sources[0]] == 1 and sources[0] in layers
+        if (
+            alone
+            and (dtype := writer.type_of(name)).numpy == writer.type_of(sources[0]).numpy
+            and not dtype.is_integer
+        ):
+            keys = {key: value for key, value in layers.pop(name).items() if key not in ("from", "dtype")}
             layers[sources[0]]["activation"] = keys if len(keys) > 1 else keys["op"]
             folded[name] = sources[0]
         else:

@@ -62,7 +62,7 @@ class _Patterns:
     def __init__(self, writer: SpecWriter) -> None:
         self.writer, self.layers = writer, writer.layers
         # The constants of a spelling were rounded to the model's own type.
-        self.tolerance = 1e-6 if writer.dtype.bytes == 4 else 1e-3
+        self.tolerance = 1e-3 if any(writer.type_of(name).bytes == 2 for name in self.layers) else 1e-6
 
     def activation(self, name: str) -> Table | None:
         if not self._sources(name, *_ARITHMETIC):
@@ -123,9 +123,9 @@ class _Patterns:
         }
 
     def _sources(self, name: str, *ops: str) -> list[str]:
-        """What a layer reads, if it is one of these ops."""
+        """What a layer reads, if it is one of these ops on floats."""
         table = self.layers.get(name, {})
-        return table["from"] if table.get("op") in ops else []
+        return table["from"] if table.get("op") in ops and not self.writer.type_of(name).is_integer else []
 
     def _number(self, name: str) -> float | None:
         table = self.layers.get(name, {})

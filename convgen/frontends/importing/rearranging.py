@@ -38,7 +38,7 @@ def swap_axes(writer: SpecWriter, x: Value, first: int, second: int) -> Value:
 
 
 def concat(writer: SpecWriter, parts: Sequence[Value], axis: int) -> Value:
-    parts = [part for part in parts if 0 not in part.shape]
+    parts = [writer.cast(part) for part in parts if 0 not in part.shape]
     if len(parts) == 1:
         return parts[0]
     axis = axis_of(axis, parts[0].ndim)
@@ -81,7 +81,7 @@ def expand(writer: SpecWriter, x: Value, shape: Shape) -> Value:
     if own == shape:
         return x.reshape(shape)
     grown = [want if have == 1 else 1 for have, want in zip(own, shape, strict=True)]
-    return binary(writer, "mul", x, np.broadcast_to(np.float32(1), grown))
+    return binary(writer, "mul", x, np.broadcast_to(writer.dtype.store(1), grown))
 
 
 def tile(writer: SpecWriter, x: Value, repeats: Sequence[int]) -> Value:

@@ -4,10 +4,13 @@ A spec keeps the batch on axis 0 and lets no op touch it, but a foreign graph ca
 `Tensor` has the shape that its own graph gives it, and the writer reshapes it whenever a layer needs that.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NoReturn
+
+import numpy as np
 
 from convgen.base import limits
 from convgen.errors import SpecError
@@ -19,6 +22,10 @@ from convgen.ir.op import Input
 from convgen.ir.shapes import Shape, show
 
 Table = dict[str, Any]
+
+# Their results have the type of their inputs.
+MOVING_OPS = ("reshape", "transpose", "slice", "concat", "identity")
+_TYPES = {dtype.numpy: dtype for dtype in DType if dtype is not DType.TFLOAT32}
 
 
 @dataclass(frozen=True)
@@ -63,22 +70,24 @@ class MixesBatch(Exception):
 
 
 class SpecWriter:
-    def __init__(self, dtype: DType, batch: int | None, reserved: Iterable[str] = ()) -> None:
+    def __init__(self, batch: int | None, reserved: Iterable[str] = ()) -> None:
         """With no `batch`, it is fixed. No layer takes a `reserved` name."""
-        self.dtype, self.batch = dtype, batch
+        self.batch = batch
         self.inputs: dict[str, Shape] = {}
         self.layers: dict[str, Table] = {}
         self.weights: dict[str, dict[str, Array]] = {}  # by the prefix and the suffix of their keys
         self.place = "layer"  # what the next layers are called
-        self._draft = Draft(dtype, batch or 1, batch is None, set(reserved), {}, {})
+        self.dtype = DType.FLOAT32  # and the type of their results
+        self.pinned: set[str] = set()  # the layers that keep their type, whatever `dtype=` says
+        self._draft = Draft(self.dtype, batch or 1, batch is None, set(reserved), {}, {})
         self._reshapes: dict[tuple[str, Shape], str] = {}
         self._keys: dict[object, str] = {}
         self._prefixes: dict[object, str] = {}
 
-    def input(self, name: str, shape: Shape) -> Tensor:
+    def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         if self.batch and shape[:1] != (self.batch,):
             raise MixesBatch
-        self.inputs[name] = Scope(self._draft, name, name, (), self.dtype).add(Input(shape or (1,))).shape
+        self.inputs[name] = Scope(self._draft, name, name, (), dtype).add(Input(shape or (1,))).shape
         return Tensor(name, shape)
 
     def stand_in(self, shape: Shape) -> Tensor:
@@ -106,7 +115,9 @@ class SpecWriter:
             identity = tuple((suffix, _identity(array)) for suffix, array in arrays.items())
             table["weights"] = prefix = self._prefixes.setdefault(identity, name)
             self.weights.setdefault(prefix, arrays)
-        node = add_layer(self._draft, name, table, None)
+        node = add_layer(
+            self._draft, name, table if op in MOVING_OPS else {**table, "dtype": self.dtype}, None
+        )
         for suffix, array in arrays.items():
             if array.shape != (wanted := self._draft.weight_shapes[f"{table['weights']}.{suffix}"]):
                 raise SpecError(f"its {suffix} is {show(array.shape)}, but its input needs {show(wanted)}")
@@ -115,15 +126,42 @@ class SpecWriter:
 
     def constant(self, array: Array) -> Tensor:
         """A layer that gives `array` for every sample."""
-        if array.shape == ():
-            return self.layer("constant", value=float(array))
-        return self.layer("constant", stored={"value": array}, shape=list(array.shape))
+        if array.dtype.kind in "iu" and self.dtype.is_integer and (np.abs(array) > 2**53).any():
+            raise SpecError("an integer constant past 2**53 is not supported")
+        with self.giving(self.type_of(array) if self.dtype.is_integer else self.dtype):
+            if array.shape == ():
+                return self.layer("constant", value=float(array))
+            return self.layer("constant", stored={"value": array}, shape=list(array.shape))
+
+    def cast(self, value: Value) -> Value:
+        """To the writer's type."""
+        if not isinstance(value, Tensor):
+            return value if value.dtype == self.dtype.numpy else self.dtype.store(value)
+        if self.type_of(value).numpy == self.dtype.numpy:
+            return value
+        return self.layer("cast", self.framed(value)[0]).reshape(value.shape)
+
+    @contextmanager
+    def giving(self, dtype: DType, pinned: bool = False) -> Iterator[None]:
+        """For some layers with results of another type."""
+        usual, self.dtype, count = self.dtype, dtype, len(self.layers)
+        try:
+            yield
+        finally:
+            self.dtype = usual
+        if pinned:
+            self.pinned.update(list(self.layers)[count:])
 
     def shape_of(self, layer: str) -> Shape:
         return self._draft.nodes[layer].shape
 
-    def holds_indices(self, value: Value) -> bool:
-        return isinstance(value, Tensor) and self._draft.nodes[value.layer].dtype is DType.INT32
+    def type_of(self, value: Value | str) -> DType:
+        """Of a value or a layer. For an array of a type that no tensor can have, the nearest."""
+        if isinstance(value, Positions):
+            return DType.INT64
+        if isinstance(value, Tensor | str):
+            return self._draft.nodes[value if isinstance(value, str) else value.layer].dtype
+        return _TYPES.get(value.dtype, DType.INT64 if value.dtype.kind in "iu" else DType.FLOAT32)
 
     def held(self, value: Value, shape: Shape | None = None) -> str:
         """A layer that gives the value in exactly this shape; by default, its own."""
@@ -161,11 +199,10 @@ class SpecWriter:
         return self.held(value, frame), len(frame) - value.ndim
 
     def _computed(self, array: Array) -> Tensor:
-        if array.dtype.kind in "biu":
-            raise SpecError(f"a constant of {array.dtype} as a result is not supported")
         if self.batch and not same_rows(array):
             raise MixesBatch
-        return self.constant(array[0] if self.batch or len(array) == 1 else array)
+        with self.giving(self.type_of(array)):
+            return self.constant(array[0] if self.batch or len(array) == 1 else array)
 
     def _free_name(self, wanted: str, role: str = "") -> str:
         name, count = wanted, 0

@@ -2,20 +2,12 @@
 
 from functools import reduce
 
-import onnx
-
 from convgen.errors import SpecError
 from convgen.frontends.importing import elementwise
 from convgen.frontends.importing.elementwise import activation, binary, clip, scaled
 from convgen.frontends.importing.writer import Tensor, Value
+from convgen.frontends.onnx.dtypes import cast_type
 from convgen.frontends.onnx.node import Node, converts
-
-_FLOATS = (
-    onnx.TensorProto.FLOAT,
-    onnx.TensorProto.FLOAT16,
-    onnx.TensorProto.BFLOAT16,
-    onnx.TensorProto.DOUBLE,
-)
 
 
 @converts("Add Sub Mul Div")
@@ -124,14 +116,6 @@ def _dropout(node: Node) -> Value:
 # The two attributes concern 8-bit floats alone.
 @converts("Cast CastLike", "to saturate round_mode")
 def _cast(node: Node) -> Value:
-    """A net computes in one type, so a cast between floats does nothing. Indices stay int32."""
-    if node.op == "Cast":
-        target = node.get("to")
-    elif isinstance(like := node.value(1), Tensor):
-        target = onnx.TensorProto.INT32 if node.writer.holds_indices(like) else onnx.TensorProto.FLOAT
-    else:
-        target = onnx.helper.np_dtype_to_tensor_dtype(like.dtype)
-    indices = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
-    if target not in (indices if node.writer.holds_indices(node.x) else _FLOATS):
-        raise SpecError(f"a cast to {onnx.TensorProto.DataType.Name(target)} is not supported")
-    return node.x
+    writer = node.writer
+    writer.dtype = cast_type(node.get("to")) if node.op == "Cast" else writer.type_of(node.value(1))
+    return writer.cast(node.x)

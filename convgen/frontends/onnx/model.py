@@ -18,6 +18,7 @@ from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.inputs import given_shapes, with_batch
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model
+from convgen.frontends.onnx.dtypes import declared_type
 from convgen.frontends.onnx.file import (
     embed_external_data,
     load_model,
@@ -31,12 +32,6 @@ from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape
-
-DTYPES: dict[int, DType] = {
-    onnx.TensorProto.FLOAT: DType.FLOAT32,
-    onnx.TensorProto.FLOAT16: DType.FLOAT16,
-    onnx.TensorProto.BFLOAT16: DType.BFLOAT16,
-}
 
 
 def read_onnx(source: Any, input: InputShapes | None = None, weights: WeightSource | None = None) -> Model:
@@ -66,11 +61,14 @@ class _Source:
     def model(self, input: InputShapes | None) -> Model:
         graph = self.graph
         with located(self.origin):
-            dtype, shapes = _dtype(graph.input, graph.output), _shapes(graph.input, input)
+            if not graph.input:
+                raise SpecError("it has no input, or weights= binds them all")
+            types = {info.name: declared_type("input", info) for info in graph.input}
+            shapes = _shapes(graph.input, input)
             batch = (*next(iter(shapes.values())), 1)[0]
             dims = graph.input[0].type.tensor_type.shape.dim
             exported = next((dim.dim_value or None for dim in dims), None)
-            translation = _Translation(graph, self.opset, self.constants, dtype, shapes, exported)
+            translation = _Translation(graph, self.opset, self.constants, types, shapes, exported)
             written = write_with_free_batch(translation.write, batch, self.origin)
         tables = {"name": graph.name, **written.tables}
         return Model(tables, written.weights, self.origin, self.folder, partial(self._resized, shapes))
@@ -100,19 +98,23 @@ class _Translation:
     graph: onnx.GraphProto
     opset: int
     constants: dict[str, Array]
-    dtype: DType
+    types: dict[str, DType]
     shapes: dict[str, Shape]
     exported_batch: int | None
 
     def write(self, batch: int, fixed: bool) -> Written:
         outputs = list(dict.fromkeys(info.name for info in self.graph.output))
-        writer = SpecWriter(self.dtype, None if fixed else batch, outputs if len(outputs) > 1 else ["output"])
+        writer = SpecWriter(None if fixed else batch, outputs if len(outputs) > 1 else ["output"])
         walk = Walk(writer, Folding(self.opset), batch, None if fixed else self.exported_batch)
         for name, array in self.constants.items():
             walk.bind(name, array)
         for name, shape in with_batch(self.shapes, batch).items():
-            walk.values[name] = writer.input(name, shape)
+            walk.values[name] = writer.input(name, shape, self.types[name])
         results = walk.run(self.graph, outputs)
+        for info in self.graph.output:
+            if info.type.tensor_type.elem_type != onnx.TensorProto.UNDEFINED:
+                with writer.giving(declared_type("output", info)):
+                    results[outputs.index(info.name)] = writer.cast(results[outputs.index(info.name)])
         return finish(writer, dict(zip(outputs, results, strict=True)) if len(outputs) > 1 else results[0])
 
 
@@ -155,30 +157,6 @@ def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     if not (stored == array if dtype.kind in "biu" else np.isfinite(stored) == np.isfinite(array)).all():
         raise SpecError(f"weights: {name!r} has a value that the model's {dtype} cannot hold")
     return stored
-
-
-def _dtype(inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> DType:
-    """A net computes in one type, that of its inputs."""
-    if not inputs:
-        raise SpecError("it has no input, or weights= binds them all")
-    first = inputs[0].type.tensor_type.elem_type
-    for info in inputs:
-        if (own := info.type.tensor_type.elem_type) not in DTYPES or own != first:
-            raise SpecError(
-                f"the input {info.name!r} is {_type_name(info)}; the inputs must all be float32, all float16 "
-                "or all bfloat16, unless weights= gives their values"
-            )
-    indices = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
-    for info in outputs:
-        if info.type.tensor_type.elem_type not in (first, onnx.TensorProto.UNDEFINED, *indices):
-            raise SpecError(f"the output {info.name!r} is {_type_name(info)}, but the net is {DTYPES[first]}")
-    return DTYPES[first]
-
-
-def _type_name(info: onnx.ValueInfoProto) -> str:
-    element = info.type.tensor_type.elem_type
-    is_known = element in helper.get_all_tensor_dtypes()
-    return str(helper.tensor_dtype_to_np_dtype(element)) if is_known else "no tensor"
 
 
 def _shapes(inputs: Sequence[onnx.ValueInfoProto], input: InputShapes | None) -> dict[str, Shape]:

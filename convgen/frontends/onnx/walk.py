@@ -14,10 +14,11 @@ from onnx.shape_inference import InferenceError
 from convgen.errors import SpecError
 from convgen.frontends.importing.refusals import MALFORMED, TooLarge, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.onnx.dtypes import result_type
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.frontends.onnx.node import CONVERTERS, Node
-from convgen.ir.dtypes import Array
+from convgen.ir.dtypes import Array, DType
 
 _INVALID = (checker.ValidationError, InferenceError, onnx.defs.SchemaError, *MALFORMED)
 
@@ -125,9 +126,9 @@ class Walk:
         if any(isinstance(value, Tensor) or name in self._measured for name, value in inputs.items()):
             self._measured.update(node.output)
         # Of a tensor, these ops read the shape or the type. A broadcast zero has both, and takes no memory.
-        zero = np.zeros((), self.writer.dtype.numpy)
         arrays = {
-            n: np.broadcast_to(zero, v.shape) if isinstance(v, Tensor) else v for n, v in inputs.items()
+            n: np.broadcast_to(self.writer.type_of(v).store(0), v.shape) if isinstance(v, Tensor) else v
+            for n, v in inputs.items()
         }
         if node.op_type == "Identity":
             return list(arrays.values())  # the very array, since exporters share weights this way
@@ -147,6 +148,7 @@ class Walk:
             return list(shape)
 
         operands = [inputs.get(name) for name in node.input]
+        self.writer.dtype = result_type(self.writer, schema, operands)
         seen = Node(self.writer, schema, operands, attributes, len(node.output), for_batch)
         results = CONVERTERS[node.op_type].convert(seen)
         return [results] if isinstance(results, Tensor | np.ndarray) else results
@@ -155,6 +157,7 @@ class Walk:
         known = {name: value for name, value in inputs.items() if not isinstance(value, Lost)}
         if len(known) == len(inputs) and node.domain in STANDARD_DOMAINS:
             with suppress(SpecError, *_INVALID):
+                self.writer.dtype = DType.FLOAT32
                 shapes = self.folding.shapes(node, known)
                 return [Lost.TENSOR if shape is None else self.writer.stand_in(shape) for shape in shapes]
         return [Lost.TENSOR] * len(node.output)

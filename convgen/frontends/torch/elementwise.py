@@ -94,5 +94,5 @@ def _prelu(call: Call, x: Value, slope: Value) -> Value:
 
 @converts("clone alias detach _to_copy type_as")
 def _same(call: Call, x: Value, *storage: Any) -> Value:
-    """The net chooses how its values are stored. The walk refuses a change of type."""
+    """The net chooses how its values are stored. The walk casts a result to the type that was traced."""
     return x

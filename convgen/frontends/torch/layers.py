@@ -10,6 +10,7 @@ from convgen.frontends.importing.elementwise import scaled
 from convgen.frontends.importing.rearranging import swap_axes
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts, optional_weight, weight
+from convgen.ir.dtypes import DType
 from convgen.ir.window import Window
 
 Sizes = Sequence[int]
@@ -91,8 +92,10 @@ def _attention(
     if mask is not None or causal or gqa:
         raise SpecError("masks and grouped queries are not supported")
     writer = call.writer
-    scores = products.matmul(writer, query, swap_axes(writer, key, -1, -2))
-    scores = scaled(writer, scores, query.shape[-1] ** -0.5 if scale is None else scale)
+    keys = swap_axes(writer, key, -1, -2)
+    with writer.giving(DType.FLOAT32, pinned=True):  # as PyTorch's own kernels hold the scores
+        scores = products.matmul(writer, query, keys)
+        scores = scaled(writer, scores, query.shape[-1] ** -0.5 if scale is None else scale)
     return products.matmul(writer, norms.softmax(writer, scores, -1), value)
 
 

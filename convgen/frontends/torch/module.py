@@ -21,8 +21,7 @@ from convgen.frontends.spec.header import identifier_from
 from convgen.frontends.torch.eager import TRACING
 from convgen.frontends.torch.state import Snapshot, look_at
 from convgen.frontends.torch.trace import Trace, trace
-from convgen.frontends.torch.walk import DTYPES, Walk
-from convgen.ir.dtypes import DType
+from convgen.frontends.torch.walk import DTYPES, Walk, type_of
 from convgen.ir.shapes import Shape
 from convgen.runtime.host_arrays import in_library_of
 
@@ -58,7 +57,7 @@ class _Resized:
             # No snapshot holds all that Python code can read, so the first reading has to come out again.
             batch = None if self.fixed_batch else next(iter(self.shapes.values()))[0]
             if (
-                _fingerprint(_write(*_traced(self.snapshot, self.shapes), self.shapes, batch))
+                _fingerprint(_write(_traced(self.snapshot, self.shapes), self.shapes, batch))
                 != self.fingerprint
             ):
                 raise SpecError(
@@ -108,12 +107,12 @@ def _written(snapshot: Snapshot, origin: str, shapes: dict[str, Shape]) -> Writt
     traced = functools.cache(lambda batch: _traced(snapshot, with_batch(shapes, batch)))
 
     def write(batch: int, fixed: bool) -> Written:
-        return _write(*traced(batch), with_batch(shapes, batch), None if fixed else batch)
+        return _write(traced(batch), with_batch(shapes, batch), None if fixed else batch)
 
     return write_with_free_batch(write, next(iter(shapes.values()))[0], origin)
 
 
-def _traced(snapshot: Snapshot, shapes: dict[str, Shape]) -> tuple[Trace, DType]:
+def _traced(snapshot: Snapshot, shapes: dict[str, Shape]) -> Trace:
     with snapshot.restored() as module:
         weights = (t for t in module.state_dict().values() if torch.is_tensor(t) and t.is_floating_point())
         example = next(weights, torch.empty(0))
@@ -121,20 +120,20 @@ def _traced(snapshot: Snapshot, shapes: dict[str, Shape]) -> tuple[Trace, DType]
             raise SpecError(f"its weights are {example.dtype}; convert it with float(), half() or bfloat16()")
         inputs = {name: example.new_empty(shape) for name, shape in shapes.items()}
         arguments, keywords = ([inputs["input"]], {}) if list(inputs) == ["input"] else ([], inputs)
-        return trace(module, arguments, keywords), DTYPES[example.dtype]
+        return trace(module, arguments, keywords)
 
 
-def _write(traced: Trace, dtype: DType, shapes: dict[str, Shape], batch: int | None) -> Written:
+def _write(traced: Trace, shapes: dict[str, Shape], batch: int | None) -> Written:
     leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(traced.results, traced.structure))
     outputs = {
         ".".join(str(step).strip("[].'") for step in path): node for path, node in leaves if node is not None
     }
-    writer = SpecWriter(dtype, batch, outputs)
+    writer = SpecWriter(batch, outputs)
     walk, placeholders = Walk(writer), iter(traced.placeholders)
     for (key, tensor), node in zip(traced.stored.items(), placeholders, strict=False):
         walk.bind(node, tensor, key)
     for (name, shape), node in zip(shapes.items(), placeholders, strict=True):
-        walk.values[node] = writer.input(name, shape)
+        walk.values[node] = writer.input(name, shape, type_of(node.meta["val"]))
     walk.run(traced.module.graph.nodes)
     if changed := [key for position, key in enumerate(traced.stored) if position in traced.changed]:
         raise SpecError(f"it changes {changed[0]!r} when it runs, and a net has no state")

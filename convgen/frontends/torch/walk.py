@@ -15,7 +15,9 @@ from convgen.frontends.torch.call import CONVERTERS, TRAINING, Call
 from convgen.ir.dtypes import DType
 from convgen.runtime.host_arrays import to_numpy
 
-DTYPES = {torch.float32: DType.FLOAT32, torch.float16: DType.FLOAT16, torch.bfloat16: DType.BFLOAT16}
+DTYPES = {getattr(torch, dtype): dtype for dtype in DType if dtype is not DType.TFLOAT32}
+# In a node's `meta`: whether this float32 product may round its operands for tensor cores.
+ROUNDS = "convgen_tfloat32"
 _TRAINING_OPS = ("native_dropout", "bernoulli", "_native_batch_norm_legit_functional")
 
 
@@ -27,6 +29,12 @@ def results_of(node: Any) -> list[Any]:
     """The stand-ins with which PyTorch traced a node: they have shapes, types and strides, and no data."""
     value = node.meta.get("val")
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def type_of(traced: Any) -> DType:
+    if traced.dtype not in DTYPES:
+        raise SpecError(f"{traced.dtype} is not supported, only {', '.join(DTYPES.values())}")
+    return DTYPES[traced.dtype]
 
 
 def is_static(value: Any) -> bool:
@@ -71,6 +79,7 @@ class Walk:
                 self.convert(node)
             except SpecError as error:
                 refusals[op_name(node), str(error)].append(node.name)
+                self.writer.dtype = DTYPES.get(getattr(results_of(node)[0], "dtype", None), DType.FLOAT32)
                 parts = [
                     self.writer.stand_in(tuple(r.shape)) if is_static(r) else None for r in results_of(node)
                 ]
@@ -93,11 +102,14 @@ class Walk:
             raise SpecError("it depends on a value that is known only when the module runs")
         expected = results_of(node)
         traced = [source.meta.get("val") for source in node.all_input_nodes]
+        self.writer.dtype = DType.TFLOAT32 if node.meta.get(ROUNDS) else type_of(expected[0])
         call = Call(self.writer, name.partition(".")[0], [tuple(result.shape) for result in expected], traced)
         try:
             result = CONVERTERS[name](call, *_in_order(node.target, arguments, keywords))
         except MALFORMED as error:
             raise SpecError(f"these arguments are not supported: {error}") from None
+        if type(result) is Tensor:  # a converter may hand its input back, as for a factor of 1
+            result = self.writer.cast(result)
         self._check(result if isinstance(result, list | tuple) else [result], expected)
         self.values[node] = result
 
@@ -105,11 +117,8 @@ class Walk:
         for result, wanted in zip(results, expected, strict=False):
             if result.shape != tuple(wanted.shape):
                 raise SpecError(f"its result would be {result.shape}, not {tuple(wanted.shape)}")
-            are_indices = type(result) is not Tensor or self.writer.holds_indices(result)
-            if DTYPES.get(wanted.dtype) is not self.writer.dtype and not (
-                are_indices and wanted.dtype is torch.int64
-            ):
-                raise SpecError(f"it gives {wanted.dtype}, but the net is {self.writer.dtype}")
+            if (given := self.writer.type_of(result)).numpy != type_of(wanted).numpy:
+                raise SpecError(f"its result would be {given}, not {wanted.dtype}")
 
 
 def _in_order(op: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import combinations
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,8 @@ class Net:
             name: writable(f"out for {name!r}", array, *net._result_type(name, batch))
             for name, array in self._outs(out).items()
         }
+        if any(np.shares_memory(*pair) for pair in combinations(targets.values(), 2)):
+            raise SpecError("two arrays of out share memory; give each result an array of its own")
         results = net._executor(net.device).run_host(arrays, progress and (lambda group, _: progress(group)))
         for name, target in targets.items():
             np.copyto(target, results[name])

@@ -321,3 +321,14 @@ def test_loading_weights_never_unpickles(tmp_path):
     with pytest.raises(SpecError, match="pickle"):
         compiled(weights=tmp_path / "w.npz")
     assert not (tmp_path / "ran").exists()
+
+
+def test_two_results_cannot_share_an_out():
+    spec = spec_of(
+        (2, 4), layer("relu", name="a"), layer("exp", name="b"), outputs=["a", "b"], dtype="float32"
+    )
+    net, out = convgen.compile(spec, device="emulator"), np.zeros((2, 8), np.float32)
+    with pytest.raises(convgen.SpecError, match="share memory"):
+        net(np.zeros((2, 4)), out={"a": out[:, :4], "b": out[:, 3:7]})
+    net(np.zeros((2, 4)), out={"a": out[:, :4], "b": out[:, 4:]})
+    assert out.tolist() == [[0] * 4 + [1] * 4] * 2

@@ -8,7 +8,6 @@ and the original ones run side by side in the emulator.
 
 import argparse
 import os
-import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -37,8 +36,9 @@ from convgen.runtime.executor import Executor
 MOST_MULTIPLY_ADDS = 10**8  # a larger sample is skipped
 ENDLESS = 300_000  # instructions; the emulator's own limit takes minutes to reach
 # The samples have few activations, so a small layer takes each of these in turn.
+BARE = conv("direct", 8, 1)
 EPILOGUES = [
-    Sample(name, [1, 8, 6], [conv("direct", 8, 1, activation=name)])
+    Sample(name, [1, 8, 6], [{**BARE, "activation": name}])
     for name in ("relu6", "leaky_relu", "sigmoid", "gelu", "hardswish", "hardsigmoid", "elu", "softplus")
 ]
 
@@ -109,8 +109,13 @@ def difference(original: Array, edited: Array) -> str:
 def drawn(sample: Sample, net: Net, random: Random) -> list[Edit]:
     """All of a sample's edits, shuffled, with the kinds taking turns."""
     edits = list(edits_of(net.source, net.binary.ptx))
-    if sample in EPILOGUES:  # only the activation's formula, and its call
-        edits = [edit for edit in edits if re.search(r"const float x = |sum = \w+\(sum", edit.text)]
+    if sample in EPILOGUES:  # only in the lines that the activation adds
+        bare = {**sample.spec, "layers": [BARE]}
+        usual, lines = (
+            set(convgen.compile(bare, device="emulator").source.split("\n")),
+            net.source.split("\n"),
+        )
+        edits = [edit for edit in edits if lines[edit.line] not in usual]
     random.shuffle(edits)
     by_kind = [
         [edit for edit in edits if edit.kind == kind] for kind in random.sample(list(RULES), len(RULES))

@@ -47,7 +47,8 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
                 [*ACTIVATIONS, *({"expr": random_formula(random, ["x"])} for _ in range(6))]
             )
         if types:
-            layers = _retyped(types, layers)
+            is_whole = previous.dtype.is_integer and types.random() < 0.4
+            layers = _on_integers(types, previous) if is_whole else _retyped(types, layers)
         try:
             grown = build_spec({**spec, "layers": spec["layers"] + layers}).graph
         except SpecError:
@@ -81,6 +82,21 @@ def add_specials(random: Random, x: Array) -> None:
 def _retyped(random: Random, layers: list[Table]) -> list[Table]:
     layers = [layer | {"dtype": random.choice(TYPES)} if random.random() < 0.4 else layer for layer in layers]
     return layers + [{"op": "cast", "dtype": random.choice(TYPES)}] * random.choice([0, 0, 0, 1, 1, 2])
+
+
+def _on_integers(random: Random, x: Node) -> list[Table]:
+    expr = random.choice(
+        [
+            "3 * x - y",
+            "x / y",
+            "where(x > y, abs(x), -y)",
+            "clip(x, -3, 200) * sign(y)",
+            "(x - y) / 3 + (x == 2)",
+        ]
+    )
+    first = {"op": "cast", "name": f"{x.name} whole", "from": x.name, "dtype": random.choice(TYPES[-5:])}
+    keys = {"expr": expr, "dtype": random.choice(TYPES[-7:]), "wrap": random.random() < 0.3}
+    return [first, {"op": "elementwise", "from": {"x": first["name"], "y": x.name}, **keys}]
 
 
 def _can_multiply(x: Node) -> bool:

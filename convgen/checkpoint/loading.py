@@ -117,6 +117,8 @@ def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:
     if array.shape != wanted.shape:
         found, needed = (show(shape) or "a scalar" for shape in (array.shape, wanted.shape))
         raise SpecError(f"{origin}: {key!r} is {found}, but its layer needs {needed}")
+    if array.dtype.kind in "iu" and (np.abs(array) > 2**53).any():
+        raise SpecError(f"{origin}: {key!r} has an integer past 2**53, which a weight cannot hold")
     return array
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from convgen.emit.literals import float_literal
+from convgen.ir.dtypes import DType
 from convgen.ir.expr import ARITHMETIC, Call, Expr, Number, Variable, call
 from convgen.ir.formulas import in_primitives, parameters_of
 
@@ -31,6 +33,7 @@ _FORMULAS = {
 }
 # The fast exponential errs far below what a 16-bit result can show.
 _FAST_FORMULAS = _FORMULAS | {"logistic": "__fdividef({0}, 1.0f + __expf(-{1}))"}
+_FAST = "fast_"  # starts the name of a function that uses it
 # A longer part of a statement gets a name.
 _LONGEST_PART = 60
 
@@ -51,7 +54,7 @@ class Function:
     element: str  # of the result, at `i`
 
 
-def statements(expr: Expr, value: str, width: int | str, operands: Mapping[Expr, str]) -> str:
+def statements(expr: Expr, value: str, width: int | str, operands: Mapping[Expr, str], result: DType) -> str:
     """Lines that turn `value`, which holds x, into the result. `operands` has an expression for each."""
     lines: list[str] = []
     trunk, names = {*expr.trunk, expr}, list[str]()
@@ -71,28 +74,44 @@ def statements(expr: Expr, value: str, width: int | str, operands: Mapping[Expr,
     def of_call(part: Call, arguments: list[_Text]) -> _Text:
         if all(isinstance(argument, Number) for argument in part.arguments):
             arguments[0] = _Text(f"splat<{width}>({arguments[0].text})")
-        text = _applied(part.function, arguments[::-1] if _turned(part) else arguments)
+        text = _applied(
+            _FAST * _is_fast(part, result) + part.function, arguments[::-1] if _turned(part) else arguments
+        )
         if part in trunk:
             lines.append(f"{value} = {text.text};")
             return _Text(value)
         return named(text) if expr.uses[part] > 1 or len(text.text) > _LONGEST_PART else text
 
-    result = expr.fold(of_leaf, of_call).text
-    if result != value:
-        lines.append(f"{value} = {f'splat<{width}>({result})' if isinstance(expr, Number) else result};")
+    last = expr.fold(of_leaf, of_call).text
+    if last != value:
+        lines.append(f"{value} = {f'splat<{width}>({last})' if isinstance(expr, Number) else last};")
     if names:
         lines = ["{", *(f"    {line}" for line in lines), "}"]
     return "".join(f"{line}\n" for line in lines)
 
 
-def functions(exprs: Iterable[Expr], fast: bool) -> list[Function]:
+def functions(exprs: Iterable[tuple[Expr, DType]]) -> list[Function]:
     """What the statements call, with `float` for each parameter that they give a number."""
-    overloads = {(part.function, _numbers(part)) for expr in exprs for part in expr.calls}
+    overloads = {
+        (part.function, _numbers(part), _is_fast(part, result))
+        for expr, result in exprs
+        for part in expr.calls
+    }
     return [
-        _function(name, numbers, _FAST_FORMULAS if fast else _FORMULAS)
-        for name, numbers in sorted(overloads)
+        _function(name, numbers, fast)
+        for name, numbers, fast in sorted(overloads)
         if name not in ARITHMETIC or any(numbers)  # `Floats` has those
     ]
+
+
+def _is_fast(part: Call, result: DType) -> bool:
+    return result.bytes == 2 and _has_fast_form(part.function)
+
+
+@cache
+def _has_fast_form(function: str) -> bool:
+    body = in_primitives(call(function, *map(Variable, parameters_of(function))))
+    return any(part.function == "logistic" for part in body.calls)
 
 
 def _turned(part: Call) -> bool:
@@ -107,7 +126,8 @@ def _numbers(part: Call) -> tuple[bool, ...]:
     return tuple(numbers[::-1] if _turned(part) else numbers)
 
 
-def _function(name: str, numbers: tuple[bool, ...], formulas: Mapping[str, str]) -> Function:
+def _function(name: str, numbers: tuple[bool, ...], fast: bool) -> Function:
+    formulas = _FAST_FORMULAS if fast else _FORMULAS
     is_number = dict(zip(parameters_of(name), numbers, strict=True))
 
     def of_leaf(leaf: Number | Variable) -> _Text:
@@ -117,7 +137,7 @@ def _function(name: str, numbers: tuple[bool, ...], formulas: Mapping[str, str])
 
     body = in_primitives(call(name, *map(Variable, is_number))).fold(of_leaf, _on_floats(formulas))
     return Function(
-        f"operator{_OPERATORS[name][0]}" if name in _OPERATORS else name,
+        f"operator{_OPERATORS[name][0]}" if name in _OPERATORS else _FAST * fast + name,
         tuple(f"{'float' if number else 'Floats<N>'} {parameter}" for parameter, number in is_number.items()),
         body.text,
     )

@@ -13,6 +13,7 @@ from jinja2.bccache import Bucket
 from convgen.base import cache
 from convgen.emit import indices
 from convgen.emit.expressions import statements
+from convgen.emit.integers import integer_statements
 from convgen.emit.literals import float_literal, integer_literal
 from convgen.ir.formulas import keeps_nan
 from convgen.ir.shapes import show
@@ -63,6 +64,8 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(literal=float_literal, integer=integer_literal, quoted=json.dumps, shape=show)
     environment.globals.update(zip=zip, prod=math.prod, gcd=math.gcd)
     environment.globals.update(total=indices.total, digits_of=indices.digits)
-    environment.globals.update(statements=statements, keeps_nan=keeps_nan)
+    environment.globals.update(
+        statements=statements, integer_statements=integer_statements, keeps_nan=keeps_nan
+    )
     environment.tests.update(named_in=lambda name, code: re.search(rf"\b{name}\b", code))
     return environment

@@ -44,8 +44,9 @@ _LARGEST = float(np.finfo(np.float32).max)
 _MOST_FACTORS = 8
 
 
-def parse_expr(text: str, variables: Collection[str]) -> Expr:
-    return _Parser(text, variables, FUNCTIONS).result()
+def parse_expr(text: str, variables: Collection[str], masks: Collection[str] = ()) -> Expr:
+    """`masks` are the variables that hold bools."""
+    return _Parser(text, variables, FUNCTIONS, masks).result()
 
 
 def parameters_of(function: str) -> tuple[str, ...]:
@@ -103,7 +104,9 @@ def _formula(activation: str) -> Expr:
 
 
 class _Parser:
-    def __init__(self, text: str, variables: Collection[str], functions: Collection[str]) -> None:
+    def __init__(
+        self, text: str, variables: Collection[str], functions: Collection[str], masks: Collection[str] = ()
+    ) -> None:
         if len(text) > limits.EXPRESSION_LENGTH:
             raise SpecError(
                 f"it has {len(text):,} characters, and the limit is {limits.EXPRESSION_LENGTH:,}; "
@@ -111,6 +114,7 @@ class _Parser:
             )
         self.text, self.variables, self.functions = re.sub(r"\s", " ", text).rstrip(), variables, functions
         self.margin = len(self.text) - len(self.text.lstrip())
+        self.masks = set(map(Variable, masks))
         self.calls: set[Call] = set()
 
     def result(self) -> Expr:
@@ -172,11 +176,12 @@ class _Parser:
     def _number(self, node: ast.expr, value: float) -> Number:
         if abs(value) > _LARGEST * (1 + 2**-25) and (isinstance(value, int) or isfinite(value)):
             self._refuse(node.col_offset, f"this number passes the largest float32, {_LARGEST:.6g}")
-        return Number(float(value))
+        # An int64 may need all the digits.
+        return Number(value if abs(value) <= 2**63 and value != float(value) else float(value))
 
     def _operation(self, node: ast.expr, function: str, *arguments: Expr) -> Expr:
         if function in CONDITIONS and not all(
-            isinstance(a, Call) and a.function in CONDITIONS for a in arguments
+            a in self.masks or (isinstance(a, Call) and a.function in CONDITIONS) for a in arguments
         ):
             self._refuse(
                 node.col_offset, "& | and ~ take comparisons, each in parentheses, as in (x > 0) & (x < 1)"
@@ -185,8 +190,7 @@ class _Parser:
             case "neg", Number(value):
                 return Number(-value)
             case _, Number(left), Number(right):
-                with np.errstate(all="ignore"):
-                    return self._number(node, float(_ON_NUMBERS[function](left, right)))
+                return self._number(node, _folded(function, left, right))
             case "pow", Expr() as base, Number(exponent):
                 return _power(base, exponent)
         return call(function, *arguments)
@@ -221,6 +225,16 @@ class _Parser:
         start = max(column - 40, 0)
         shown = "".join(c if c.isprintable() else "?" for c in self.text[start : column + 40])
         raise SpecError(f"at character {column + 1}, {problem}\n    {shown}\n    {'^':>{column - start + 1}}")
+
+
+def _folded(function: str, left: float, right: float) -> float:
+    """Whole numbers that an int64 holds stay exact."""
+    with np.errstate(all="ignore"):
+        value = float(_ON_NUMBERS[function](float(left), float(right)))
+    is_long = 2**53 <= max(map(abs, (left, right, value))) <= 2**63 and left % 1 == right % 1 == 0
+    if is_long and (function in ("add", "sub", "mul") or (function == "pow" and 0 <= right < 64)):
+        return int(_ON_NUMBERS[function](int(left), int(right), dtype=object))
+    return value
 
 
 def _power(base: Expr, exponent: float) -> Expr:

@@ -108,6 +108,10 @@ class Graph:
         source = self[node.inputs[0]]
         return source.shape == node.shape and source.dtype.numpy != node.dtype.numpy
 
+    def rounds(self, node: Node) -> bool:
+        """Whether it is a cast that may change a value."""
+        return self.is_cast(node) and not node.dtype.holds(self[node.inputs[0]].dtype)
+
     def multiply_adds(self, node: Node) -> int:
         return node.op.multiply_adds(node.shape, *(self[name].shape for name in node.inputs))
 

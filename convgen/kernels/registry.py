@@ -17,7 +17,7 @@ from convgen.kernels.gemm.matmul import TiledMatmul
 from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.ops.cellwise import Padding, Pooling, Unpooling, Upsampling
 from convgen.kernels.ops.detection import Decoding, Suppression
-from convgen.kernels.ops.elementwise import Map
+from convgen.kernels.ops.elementwise import Integers, Map
 from convgen.kernels.ops.reduce import Reduce
 from convgen.kernels.ops.transpose import TiledTranspose
 
@@ -37,6 +37,7 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     # Everything else.
     TiledTranspose(),
     Map(),
+    Integers(),
     Reduce(),
     Pooling(),
     Unpooling(),

@@ -1,10 +1,42 @@
 """Integers, which are exact, and what the way to and from floats does to them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from convgen.ir.dtypes import DType
+from convgen.ir.dtypes import Array, DType
+from convgen.ir.expr import Call, Number, Variable
+from convgen.ir.integers import IntegerMap
 from convgen.oracle.comparison import MINUS_INFINITY, NAN, PLUS_INFINITY, Expected, distance
 from convgen.oracle.rounding import stored_error
+from convgen.oracle.rule import Context, Result, rule
+
+
+def _quotient(a: Array, b: Array) -> Array:
+    floor, rest = np.divmod(a, np.where(b == 0, 1, b))
+    return np.where(b == 0, DType.INT64.store(a / 0.0), floor + ((rest != 0) & (floor < 0)))
+
+
+_ON_INTEGERS: dict[str, Callable[..., Array]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _quotient, "neg": np.negative},
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not},
+    **{"abs": np.abs, "sign": np.sign, "minimum": np.minimum, "maximum": np.maximum, "where": np.where},
+    "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
+}
+
+
+@rule.register
+def _integer_map(op: IntegerMap, context: Context, *inputs: Expected) -> Result:
+    def of_leaf(leaf: Number | Variable) -> Array:
+        return np.asarray(leaf.value if isinstance(leaf, Number) else inputs[int(leaf.name)].value, np.int64)
+
+    def of_call(part: Call, arguments: list[Array]) -> Array:
+        return np.asarray(_ON_INTEGERS[part.function](*arguments), np.int64)
+
+    value = np.broadcast_to(op.expr.fold(of_leaf, of_call), context.shape)
+    # It is never fused, so a check knows its inputs exactly.
+    return value.astype(context.node.dtype.numpy) if op.wraps else value, lambda: np.zeros(context.shape)
 
 
 def as_float(x: Expected) -> Expected:

@@ -12,7 +12,12 @@ from convgen.oracle.rule import Context, Result, moved, rule
 @rule.register
 def _constant(op: Constant, context: Context) -> Result:
     value = context.weight(op.value)
-    held = Expected(value, operand_error(value, context.node.dtype))
+    dtype = context.node.dtype
+    held = (
+        Expected.exactly(dtype.store(value))
+        if dtype.is_integer
+        else Expected(value, operand_error(value, dtype))
+    )
     return moved(lambda array: np.broadcast_to(array, context.shape), held)
 
 

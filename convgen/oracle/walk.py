@@ -10,6 +10,7 @@ import numpy as np
 from convgen.ir.conv import BatchNorm
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
+from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Constant, Elementwise
 from convgen.ir.resampling import Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
@@ -106,7 +107,7 @@ def _other_inputs(context: Context, inputs: Sequence[Expected]) -> Iterator[Sequ
 
 def _on_integers(graph: Graph, node: Node) -> bool:
     """Whether it takes integers to integers with no float between them."""
-    moves = isinstance(node.op, View | Concat | Elementwise | PixelShuffle | Pad | Upsample)
+    moves = isinstance(node.op, IntegerMap | View | Concat | Elementwise | PixelShuffle | Pad | Upsample)
     return (
         moves and not node.epilogue and all(graph[name].dtype.is_integer for name in (node.name, *node.reads))
     )

@@ -126,3 +126,57 @@ def test_a_cast_at_an_edge_rides_with_the_change_of_layout():
     body = spec_of(conv(), input=(2, 16, 4, 8), dtype="float16")
     edged = body | {"input_dtype": "float32", "layers": [conv(), cast("float32")]}
     assert verify(edged).families == verify(body).families
+
+
+def elementwise(expr, **keys):
+    return {"op": "elementwise", "expr": expr, **keys}
+
+
+def test_a_picture_goes_in_as_it_is():
+    layers = [elementwise("(x / 255 - 0.45) / 0.22"), conv(), conv(2, dtype="float32")]
+    net = compiled(spec_of(*layers, dtype="float16", input_dtype="uint8"))
+    x = np.random.default_rng(0).integers(256, size=(3, 3, 4, 8), dtype=np.uint8)
+    y = net(x)
+    assert y.dtype == np.float32 and net.check().ok
+    np.testing.assert_allclose(y, net.reference(x), atol=0.01)
+
+
+def test_arithmetic_on_integers_is_exact():
+    wanted = {
+        ("3 * x - 2 ** 60 - 1", "int64", False): [2**61 + 2, -(2**60) - 22, 599 - 2**60],
+        ("x / -2", "int64", False): [-(2**59), 3, -100],
+        ("x + 100", "uint8", False): [255, 93, 255],
+        ("x + 100", "uint8", True): [101, 93, 44],
+        ("relu(x) == 1152921504606846977", "bool", False): [True, False, False],
+        ("clip(x - 2 ** 60, -4, 4) / 2 + (x == 2 ** 60)", "float32", False): [0.5, -2, -2],
+    }
+    layers = [elementwise(e, dtype=t, wrap=w, **{"from": "input"}) for e, t, w in wanted]
+    net = compiled(spec_of(*layers, input=(1, 3), input_dtype="int64", outputs=list(map(str, range(6)))))
+    x = np.array([[2**60 + 1, -7, 200]])
+    for results in (net(x), net.reference(x)):
+        assert [y[0].tolist() for y in results.values()] == list(wanted.values())
+    assert net.check().ok
+
+
+def test_a_mask_chooses():
+    layers = [elementwise("where(~m & (x > 0), x, -1)", **{"from": {"x": "x", "m": "mask"}})]
+    spec = {"inputs": {"x": [1, 3], "mask": [1, 3]}, "input_dtype": {"mask": "bool"}, "layers": layers}
+    assert compiled(spec)(np.array([[2.0, 3, -4]]), np.array([[True, False, False]])).tolist() == [
+        [-1, 3, -1]
+    ]
+
+
+def test_casts_fuse_unless_that_would_undo_one():
+    widened = spec_of(
+        cast("float32"), {"op": "softmax", "dtype": "float32"}, cast("float16"), dtype="float16"
+    )
+    assert verify(widened).families == ["reduce"]
+    x = np.array([[1 + 2**-12, 1e6]], np.float32)
+    net = compiled(spec_of(cast("float16"), cast("float32"), input=x.shape))
+    assert net(x).tolist() == [[1, np.inf]]
+
+
+def test_only_a_16_bit_result_gets_the_fast_exponential():
+    layers = [{"op": "silu"}, {"op": "avg_pool", "kernel_size": 1, "dtype": "float32", "activation": "silu"}]
+    source = verify(spec_of(*layers, dtype="float16")).lowered.device_code
+    assert source.count("= fast_silu(") == source.count("= silu(") == 1

@@ -115,7 +115,7 @@ class _Lowering:
             weights=self.buffers.weights(),
             groups=groups,
         )
-        return program, self.kernels.device_code(program, graph.dtype, self.target)
+        return program, self.kernels.device_code(program, self.target)
 
     def _group(self, index: int, node: Node, task: Task[Any]) -> Group:
         self.buffers.group = index

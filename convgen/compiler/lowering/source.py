@@ -6,7 +6,6 @@ from convgen.emit.constants import without_unread_constants
 from convgen.emit.expressions import functions
 from convgen.emit.helpers import helpers_for
 from convgen.emit.render import render
-from convgen.ir.dtypes import DType
 from convgen.ir.size import Size
 from convgen.kernels.core.cost import on_tensor_cores
 from convgen.kernels.core.family import Parameter, Plan
@@ -30,10 +29,14 @@ class Kernels:
             self._plans[name] = plan
         return self._names[text]
 
-    def device_code(self, program: Program, dtype: DType, target: Target) -> str:
+    def device_code(self, program: Program, target: Target) -> str:
         plans = self._plans.values()
         tensors = [tensor for plan in plans for tensor in plan.task.tensors]
-        epilogues = [e for plan in plans for e in (*plan.task.op.inner_epilogues(), plan.task.epilogue)]
+        epilogues = [
+            (e, plan.task.output.dtype)
+            for plan in plans
+            for e in (*plan.task.op.inner_epilogues(), plan.task.epilogue)
+        ]
         products = [plan.task for plan in plans if plan.task.multiply_adds and on_tensor_cores(plan.task)]
         kernels = [without_unread_constants(_render_kernel(plan, name)) for name, plan in self._plans.items()]
         helpers = helpers_for(
@@ -42,7 +45,7 @@ class Kernels:
             target=target,
             element_types={tensor.dtype.cuda for tensor in tensors},
             mma_types=sorted({task.dtype.cuda for task in products}),
-            functions=functions(epilogues, fast=dtype.bytes == 2),
+            functions=functions(epilogues),
         )
         return render("device_code.cu.j2", program=program, helpers=helpers, kernels=kernels)
 

@@ -8,6 +8,7 @@ from convgen.ir.conv import Conv, Linear
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Graph, Node
+from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Elementwise
 from convgen.ir.size import BATCH, Size
 from convgen.ir.weight import Weight
@@ -24,8 +25,8 @@ _ROLES = {"add": "residual", "sub": "term", "mul": "scale", "div": "divisor", "p
 def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Target) -> Task[Any]:
     op = node.op
     inputs = tuple(tensors[name].named(f"input{i + 1 if i else ''}") for i, name in enumerate(node.inputs))
-    if isinstance(op, Elementwise):
-        inputs = (inputs[0].broadcast(node.shape),)
+    if isinstance(op, Elementwise | IntegerMap):
+        inputs = tuple(tensor.broadcast(node.shape) for tensor in inputs)
     elif not op.reads_any_type:  # float32 and tfloat32 lie alike, and the layer says which it multiplies
         inputs = tuple(replace(tensor, dtype=node.dtype) for tensor in inputs)
     samples = Size.of(node.shape[0]) if graph.fixed_batch else BATCH

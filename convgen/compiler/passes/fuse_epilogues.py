@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import Expr, Operand, X
+from convgen.ir.expr import CONDITIONS, Call, Expr, Operand, X
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise
 
@@ -22,11 +22,13 @@ def fuse_epilogues(graph: Graph) -> Graph:
     nodes: dict[str, Node] = {}
     readers = {name: set(graph.flow.successors(name)) for name in graph.nodes}
     outputs = set(graph.outputs.values())
+    rounding = {layer for node in graph if graph.rounds(node) for layer in node.layers}
 
     def fusions(node: Node) -> Iterator[tuple[Node, Node]]:
         alone = [nodes[name] for name in node.reads if readers[name] == {node.name} and name not in outputs]
         for producer in sorted(alone, key=lambda each: not isinstance(each.op, Elementwise)):
-            if fused := _fused(producer, node):
+            rounds = not rounding.isdisjoint(producer.layers)
+            if _may_stay_in_float32(producer, node, rounds) and (fused := _fused(producer, node)):
                 yield producer, fused
 
     for node in graph:
@@ -40,11 +42,24 @@ def fuse_epilogues(graph: Graph) -> Graph:
     return graph.with_nodes(nodes.values())
 
 
+def _may_stay_in_float32(producer: Node, node: Node, rounds: bool) -> bool:
+    """A fused value is never stored in its type. That must not undo a cast, or move a truncation."""
+    if producer.dtype.is_integer:
+        last = producer.epilogue
+        return isinstance(last, Call) and last.function in CONDITIONS and isinstance(producer.op, Elementwise)
+    if producer.dtype.numpy == node.dtype.numpy:
+        return True
+    return not rounds and not (node.dtype.is_integer and producer.dtype.bytes == 2)
+
+
+def _can_give(producer: Node, dtype: DType) -> bool:
+    if isinstance(producer.op, Elementwise):
+        return True
+    return producer.op.reads_any_type and producer.op.output_dtype(dtype) is dtype and not dtype.is_integer
+
+
 def _fused(producer: Node, node: Node) -> Node | None:
-    if not (producer.op.takes_epilogue and producer.shape == node.shape):
-        return None
-    # The producer's rounding is lost, which only the node's own can stand for.
-    if producer.dtype is not node.dtype and (producer.dtype is not DType.FLOAT32 or node.dtype.is_integer):
+    if not (producer.op.takes_epilogue and node.op.takes_epilogue) or producer.shape != node.shape:
         return None
     value = Operand(producer.name)
     if isinstance(producer.op, Elementwise) and producer.name not in node.inputs:
@@ -52,22 +67,19 @@ def _fused(producer: Node, node: Node) -> Node | None:
         fused = replace(
             node, epilogue=epilogue, layers=(*node.layers[:-1], *producer.layers, *node.layers[-1:])
         )
-    elif isinstance(node.op, Elementwise) and _can_give(producer, node.dtype):
+    elif isinstance(node.op, Elementwise):
         epilogue = _by_name(node).substitute({value: producer.epilogue})
-        layers = producer.layers + node.layers
-        fused = replace(producer, name=node.name, dtype=node.dtype, epilogue=epilogue, layers=layers)
+        fused = replace(producer, name=node.name, epilogue=epilogue, layers=producer.layers + node.layers)
+        if producer.dtype.numpy != node.dtype.numpy:
+            if not _can_give(producer, node.dtype):
+                return None
+            fused = replace(fused, dtype=node.dtype)
     else:
         return None
     if not isinstance(fused.op, Elementwise):
         return fused if len(epilogue.calls) <= LONGEST_EPILOGUE else None
     fused = replace(fused, epilogue=epilogue.substitute({Operand(fused.inputs[0]): X}))
     return fused if len(fused.epilogue.calls) <= LONGEST_ELEMENTWISE else None
-
-
-def _can_give(producer: Node, dtype: DType) -> bool:
-    return dtype is producer.dtype or (
-        producer.op.reads_any_type and producer.op.output_dtype(dtype) is dtype
-    )
 
 
 def _by_name(elementwise: Node) -> Expr:

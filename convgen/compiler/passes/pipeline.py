@@ -11,6 +11,7 @@ from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.fuse_separable import fuse_separable
 from convgen.compiler.passes.merge_upsample import merge_upsample
 from convgen.compiler.passes.place_concats import place_concats
+from convgen.compiler.passes.skip_exact_casts import skip_exact_casts
 from convgen.ir.graph import Graph
 from convgen.ir.verify import verify
 from convgen.program.target import Target
@@ -26,6 +27,7 @@ def all_passes(target: Target) -> tuple[Pass, ...]:
         drop_dead_layers,
         fold_batch_norm,
         expand_batch_norm,
+        skip_exact_casts,
         fuse_epilogues,
         merge_upsample,
         partial(fuse_separable, target=target),

@@ -25,6 +25,8 @@ Table = dict[str, Any]
 
 # Their results have the type of their inputs.
 MOVING_OPS = ("reshape", "transpose", "slice", "concat", "identity")
+# On integers, ONNX and PyTorch keep the low bits of their results.
+_WRAPPING_OPS = ("add", "sub", "mul", "cast", "elementwise")
 _TYPES = {dtype.numpy: dtype for dtype in DType if dtype is not DType.TFLOAT32}
 
 
@@ -111,6 +113,8 @@ class SpecWriter:
         place = f"{self.place}_{op}" if op in ("reshape", "constant") else self.place  # these serve another
         name = self._free_name(known.removesuffix(".weight") if known.endswith(".weight") else place, op)
         table = {"op": op, "from": list(sources), **{k: v for k, v in keys.items() if v is not None}}
+        if op in _WRAPPING_OPS and self._may_wrap(op, sources):
+            table["wrap"] = True
         if arrays:
             identity = tuple((suffix, _identity(array)) for suffix, array in arrays.items())
             table["weights"] = prefix = self._prefixes.setdefault(identity, name)
@@ -197,6 +201,13 @@ class SpecWriter:
         """The layer that holds a value in its frame, and how far that has moved the axes."""
         frame = self.frame(value.shape, touched)
         return self.held(value, frame), len(frame) - value.ndim
+
+    def _may_wrap(self, op: str, sources: Iterable[str]) -> bool:
+        types = list(map(self.type_of, sources))
+        is_narrow = self.dtype in (DType.UINT8, DType.INT8, DType.INT32)
+        return (
+            is_narrow and all(t.is_integer for t in types) and not (op == "cast" and self.dtype.holds(*types))
+        )
 
     def _computed(self, array: Array) -> Tensor:
         if self.batch and not same_rows(array):

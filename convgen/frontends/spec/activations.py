@@ -67,8 +67,8 @@ def activation_of(written: object) -> Expr:
     return parse(ACTIVATIONS[name], table).expr()
 
 
-def expression(text: str, variables: Collection[str]) -> Expr:
+def expression(text: str, variables: Collection[str], masks: Collection[str] = ()) -> Expr:
     try:
-        return parse_expr(text, variables)
+        return parse_expr(text, variables, masks)
     except SpecError as error:
         raise BadKey("expr", str(error)) from None

@@ -2,6 +2,7 @@
 
 import keyword
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Annotated, Any
 
@@ -10,32 +11,41 @@ from pydantic import BeforeValidator, Field
 
 from convgen.frontends.spec.activations import expression
 from convgen.frontends.spec.layer import Layer, Scope
-from convgen.frontends.spec.tables import BadKey, Number, OneOrMore, Positive
+from convgen.frontends.spec.tables import BadKey, Flag, Number, OneOrMore, Positive
 from convgen.ir import expr
-from convgen.ir.dtypes import FLOATS, DType
-from convgen.ir.expr import Expr, Operand, Variable, X, call
+from convgen.ir.dtypes import WITHIN_FLOAT32, DType
+from convgen.ir.expr import Call, Expr, Operand, Variable, X, call
 from convgen.ir.graph import Node
+from convgen.ir.integers import IntegerMap, on_integers
 from convgen.ir.op import Constant, Elementwise
 from convgen.ir.shapes import Shape, show
 from convgen.ir.weight import Weight
 
 
-class IdentityLayer(Layer):
+class _OfAnyType(Layer):
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return tuple(DType)
+
+
+class _Arithmetic(_OfAnyType):
+    wrap: Flag = False  # integers that pass their type's range keep their low bits, and do not saturate
+
+
+class IdentityLayer(_Arithmetic):
     """Also a cast, and an activation that stands as a layer of its own."""
 
     @property
     def keeps_type(self) -> bool:
         return self.op == "identity"
 
-    @property
-    def result_types(self) -> tuple[DType, ...]:
-        return tuple(DType) if self.op in ("identity", "cast") else FLOATS
-
     def build(self, scope: Scope) -> Node:
+        if self.wrap:
+            return add_elementwise(scope, X, {X: scope.input}, self.wrap)
         return scope.add(Elementwise(scope.shape), scope.input)
 
 
-class ConstantLayer(Layer):
+class ConstantLayer(_OfAnyType):
     arity = range(0, 1)
 
     shape: tuple[Positive, ...] = ()
@@ -43,13 +53,13 @@ class ConstantLayer(Layer):
 
     def build(self, scope: Scope) -> Node:
         if self.value is None:
-            value = scope.weight("value", self.shape, 0.5, 1.5)
+            value = scope.weight("value", self.shape, 0.5, 100.0 if scope.dtype.is_integer else 1.5)
         else:
             value = Weight.full(self.shape, self.value)
         return scope.add(Constant(1 if scope.draft.fixed_batch else scope.draft.batch, value))
 
 
-class BinaryLayer(Layer):
+class BinaryLayer(_Arithmetic):
     arity = range(2, 1000)
 
     def build(self, scope: Scope) -> Node:
@@ -59,14 +69,16 @@ class BinaryLayer(Layer):
         if self.op in ("add", "mul"):
             nodes.insert(0, nodes.pop(nodes.index(_start(nodes))))
         variables = {Variable(str(place)): node for place, node in enumerate(nodes)}
-        return _add_elementwise(scope, reduce(partial(call, self.op), list[Expr](variables)), variables)
+        return add_elementwise(
+            scope, reduce(partial(call, self.op), list[Expr](variables)), variables, self.wrap
+        )
 
 
 def _layers_named(written: object) -> object:
     return list(written.values()) if isinstance(written, Mapping) else written
 
 
-class ElementwiseLayer(Layer):
+class ElementwiseLayer(_Arithmetic):
     arity = range(1, 101)
 
     expr: str
@@ -80,10 +92,11 @@ class ElementwiseLayer(Layer):
         for name in map(str, names):
             if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
                 raise BadKey("from", f"{name!r:.80} cannot be a variable; use a name such as a or gate_2")
-        formula = expression(self.expr, names)
         given = dict(zip(map(Variable, names), scope.inputs, strict=True))
+        masks = [variable.name for variable, node in given.items() if node.dtype is DType.BOOL]
+        formula = expression(self.expr, names, masks)
         used = {variable: node for variable, node in given.items() if variable in formula.uses}
-        return _add_elementwise(scope, formula, used or given)
+        return add_elementwise(scope, formula, used or given, self.wrap)
 
 
 class PReluLayer(Layer):
@@ -98,7 +111,9 @@ class PReluLayer(Layer):
         return scope.add(Elementwise(scope.shape), scope.input, epilogue=call("prelu", X, per_channel))
 
 
-def _add_elementwise(scope: Scope, formula: Expr, variables: Mapping[Variable, Node]) -> Node:
+def add_elementwise(
+    scope: Scope, formula: Expr, variables: Mapping[Variable, Node], wrap: bool = False
+) -> Node:
     nodes = list(variables.values())
     rank = max(len(node.shape) for node in nodes)
     shapes = [_shape_at_rank(node, rank) for node in nodes]
@@ -110,8 +125,56 @@ def _add_elementwise(scope: Scope, formula: Expr, variables: Mapping[Variable, N
     except ValueError:
         raise BadKey("from", f"{listed} do not broadcast; make each axis equal, or 1") from None
     start = _start(nodes)
-    leaves = {variable: X if node is start else _operand(node, rank) for variable, node in variables.items()}
+    numbers = {v: _number(node) for v, node in variables.items() if node is not start and _is_number(node)}
+    formula = formula.substitute(numbers)
+    given = {v: _at_rank(scope, node, rank) for v, node in variables.items() if v not in numbers}
+    integers = {variable: node for variable, node in given.items() if node.dtype.is_integer}
+    exact = (
+        on_integers(formula, integers, truncated=scope.dtype is not DType.BOOL)
+        if scope.dtype.is_integer
+        else None
+    )
+    if exact is not None and _spans(exact, integers, shape):
+        return _add_integer_map(scope, exact, integers, wrap)
+    formula = _with_exact_parts(scope, formula, integers)
+    leaves = {variable: X if node is start else _operand(node, rank) for variable, node in given.items()}
     return scope.add(Elementwise(shape), start, epilogue=formula.substitute(leaves))
+
+
+def _spans(formula: Expr, variables: Mapping[Variable, Node], shape: Shape) -> bool:
+    return np.broadcast_shapes(*(variables[each].shape for each in formula.leaves(Variable))) == shape
+
+
+def _add_integer_map(scope: Scope, formula: Expr, variables: Mapping[Variable, Node], wrap: bool) -> Node:
+    read = formula.leaves(Variable)
+    by_place = formula.substitute({each: Variable(str(place)) for place, each in enumerate(read)})
+    return scope.add(IntegerMap(by_place, wrap), *(variables[each] for each in read))
+
+
+def _with_exact_parts(scope: Scope, formula: Expr, integers: Mapping[Variable, Node]) -> Expr:
+    """`ids == 16777217` and `t - start` are worked out first, from integers that float32 would round.
+
+    A product is left to float32, since it might pass int64.
+    """
+    wide = {variable for variable, node in integers.items() if node.dtype not in WITHIN_FLOAT32}
+    if not wide:
+        return formula
+    exact: dict[Expr, Expr] = {
+        part: whole
+        for part in formula.calls
+        if isinstance(whole := on_integers(part, integers), Call)
+        and not wide.isdisjoint(whole.uses)
+        and all(each.function not in ("mul", "prelu") for each in whole.calls)
+    }
+    outermost = {formula, *(each for part in formula.calls if part not in exact for each in part.arguments)}
+
+    def of_call(part: Call, arguments: list[Expr]) -> Expr:
+        if part not in exact or part not in outermost:
+            return call(part.function, *arguments)
+        helper = replace(scope, name=scope.helper_name("integers"), dtype=DType.INT64)
+        return Operand(_add_integer_map(helper, exact[part], integers, wrap=False).name)
+
+    return formula.fold(lambda leaf: leaf, of_call)
 
 
 def _start(nodes: list[Node]) -> Node:
@@ -129,9 +192,24 @@ def _shape_at_rank(node: Node, rank: int) -> Shape:
     return (node.shape[0], *[1] * missing, *node.shape[1:])
 
 
+def _at_rank(scope: Scope, node: Node, rank: int) -> Node:
+    """A constant of integers is read as a tensor of its own type, and so needs the result's rank."""
+    if not isinstance(node.op, Constant) or not node.dtype.is_integer or len(node.shape) == rank:
+        return node
+    lined_up = replace(node.op, value=node.op.value.reshape(*_shape_at_rank(node, rank)[1:]))
+    return replace(scope, dtype=node.dtype).add(lined_up, name=scope.helper_name("constant"))
+
+
+def _is_number(node: Node) -> bool:
+    return isinstance(node.op, Constant) and node.op.value.step == "full"
+
+
+def _number(node: Node) -> Expr:
+    value = next(node.op.weights()).numbers[0]
+    return expr.Number(float(node.dtype.store(value) if node.dtype.is_integer else value))
+
+
 def _operand(node: Node, rank: int) -> Expr:
-    if not isinstance(node.op, Constant):
+    if not isinstance(node.op, Constant) or node.dtype.is_integer:
         return Operand(node.name)
-    if node.op.value.step == "full":
-        return expr.Number(float(node.op.value.numbers[0]))
     return Operand(node.op.value.reshape(1, *_shape_at_rank(node, rank)[1:]))

@@ -10,6 +10,7 @@ from typing import Any
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS, activation_of
+from convgen.frontends.spec.arithmetic import add_elementwise
 from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
@@ -115,13 +116,15 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
     if layer.casts_inputs:
         casts = {source.name: scope.cast(source) for source in {s.name: s for s in sources}.values()}
         scope = replace(scope, inputs=tuple(casts[source.name] for source in sources))
+    if layer.op in ACTIVATIONS and scope.dtype.is_integer:
+        return add_elementwise(scope, activation, {X: scope.input})
     node = layer.build(scope)
     if isinstance(node.op, YoloDecode | Nms) or (layer.dtype is None and _reads_boxes(draft, sources)):
         draft.boxes.add(node.name)
     if not activation:
         return node
     if node.dtype.is_integer:
-        raise BadKey("activation", "this layer gives integers; remove it")
+        raise BadKey("activation", "this layer gives integers; make the activation a layer of its own")
     if is_wide and shares_type:
         scope = replace(scope, dtype=DType.FLOAT32)
     elif node.op.takes_epilogue:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from convgen.ir.expr import Variable
+from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Elementwise
 from convgen.ir.resampling import PixelShuffle
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
-from convgen.kernels.core.family import FixedFamily, Plan, Schedule
+from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 
@@ -19,12 +21,15 @@ class Map(FixedFamily[Elementwise | PixelShuffle]):
     ops = (Elementwise, PixelShuffle)
     purpose = "reads and writes each element once"
 
+    def declines(self, task: Task[Elementwise | PixelShuffle]) -> str | None:
+        return OtherKind("the values are integers") if task.on_integers else None
+
     def plan(self, task: Task[Elementwise | PixelShuffle], schedule: Schedule) -> Sequence[Plan]:
         seen = _in_output_order(_cell_for_cell(task))
         output, lanes = seen.output, seen.output.dtype.lanes
-        width = 1 if task.on_integers else output.width
+        width = output.width
         template, values = "ops/elementwise", dict[str, object](seen=seen)
-        if not task.on_integers and width < lanes and _is_flat(output):
+        if width < lanes and _is_flat(output):
             tensors = {"output": output, "input": seen.input, **seen.operands}
             template, width = "ops/elementwise_flat", lanes
             values["flat"] = [name for name, tensor in tensors.items() if _is_flat(tensor)]
@@ -37,6 +42,31 @@ class Map(FixedFamily[Elementwise | PixelShuffle]):
                 grid=(seen.rows * output.channels).tiles(THREADS * width),
                 threads=THREADS,
                 values={**values, "width": width},
+            )
+        ]
+
+
+class Integers(FixedFamily[Elementwise | PixelShuffle | IntegerMap]):
+    name = "integers"
+    ops = (Elementwise, PixelShuffle, IntegerMap)
+    purpose = "holds each element in 64 bits, since float32 would round it"
+
+    def declines(self, task: Task[Elementwise | PixelShuffle | IntegerMap]) -> str | None:
+        is_needed = isinstance(task.op, IntegerMap) or task.on_integers
+        return None if is_needed else OtherKind("float32 holds its values")
+
+    def plan(self, task: Task[Elementwise | PixelShuffle | IntegerMap], schedule: Schedule) -> Sequence[Plan]:
+        seen = _in_output_order(_cell_for_cell(task))
+        op = task.op if isinstance(task.op, IntegerMap) else IntegerMap(Variable("0"), wraps=False)
+        return [
+            Plan(
+                "ops/integers",
+                task,
+                reads={f"input{i + 1 if i else ''}": tensor for i, tensor in enumerate(task.inputs)},
+                writes={"output": task.output},
+                grid=(seen.rows * seen.output.channels).tiles(THREADS),
+                threads=THREADS,
+                values={"seen": seen, "expr": op.expr, "wraps": op.wraps},
             )
         ]
 

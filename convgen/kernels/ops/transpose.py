@@ -23,7 +23,7 @@ class TiledTranspose(FixedFamily[Elementwise]):
 
     def declines(self, task: Task[Elementwise]) -> str | None:
         if task.on_integers:
-            return "the values are integers"
+            return OtherKind("the values are integers")
         grown = task.with_channel_axis(1)
         read_axis, write_axis = grown.input.innermost_axis, grown.output.innermost_axis
         if read_axis == write_axis or grown.input.strides[read_axis] != 1:

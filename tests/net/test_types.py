@@ -177,6 +177,9 @@ def test_casts_fuse_unless_that_would_undo_one():
 
 
 def test_only_a_16_bit_result_gets_the_fast_exponential():
-    layers = [{"op": "silu"}, {"op": "avg_pool", "kernel_size": 1, "dtype": "float32", "activation": "silu"}]
+    layers = [
+        {"op": "silu", "dtype": "float16"},
+        {"op": "avg_pool", "kernel_size": 1, "dtype": "float32", "activation": "silu"},
+    ]
     source = verify(spec_of(*layers, dtype="float16")).lowered.device_code
     assert source.count("= fast_silu(") == source.count("= silu(") == 1

@@ -125,14 +125,13 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
         return node
     if node.dtype.is_integer:
         raise BadKey("activation", "this layer gives integers; make the activation a layer of its own")
-    if is_wide and shares_type:
-        scope = replace(scope, dtype=DType.FLOAT32)
-    elif node.op.takes_epilogue:
+    if node.op.takes_epilogue and not (is_wide and shares_type):
         draft.nodes[name] = replace(node, epilogue=node.epilogue.then(activation))
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)
     draft.nodes[inner_name] = inner = replace(draft.nodes.pop(name), name=inner_name, layers=(inner_name,))
-    return replace(scope, dtype=node.dtype).add(Elementwise(node.shape), inner, epilogue=activation)
+    scope = replace(scope, dtype=DType.FLOAT32 if is_wide else node.dtype)
+    return scope.add(Elementwise(node.shape), inner, epilogue=activation)
 
 
 def _parse_layer(table: dict[str, Any]) -> tuple[Layer, Expr]:

@@ -149,7 +149,7 @@ class _Lowering:
         overlaps = self.target.features.dependent_launch and self.launch_count > 0
         self.launch_count += 1
         return Launch(
-            self.kernels.name_of(plan), plan.grid, plan.threads, plan.shared_bytes, arguments, overlaps
+            self.kernels.name_of(plan), plan.blocks, plan.threads, plan.shared_bytes, arguments, overlaps
         )
 
     def _argument(self, parameter: Parameter, samples: int) -> Argument:

@@ -11,12 +11,12 @@ from math import gcd, hypot
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
-from convgen.ir.size import Size
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import NOT_DEPTHWISE, Family, Plan, Schedule
 from convgen.kernels.core.sizes import SECTOR, WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
+from convgen.kernels.core.tile_grid import TileGrid
 from convgen.program.records import Packed
 
 LARGEST_FILTER = 63
@@ -52,32 +52,35 @@ class Tiling:
         return WARP * self.slab
 
     @property
-    def strips(self) -> int:
+    def y_tiles(self) -> int:
         return ceil_div(self.task.output.sizes[0], self.schedule.rows)
 
     @property
-    def tiles(self) -> int:
+    def x_tiles(self) -> int:
         return ceil_div(self.task.output.sizes[1], self.schedule.columns)
 
     @property
-    def grid(self) -> Size:
-        return self.task.samples * (self.strips * self.tiles * self.task.input.channels // self.slab)
+    def grid(self) -> TileGrid:
+        channel_tiles = self.task.input.channels // self.slab
+        return TileGrid(
+            channel_tile=channel_tiles, x_tile=self.x_tiles, y_tile=self.y_tiles, sample=self.task.samples
+        )
 
     @property
     def margin(self) -> int:
         """The patch's columns to the left of its tile. A tile that spans the image has only padding there."""
-        return self.task.op.window.before[1] if self.tiles > 1 else 0
+        return self.task.op.window.before[1] if self.x_tiles > 1 else 0
 
     @property
     def patch_columns(self) -> int:
         span = self.schedule.columns + self.task.op.window.kernel[1] - 1
-        return round_up(span if self.tiles > 1 else min(span, self.task.input.sizes[1]), BLOCK)
+        return round_up(span if self.x_tiles > 1 else min(span, self.task.input.sizes[1]), BLOCK)
 
     @property
     def patch_rows(self) -> int:
         """The most rows of the image that lie under one tile."""
         window, rows = self.task.op.window, self.schedule.rows
-        tops = (strip * rows - window.before[0] for strip in range(self.strips))
+        tops = (tile * rows - window.before[0] for tile in range(self.y_tiles))
         height = self.task.input.sizes[0]
         return max(min(top + rows + window.kernel[0] - 1, height) - max(top, 0) for top in tops)
 
@@ -147,7 +150,7 @@ class Tiling:
         target, fragments = self.task.target, self.schedule.rows // 16
         pairs = product(range(self.patch_columns // BLOCK), range(self.schedule.columns // BLOCK))
         squares = sum(source - output in self.diagonals for source, output in pairs)
-        planes = ceil_div(self.grid(batch=self.task.batch), target.sm_count) * self.slab
+        planes = ceil_div(self.grid.blocks(batch=self.task.batch), target.sm_count) * self.slab
         steps = planes * self.task.op.window.kernel[0]
 
         multiplying = steps * fragments * squares * 2048 / (target.tensor_tflops * 1e6 / target.sm_count)

@@ -16,6 +16,7 @@ from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
 from convgen.kernels.core.sizes import WARP, in_2d, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
+from convgen.kernels.core.tile_grid import TileGrid
 from convgen.program.target import KB
 
 WIDEST_GROUP = 24
@@ -80,7 +81,7 @@ class Walk:
     """A layer as the kernel sees it.
 
     Groups narrower than a block of the product join into *bundles*, with block-diagonal weights. The
-    samples are stacked into one tall image, of which a block walks down a strip.
+    samples are stacked into one tall image, of which a block walks down a tile.
     """
 
     task: Task[Conv]
@@ -99,17 +100,16 @@ class Walk:
         return self._side(self.task.output)
 
     @property
-    def slabs(self) -> int:
-        """Blocks across the channels."""
+    def channel_tiles(self) -> int:
         return ceil_div(self.task.op.groups, self.bundle_groups * self.inputs.bundles)
 
     @property
-    def strips(self) -> int:
+    def x_tiles(self) -> int:
         return ceil_div(self.task.output.sizes[-1], MOST_COLUMNS)
 
     @property
     def columns(self) -> int:
-        return ceil_div(self.task.output.sizes[-1], self.strips)
+        return ceil_div(self.task.output.sizes[-1], self.x_tiles)
 
     @property
     def stride(self) -> Shape:
@@ -224,7 +224,11 @@ class Grouped(Family[Conv, GroupedSchedule]):
                 task,
                 reads={"input": task.input, "weights": weights, **mending, **task.operands},
                 writes={"output": task.output},
-                grid=(task.samples * walk.period).tiles(schedule.rows) * (walk.strips * walk.slabs),
+                grid=TileGrid(
+                    channel_tile=walk.channel_tiles,
+                    x_tile=walk.x_tiles,
+                    y_tile=(task.samples * walk.period).tiles(schedule.rows),
+                ),
                 threads=WARP * schedule.warps,
                 shared_bytes=walk.shared_bytes,
                 blocks_per_sm=walk.blocks_per_sm,
@@ -257,7 +261,7 @@ def _row_counts(walk: Walk) -> list[int]:
     """Those that give each SM of the typical card a whole number of blocks."""
     task, resident_blocks = walk.task, walk.blocks_per_sm
     grids = (blocks * task.target.sm_count for blocks in (1, resident_blocks, 2 * resident_blocks))
-    runs = (max(grid // (walk.strips * walk.slabs), 1) for grid in grids)
+    runs = (max(grid // (walk.x_tiles * walk.channel_tiles), 1) for grid in grids)
     return sorted({ceil_div(task.batch * walk.period, count) for count in runs})
 
 
@@ -265,7 +269,7 @@ def _cost(walk: Walk) -> float:
     """The bytes that the busiest SM moves, made larger where too few are in flight or too few warps run."""
     task, schedule = walk.task, walk.schedule
     runs = ceil_div(task.batch * walk.period, schedule.rows)
-    blocks = ceil_div(runs * walk.strips * walk.slabs, task.target.sm_count)
+    blocks = ceil_div(runs * walk.x_tiles * walk.channel_tiles, task.target.sm_count)
     together = min(blocks, walk.blocks_per_sm)
     steps = schedule.rows + walk.live - 1
     weights = walk.weight_registers * 4 * WARP * schedule.warps

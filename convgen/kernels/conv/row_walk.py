@@ -11,11 +11,11 @@ from math import ceil, gcd, hypot, sqrt
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
-from convgen.ir.size import Size
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import NOT_DEPTHWISE, Schedule
 from convgen.kernels.core.sizes import WARP, even_share
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.tile_grid import TileGrid
 from convgen.program.records import Packed
 from convgen.program.target import KB
 
@@ -55,20 +55,30 @@ class Walk:
         return self.schedule.groups * self.schedule.columns
 
     @cached_property
-    def slabs(self) -> int:
+    def channel_tiles(self) -> int:
         return ceil_div(self.layer.input.channels, self.slab)
 
     @property
-    def strips(self) -> int:
+    def y_tiles(self) -> int:
         return self._pieces(0, self.schedule.rows)
 
     @property
-    def tiles(self) -> int:
+    def x_tiles(self) -> int:
         return self._pieces(1, self.tile)
 
     @property
-    def grid(self) -> Size:
-        return self.layer.samples * (self.strips * self.tiles * self.slabs)
+    def grid(self) -> TileGrid:
+        return TileGrid(
+            channel_tile=self.channel_tiles,
+            x_tile=self.x_tiles,
+            y_tile=self.y_tiles,
+            sample=self.layer.samples,
+        )
+
+    @property
+    def blocks(self) -> int:
+        """At the spec's batch."""
+        return self.layer.batch * self.y_tiles * self.x_tiles * self.channel_tiles
 
     @cached_property
     def threads(self) -> int:
@@ -167,7 +177,7 @@ class Walk:
     @cached_property
     def estimate_us(self) -> float:
         s, layer, target = self.schedule, self.layer, self.layer.target
-        share = self.grid(batch=layer.batch) / target.sm_count
+        share = self.blocks / target.sm_count
         blocks = ceil(share)  # on the busiest SM
         full_waves, last_wave = divmod(blocks, self.blocks_per_sm)
         waves = full_waves + (last_wave > 0)
@@ -184,7 +194,7 @@ class Walk:
         fetching = blocks * (steps * self.stage_bytes + self.setup_bytes()) / cost.L2_BYTES_PER_US
         waiting = waves * cost.ROUND_TRIP_US * (2 + steps / (s.stages - 1))
         # Memory is slower in short runs, and when some SMs have no work left.
-        scattered = 1 + 16 / (self.slab * layer.dtype.bytes) if self.slabs > 1 else 1
+        scattered = 1 + 16 / (self.slab * layer.dtype.bytes) if self.channel_tiles > 1 else 1
         memory = self.least_us * scattered * sqrt(blocks / share)
         # What a neighbour reads too may have left L2 by then, so it is not counted as hidden.
         own = min(self.tile * layer.op.window.stride[1] / self._span(self.tile) * s.rows / steps, 1)
@@ -194,7 +204,7 @@ class Walk:
         """This walk with enough stages, and with strips that make from half a wave of blocks to four."""
         deepest = self._deepened()
         height = ceil_div(self.layer.output.sizes[0], self.layer.op.window.dilation[0])
-        uncut = self._with(rows=height).grid(batch=self.layer.batch)
+        uncut = self._with(rows=height).blocks
         wave = self.layer.target.sm_count * deepest.blocks_per_sm
         for rows in sorted(
             {ceil_div(height, max(halves * wave // (2 * uncut), 1)) for halves in (1, 2, 4, 8)}

@@ -9,6 +9,7 @@ from convgen.ir.op import Op
 from convgen.ir.size import Size
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.kernels.core.tile_grid import TileGrid
 from convgen.program.records import Packed, TensorMap
 
 Memory = Tensor | Packed | Scratch
@@ -42,11 +43,15 @@ class Plan:
     task: Task[Any]
     reads: Mapping[str, Parameter]  # add **task.operands if the kernel applies the epilogue
     writes: Mapping[str, Parameter]
-    grid: Size
+    grid: TileGrid | Size  # a plain count, where threads or persistent blocks find their own work
     threads: int
     shared_bytes: int = 0  # dynamic
     blocks_per_sm: int = 1  # the second launch bound
     values: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def blocks(self) -> Size:
+        return self.grid.blocks if isinstance(self.grid, TileGrid) else self.grid
 
     @property
     def strides(self) -> list[dict[str, int]]:

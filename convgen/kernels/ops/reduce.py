@@ -19,6 +19,7 @@ from convgen.kernels.core.family import Family, Parameter, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, even_share, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.kernels.core.tile_grid import TileGrid
 
 THREADS = 256
 # Loads for each thread: enough to overlap their latency, and few enough to be cached for a second pass.
@@ -129,12 +130,13 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         }
         cells: dict[str, Parameter] = {"input": task.input}
         output: dict[str, Parameter] = {"output": task.output}
+        parts = {"part": schedule.parts} if schedule.parts > 1 else {}  # blocks that share a set
         whole = Plan(
             "ops/reduce/reduce",
             task,
             reads={**cells, **task.operands},
             writes=output,
-            grid=(task.samples * sets.teams_per_sample).tiles(teams) * schedule.parts,
+            grid=TileGrid(**parts, set_tile=(task.samples * sets.teams_per_sample).tiles(teams)),
             threads=teams * schedule.team,
             values={**values, "stages": ("summarise", result)},
         )

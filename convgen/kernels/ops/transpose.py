@@ -9,6 +9,7 @@ from convgen.kernels.core.axes import arranged, lengthened, outermost_first
 from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
 from convgen.kernels.core.sizes import power_of_two_above
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.tile_grid import TileGrid
 
 THREADS = 256
 TILE_CELLS = 4096
@@ -37,14 +38,17 @@ class TiledTranspose(FixedFamily[Elementwise]):
         channels, rows = seen.output.channels, seen.output.shape[-1]
         tile_rows, tile_channels = _tile(rows, channels)
         source = seen.input.with_channel_axis(len(seen.input.shape) - 1)
-        tiles = ceil_div(rows, tile_rows) * ceil_div(channels, tile_channels)
         return [
             Plan(
                 "ops/transpose",
                 task,
                 reads={"input": task.input, **task.operands},
                 writes={"output": task.output},
-                grid=task.samples * (seen.output.pixels // rows * tiles),
+                grid=TileGrid(
+                    channel_tile=ceil_div(channels, tile_channels),
+                    row_tile=ceil_div(rows, tile_rows),
+                    plane=task.samples * (seen.output.pixels // rows),
+                ),
                 threads=THREADS,
                 values={
                     "seen": seen,

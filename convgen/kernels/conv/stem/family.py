@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import FEW_CHANNELS, ceil_div, round_up
@@ -15,6 +15,7 @@ from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
 from convgen.kernels.core.sizes import WARP, even_share, in_3d
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.gemm.implicit_gemm.tiling import Tiling
 from convgen.program.target import KB
@@ -108,7 +109,7 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
             **task.operands,
         },
         writes={"output": task.output},
-        grid=task.samples * _blocks_per_sample(task, schedule),
+        grid=_grid(task, schedule),
         threads=threads,
         shared_bytes=shared_bytes,
         blocks_per_sm=min(occupancy(task.target, threads, shared_bytes, registers), 8),
@@ -144,9 +145,15 @@ def _patch_bytes(patch: Patch, rows: int, columns: int) -> int:
     return patch.lines(rows) * patch.pitch_words(columns) * 4
 
 
-def _blocks_per_sample(task: Task[Conv], schedule: StemSchedule) -> int:
-    sizes = (*in_3d(task.output.sizes), task.op.out_channels)
-    return prod(map(ceil_div, sizes, (1, schedule.rows, schedule.columns, _block_channels(schedule))))
+def _grid(task: Task[Conv], schedule: StemSchedule) -> TileGrid:
+    """A frame is one plane of a sample's output. Below 3D it is the sample."""
+    depth, height, width = in_3d(task.output.sizes)
+    return TileGrid(
+        channel_tile=ceil_div(task.op.out_channels, _block_channels(schedule)),
+        x_tile=ceil_div(width, schedule.columns),
+        y_tile=ceil_div(height, schedule.rows),
+        frame=task.samples * depth,
+    )
 
 
 def _block_channels(schedule: StemSchedule) -> int:
@@ -159,5 +166,5 @@ def _cost(patch: Patch, schedule: StemSchedule) -> int:
     weights = patch.phases * patch.chunks * 16 * _block_channels(schedule) // 2  # most come from L1
     outputs = rows * columns * _block_channels(schedule) * task.dtype.bytes
     inputs = _patch_bytes(patch, rows, columns) + patch.lines(rows) * LINE_COST
-    blocks = ceil_div(task.batch * _blocks_per_sample(task, schedule), task.target.sm_count)
+    blocks = ceil_div(_grid(task, schedule).blocks(batch=task.batch), task.target.sm_count)
     return (blocks + 2) * (BLOCK_COST + inputs + weights + outputs)

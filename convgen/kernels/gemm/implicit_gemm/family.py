@@ -10,6 +10,7 @@ from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.phases import Phase
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.split_sums import split_scratch
+from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.gemm.implicit_gemm.product import ConvTask, Product, products_of
 from convgen.kernels.gemm.implicit_gemm.tiling import Tiled, Tiling, rank_tilings
 from convgen.program.records import Packed
@@ -54,12 +55,26 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
         task,
         reads={"input": product.source, "weights": Packed(weights, task.dtype), **mending, **task.operands},
         writes={"output": task.output, **scratch},
-        grid=(task.samples * product.positions).tiles(tiling.tile_rows)
-        * (tiled.tiles_across * tiling.splits),
+        grid=_grid(tiled),
         threads=tiled.threads,
         shared_bytes=tiled.shared_bytes,
         blocks_per_sm=tiled.blocks_per_sm,
         values={"product": product, "tiling": tiling, "tiled": tiled, "table": _phase_table(tiled)},
+    )
+
+
+def _grid(tiled: Tiled) -> TileGrid:
+    """Neighbouring blocks read the same input, and so find it in L2."""
+    product, tiling = tiled.product, tiled.tiling
+
+    def several(**axes: int) -> dict[str, int]:
+        return {axis: count for axis, count in axes.items() if count > 1}
+
+    return TileGrid(
+        **several(split=tiling.splits),
+        column_tile=tiled.column_tiles,
+        **several(group=product.groups, phase=len(product.phases)),
+        row_tile=(product.task.samples * product.positions).tiles(tiling.tile_rows),
     )
 
 

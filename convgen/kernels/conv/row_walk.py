@@ -105,13 +105,13 @@ class Walk:
         return ceil_div(self.layer.op.window.kernel[0], self.layer.op.window.stride[0])
 
     @cached_property
-    def chunk(self) -> int:
+    def piece(self) -> int:
         """The channels that one copy moves."""
         return gcd(self.layer.input.width, self.slab)
 
     @property
     def copies_async(self) -> bool:
-        return self.layer.copies_async(self.chunk)
+        return self.layer.copies_async(self.piece)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -134,7 +134,7 @@ class Walk:
     @property
     def copies(self) -> int:
         """That each thread makes for one row."""
-        return ceil_div(self.row_bytes, self.chunk * self.layer.dtype.bytes * self.threads)
+        return ceil_div(self.row_bytes, self.piece * self.layer.dtype.bytes * self.threads)
 
     @cached_property
     def registers(self) -> int:

@@ -1,10 +1,11 @@
 """`compile`, and `load` for a generated folder."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from convgen.base.files import path_of
 from convgen.checkpoint import Checkpoint, WeightOverflow, WeightSource, load_checkpoint
@@ -127,9 +128,17 @@ def _checkpoint(model: Model, compilation: Compilation) -> Checkpoint | None:
     return {key: shared(array) for key, array in loaded.items()}
 
 
+def _batches(tables: Mapping[str, Any]) -> list[int]:
+    return [shape[0] for shape in (tables.get("inputs") or {"input": tables["input"]}).values()]
+
+
 def _resized_spec(model: Model, shapes: InputShapes) -> Model:
     if model.tables.get("fixed_sizes"):
         raise SpecError(f"{model.origin} says fixed_sizes = true")
+    if model.tables.get("fixed_batch") and _batches(with_input(model.tables, shapes)) != _batches(
+        model.tables
+    ):
+        raise SpecError(f"{model.origin} says fixed_batch = true")
     return replace(model, tables=with_input(model.tables, shapes))
 
 

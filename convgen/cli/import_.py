@@ -45,7 +45,7 @@ def command(
         paths = {"spec": str(spec_path), "weights": str(weights_path)}
         print_json({**paths, "layers": layers, "fixed_batch": graph.fixed_batch})
     else:
-        batch = f"the fixed batch {graph.batch}" if graph.fixed_batch else "any batch"
+        batch = f"the fixed batch {graph.batch}" if graph.fixed_batch else graph.batches.of("batch")
         print(f"wrote {spec_path} and {weights_path}: {layers} layer{'s' * (layers != 1)}, for {batch}")
 
 

@@ -10,7 +10,7 @@ import networkx as nx
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X
 from convgen.ir.op import Elementwise, Input, Op
-from convgen.ir.shapes import Layout, Order, Shape
+from convgen.ir.shapes import UNBOUNDED, Layout, Order, Range, Shape
 from convgen.ir.views import Reshape, View
 from convgen.ir.weight import Weight
 
@@ -55,6 +55,7 @@ class Graph:
     nodes: Mapping[str, Node]  # in the order in which they run
     outputs: Mapping[str, str]  # the name that the caller sees, and its node
     unfolded: frozenset[str] = frozenset()  # layers on whose weights no pass may do arithmetic
+    batches: Range = UNBOUNDED  # for which it means what its source does
 
     def __getitem__(self, name: str) -> Node:
         return self.nodes[name]

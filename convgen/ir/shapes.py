@@ -3,6 +3,7 @@
 A shape is always (batch, channels, spatial...). An order lists the axes from outermost to innermost.
 """
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 Shape = tuple[int, ...]
@@ -10,6 +11,30 @@ Order = tuple[int, ...]
 
 # With this few channels a pixel is less than one access, and a kernel does as well in either layout.
 FEW_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a size may have. Both ends are included."""
+
+    least: int = 1
+    most: int | None = None
+
+    def __contains__(self, size: int) -> bool:
+        return self.least <= size and (self.most is None or size <= self.most)
+
+    def of(self, name: str) -> str:
+        """In words, as in "a batch from 1 to 3"."""
+        if self.most is None:
+            return f"any {name}" if self.least == 1 else f"a {name} from {self.least} up"
+        return (
+            f"a {name} of {self.most}"
+            if self.least == self.most
+            else f"a {name} from {self.least} to {self.most}"
+        )
+
+
+UNBOUNDED = Range()
 
 
 class Layout(StrEnum):

@@ -216,7 +216,7 @@ def _check(subject: Subject, call: Call) -> list[str]:
     if not checked or (
         len(net.compilation.tasks) > 1 and _multiply_adds(graph) <= ORACLE_MULTIPLY_ADDS * subject.whole.batch
     ):
-        call(against_the_oracle, net, None if graph.fixed_batch else 1)
+        call(against_the_oracle, net, None if graph.fixed_batch else graph.batches.least)
         checked.append("every group against the oracle, on one sample")
     return checked
 

@@ -23,7 +23,7 @@ from convgen.compiler.lowering.lower import Compilation
 from convgen.errors import SpecError
 from convgen.explain.report import explain
 from convgen.ir.dtypes import Array
-from convgen.ir.shapes import Shape, show
+from convgen.ir.shapes import UNBOUNDED, Shape, show
 from convgen.net.building import Provenance, build_folder
 from convgen.program.records import Group, Region
 from convgen.program.target import target_named
@@ -269,30 +269,29 @@ class Net:
         return {name: as_input(f"the input {name!r}", inputs[name], region.dtype) for name, region in regions}
 
     def _for_shapes(self, shapes: dict[str, Shape]) -> "Net":
-        """This net, or its twin for other spatial sizes."""
+        """This net, or its twin for other spatial sizes or for a batch outside its bounds."""
         program = self.program
-        first = 0 if program.fixed_batch else 1
-        for name, shape in shapes.items():
-            wanted = program.inputs[name].shape
-            if len(shape) != len(wanted) or (self._specialiser is None and shape[first:] != wanted[first:]):
+        changed = [name for name, shape in shapes.items() if not program.takes(name, shape)]
+        for name in changed:
+            shape, wanted = shapes[name], program.inputs[name].shape
+            if self._specialiser is None or len(shape) != len(wanted) or shape[1:2] != wanted[1:2]:
                 raise SpecError(self._mismatch(name, shape))
         if len({shape[0] for shape in shapes.values()}) > 1 and not program.fixed_batch:
             raise SpecError(f"the inputs differ in batch: {', '.join(map(show, shapes.values()))}")
-        changed = [name for name in shapes if shapes[name][first:] != program.inputs[name].shape[first:]]
         if not changed or self._specialiser is None:
             return self
-
-        complaint = self._mismatch(changed[0], shapes[changed[0]])
-        if any(shapes[name][:2][first:] != program.inputs[name].shape[:2][first:] for name in changed):
-            raise SpecError(complaint)
         try:
             with self._lock:
                 return self._twin(self._specialiser, shapes)
         except SpecError as error:
+            complaint = self._mismatch(changed[0], shapes[changed[0]])
             raise SpecError(f"{complaint}, and does not allow this size: {error}") from None
 
     def _twin(self, specialiser: Specialiser, shapes: dict[str, Shape]) -> "Net":
-        """Planned for this net's batch, unless the model ties its batch down at that size."""
+        """Planned for this net's batch, unless that plan does not hold for the batch that has come."""
+
+        def serves(net: Net) -> bool:
+            return all(net.program.takes(name, shape) for name, shape in shapes.items())
 
         def kept_or_built(wanted: dict[str, Shape]) -> Net:
             if twin := self._twins.get(tuple(wanted.values())):
@@ -305,17 +304,21 @@ class Net:
             self._calls.forget()
             return twin
 
-        usual = {name: (self.program.inputs[name].shape[0], *shape[1:]) for name, shape in shapes.items()}
-        if usual != shapes and not self._twins.get(tuple(shapes.values())):
+        if twin := self._twins.find(serves):
+            return twin
+        own = {name: self.program.inputs[name].shape for name in shapes}
+        usual = {name: (own[name][0], *shape[1:]) for name, shape in shapes.items()}
+        if usual not in (own, shapes):
             with suppress(SpecError):
-                if not (twin := kept_or_built(usual)).program.fixed_batch:
+                if serves(twin := kept_or_built(usual)):
                     return twin
         return kept_or_built(shapes)
 
     def _mismatch(self, name: str, shape: Shape) -> str:
-        wanted = self.program.inputs[name].shape
-        sizes = ", ".join([str(wanted[0]) if self.program.fixed_batch else "batch", *map(str, wanted[1:])])
-        note = " (its batch is fixed)" if self.program.fixed_batch else ""
+        program, wanted = self.program, self.program.inputs[name].shape
+        sizes = ", ".join([str(wanted[0]) if program.fixed_batch else "batch", *map(str, wanted[1:])])
+        bounds = "" if program.batches == UNBOUNDED else f" with {program.batches.of('batch')}"
+        note = " (its batch is fixed)" if program.fixed_batch else bounds
         return f"the input {name!r} has the shape {shape}, but {self.name} takes ({sizes}){note}"
 
     def _result_type(self, name: str, batch: int) -> tuple[Shape, np.dtype[Any]]:

@@ -12,7 +12,7 @@ from typing import Annotated, Generic, TypeVar
 from pydantic import PlainSerializer, PlainValidator
 
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import Layout, Shape
+from convgen.ir.shapes import UNBOUNDED, Layout, Range, Shape
 from convgen.ir.size import BATCH, Size, maximum, minimum
 from convgen.ir.weight import Weight
 
@@ -166,11 +166,19 @@ class Program:
     buffers: dict[str, Buffer]
     weights: dict[str, Packed]  # by the name of the buffer
     groups: tuple[Group, ...]
+    batches: Range = UNBOUNDED  # that a call may have, unless the batch is fixed
 
     @property
     def launches(self) -> Iterator[Launch]:
         for group in self.groups:
             yield from group.launches
+
+    def takes(self, name: str, shape: Shape) -> bool:
+        """Whether an input may have this shape. With a batch of 0, nothing runs."""
+        wanted = self.inputs[name].shape
+        if self.fixed_batch or not shape:
+            return shape == wanted
+        return shape[1:] == wanted[1:] and (shape[0] in self.batches or not shape[0])
 
     @property
     def launch_batch(self) -> int:

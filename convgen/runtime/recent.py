@@ -1,7 +1,7 @@
 """A bound on what is kept for input sizes that come and go."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 SIZES = 16
@@ -19,6 +19,9 @@ class Recent(Generic[Value]):
         if (value := self._values.get(key)) is not None:
             self._values.move_to_end(key)
         return value
+
+    def find(self, suits: Callable[[Value], bool]) -> Value | None:
+        return self.get(next((key for key, value in self._values.items() if suits(value)), None))
 
     def add(self, key: Hashable, value: Value) -> Value:
         self._values[key] = value

@@ -11,10 +11,10 @@ import torch
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.writer import Positions, SpecWriter
-from convgen.frontends.torch.walk import (
+from convgen.frontends.torch.importer import (
     DTYPES,
     ROUNDS,
-    Walk,
+    AtenImporter,
     constant_nodes,
     is_static,
     op_name,
@@ -75,19 +75,19 @@ def _reason_to_stay(node: Any, constants: set[Any]) -> str:
         "cuda",
     ):
         return "its tensors must all be on the CPU or on one CUDA device"
-    walk = Walk(SpecWriter(None))
+    importer = AtenImporter(SpecWriter(None))
     try:
         for source in node.all_input_nodes:
             if is_static(value := source.meta.get("val")):
                 known = np.broadcast_to(DTYPES.get(value.dtype, DType.FLOAT32).store(1), value.shape)
-                walk.values[source] = (
+                importer.values[source] = (
                     known
                     if source in constants
-                    else walk.writer.input(source.name, known.shape, type_of(value))
+                    else importer.writer.input(source.name, known.shape, type_of(value))
                 )
         for part in (node, *(user for user in node.users if user.target is operator.getitem)):
-            walk.convert(part)
-            if isinstance(walk.values[part], Positions):
+            importer.convert(part)
+            if isinstance(importer.values[part], Positions):
                 return "its indices are not supported"
     except SpecError as error:
         return str(error)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.backends import cuda, cudnn
 
-from convgen.frontends.torch.walk import op_name
+from convgen.frontends.torch.importer import op_name
 
 _MATRIX_PRODUCTS = ("linear", "matmul", "mm", "bmm", "scaled_dot_product_attention")
 

@@ -13,7 +13,7 @@ from convgen.frontends.importing.finish import finish
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.spec.tables import Flag, Table
 from convgen.frontends.torch.contents import Contents
-from convgen.frontends.torch.walk import Walk, op_name, type_of
+from convgen.frontends.torch.importer import AtenImporter, op_name, type_of
 from convgen.ir.shapes import Layout, Shape, strides_of
 from convgen.net.net import Net
 from convgen.torch_backend.placements import reason_in, record
@@ -73,15 +73,15 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
     def _compile(self, arguments: Sequence[Any]) -> Net:
         graph, options, inputs = self.module.graph, self._options, self._inputs(arguments)
         outputs = {f"{node.name}:out": node for node in self._outputs}
-        walk = Walk(SpecWriter(None, outputs))
+        importer = AtenImporter(SpecWriter(None, outputs))
         placeholders = graph.find_nodes(op="placeholder")
         for node, value, marked in zip(placeholders, arguments, self._is_weight, strict=True):
             if marked:
-                walk.bind(node, value)
+                importer.bind(node, value)
             else:
-                walk.values[node] = walk.writer.input(node.name, tuple(value.shape), type_of(value))
-        walk.run(graph.nodes)
-        written = finish(walk.writer, {name: walk.values[node] for name, node in outputs.items()})
+                importer.values[node] = importer.writer.input(node.name, tuple(value.shape), type_of(value))
+        importer.run(graph.nodes)
+        written = finish(importer.writer, {name: importer.values[node] for name, node in outputs.items()})
         edges = [*inputs, *(node.meta["val"] for node in self._outputs)]
         return api.compile(
             {**written.tables, "name": "segment", "layout": _layout(edges)},

@@ -43,7 +43,13 @@ NET = {
     ],
 }
 FIXED = spec_of([3, 5, 7], layer("relu"), fixed_batch=True)
-EXPORTS = {"ampere": (NET, "sm_80"), "hopper": (NET, "sm_90"), "fixed": (FIXED, "sm_75")}
+BOUNDED = spec_of([5, 7], layer("relu"), sizes={"batch": {"min": 4, "max": 7}})
+EXPORTS = {
+    "ampere": (NET, "sm_80"),
+    "hopper": (NET, "sm_90"),
+    "fixed": (FIXED, "sm_75"),
+    "bounded": (BOUNDED, "sm_75"),
+}
 
 
 class Recorder:
@@ -185,6 +191,15 @@ def test_sizes(export):
         assert export.bytes("input_0", batch) == batch * 512 * 16 * 2
         assert export.bytes("output_1", batch) == batch * 64 * 16 * 2
     assert export.bytes("workspace", -1) == 0
+
+
+def test_a_batch_outside_the_bounds_starts_no_work(exports):
+    bounded = exports["bounded"]
+    for batch in (4, 7):
+        assert_same_work(bounded, batch)
+    runtime = bounded.runtime()
+    assert [bounded.run(batch) for batch in (3, 8, 0)] == [INVALID_VALUE, INVALID_VALUE, 0]
+    assert not runtime.calls
 
 
 def test_a_fixed_batch_takes_no_other_and_needs_no_weights_or_workspace(exports):

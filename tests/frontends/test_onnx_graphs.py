@@ -126,7 +126,7 @@ def test_resize_modes(coordinates, rounding):
     agrees(model_of(signature, f'{resize}(x, "", "", s)', 19, s=[1, 2, 1, 32]), (1, 2, 4, 8))
 
 
-SIZES = {"first": [0], "second": [1], "rest": [-1], "heads": [2], "last": [30], "flat": [1, -1], "end": [4]}
+SIZES = {"first": [0], "second": [1], "rest": [-1], "heads": [2], "last": [30], "flat": [1, -1]}
 BATCH = "s = Shape(x) n = Gather(s, first) "
 
 
@@ -157,7 +157,6 @@ def test_the_batch_stays_free(body):
         "y = Concat<axis=0>(x, x)",
         "y = Unsqueeze(x, first)",
         "y = Reshape(x, flat)",
-        "y = Slice(x, first, end)",
         "y = Gather(x, first)",
         BATCH + "f = Cast<to=1>(n) y = Div(x, f)",
     ],

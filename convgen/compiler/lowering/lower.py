@@ -108,6 +108,7 @@ class _Lowering:
             layout=graph.layout,
             batch=graph.batch,
             fixed_batch=graph.fixed_batch,
+            batches=graph.batches,
             max_batch=self.buffers.max_batch(),
             inputs={name: self._region(name) for name in self.inputs},
             outputs={name: self._region(node) for name, node in self.outputs.items()},

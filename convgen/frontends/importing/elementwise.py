@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.extents import broadcast
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, same_rows
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import Shape
@@ -25,7 +26,7 @@ def clip(writer: SpecWriter, x: Value, low: float | None, high: float | None) ->
 
 def binary(writer: SpecWriter, op: str, left: Value | float, right: Value | float) -> Tensor:
     operands = [value if isinstance(value, Tensor) else np.asarray(value) for value in (left, right)]
-    shape = np.broadcast_shapes(*(value.shape for value in operands))
+    shape = broadcast(*(value.shape for value in operands))
     aligned = [value.reshape((1,) * (len(shape) - value.ndim) + value.shape) for value in operands]
     per_sample = bool(shape) and all(
         value.ndim == len(shape) and value.shape[0] == shape[0]

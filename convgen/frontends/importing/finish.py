@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from convgen.frontends.importing.dtypes import state_types
 from convgen.frontends.importing.patterns import recognise_patterns
 from convgen.frontends.importing.writer import SpecWriter, Table, Value
@@ -18,12 +16,6 @@ from convgen.ir.dtypes import Array
 class Written:
     tables: Table
     weights: dict[str, Array]
-
-    def same_but_for_inputs(self, other: "Written") -> bool:
-        return self.tables["layers"] == other.tables["layers"] and all(
-            array is other.weights[key] or np.array_equal(array, other.weights[key], equal_nan=True)
-            for key, array in self.weights.items()
-        )
 
 
 def finish(writer: SpecWriter, outputs: Value | Mapping[str, Value]) -> Written:

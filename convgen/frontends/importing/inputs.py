@@ -18,9 +18,3 @@ def given_shapes(input: InputShapes | None, names: Sequence[str]) -> dict[str, S
     if unknown := [name for name in shapes if name not in names]:
         raise SpecError(f"it has no input {unknown[0]!r}; it has {list(names)}")
     return parse(Header, {"inputs": shapes, "layers": []}).inputs or {}
-
-
-def with_batch(shapes: Mapping[str, Shape], batch: int) -> dict[str, Shape]:
-    """The first input's batch is replaced wherever it leads a shape."""
-    own = next(iter(shapes.values()))[:1]
-    return {name: (batch, *s[1:]) if s and s[:1] == own else s for name, s in shapes.items()}

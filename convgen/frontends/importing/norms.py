@@ -22,7 +22,7 @@ def mean(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Te
 
 def total(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     y = mean(writer, x, axes, keepdim)
-    return scaled(writer, y, prod(x.shape) / prod(y.shape))
+    return scaled(writer, y, float(prod(x.shape[axis] for axis in {axis % x.ndim for axis in axes})))
 
 
 def softmax(writer: SpecWriter, x: Value, axis: int) -> Tensor:
@@ -83,7 +83,7 @@ def instance_norm(
     stored = _both(weight, bias)
     if isinstance(x, Tensor) and stored and (stored["weight"] == 1).all() and not stored["bias"].any():
         # PyTorch exports a group norm as a reshape to [batch, groups, -1] and an instance norm.
-        before = writer.shape_of(x.layer)
+        before = writer.result_of(x.layer).shape
         if len(before) > 1 and before[0] == x.shape[0] and before[1] % x.shape[1] == 0:
             return group_norm(writer, x.reshape(before), x.shape[1], None, None, eps).reshape(x.shape)
     return writer.layer("instance_norm", writer.held(x), stored=stored, eps=eps, affine=bool(stored))

@@ -1,11 +1,9 @@
 """Convolutions and matrix products."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from convgen.errors import SpecError
+from convgen.frontends.importing.extents import Extents, broadcast
 from convgen.frontends.importing.rearranging import expand, swap_axes
 from convgen.frontends.importing.windows import pad, per_axis, window_keys
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
@@ -67,11 +65,10 @@ def matmul(writer: SpecWriter, left: Value, right: Value) -> Value:
     if not isinstance(left, Tensor) and left.ndim == 2:
         return swap_axes(writer, linear(writer, swap_axes(writer, right, -1, -2), left, None), -1, -2)
 
-    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    stack = broadcast(left.shape[:-2], right.shape[:-2])
     sources = [_stacked(writer, value, (*stack, *value.shape[-2:])) for value in (left, right)]
     return writer.layer("matmul", *sources).reshape((*stack, left.shape[-2], right.shape[-1]))
 
 
-def _stacked(writer: SpecWriter, value: Value, shape: Sequence[int]) -> str:
-    full = expand(writer, value, tuple(shape)) if isinstance(value, Tensor) else np.broadcast_to(value, shape)
-    return writer.framed(full, () if len(shape) > 2 else (0,))[0]
+def _stacked(writer: SpecWriter, value: Value, shape: Extents) -> str:
+    return writer.framed(expand(writer, value, shape), () if len(shape) > 2 else (0,))[0]

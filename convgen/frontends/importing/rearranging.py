@@ -6,16 +6,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
 from convgen.frontends.importing.elementwise import binary
+from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, broadcast, per_sample, resized
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
-from convgen.ir.shapes import Shape, show
+from convgen.ir.shapes import show
+from convgen.ir.size import Size
 
 # A slice that ends here or later ends with the axis, whatever the batch.
 _OPEN_END = 2**30
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def transpose(writer: SpecWriter, x: Value, order: Sequence[int]) -> Value:
@@ -26,9 +25,13 @@ def transpose(writer: SpecWriter, x: Value, order: Sequence[int]) -> Value:
         return x.transpose(axes)
     if axes == sorted(axes):
         return x
-    source, shift = writer.framed(x, () if axes[0] == 0 else (0,))
+    shape, longer = [x.shape[axis] for axis in axes], [axis for axis in axes if per_sample(x.shape)[axis] > 1]
+    if writer.batch and longer == sorted(longer):  # only the batch moves, and the layers keep that in front
+        return x.reshape(shape)
+    frame = writer.frame(x.shape) if axes[0] == 0 else writer.outer_frame(x.shape)
+    source, shift = writer.held(x, frame), len(frame) - x.ndim
     dims = [*range(shift), *(axis + shift for axis in axes)]
-    return writer.layer("transpose", source, dims=dims).reshape(x.shape[axis] for axis in axes)
+    return writer.layer("transpose", source, dims=dims).reshape(shape)
 
 
 def swap_axes(writer: SpecWriter, x: Value, first: int, second: int) -> Value:
@@ -42,6 +45,8 @@ def concat(writer: SpecWriter, parts: Sequence[Value], axis: int) -> Value:
     if len(parts) == 1:
         return parts[0]
     axis = axis_of(axis, parts[0].ndim)
+    if writer.batch:  # the samples must lie alike in all parts
+        broadcast(*(resized(part.shape, axis, 1) for part in parts))
     sources, shifts = zip(*(writer.framed(part, (axis,)) for part in parts), strict=True)
     joined = writer.layer("concat", *sources, axis=axis + shifts[0])
     return joined.reshape(resized(parts[0].shape, axis, -1))
@@ -49,9 +54,14 @@ def concat(writer: SpecWriter, parts: Sequence[Value], axis: int) -> Value:
 
 def sliced(writer: SpecWriter, x: Value, axis: int, cut: slice) -> Value:
     axis = axis_of(axis, x.ndim)
+    if batch := writer.batch:
+        if axis == batch_axis(x.shape):
+            if not _keeps_all(batch, x.shape[axis], cut):
+                raise NeedsFixedBatch
+            return x
+        cut = slice(*(None if end is None else batch.settle(end) for end in (cut.start, cut.stop, cut.step)))
     cells = range(x.shape[axis])[cut]
-    ends_by_chance = axis == 0 and cut.stop is not None and x.shape[0] < cut.stop < _OPEN_END
-    if cells == range(x.shape[axis]) and not ends_by_chance and (axis > 0 or (cut.start or 0) >= 0):
+    if cells == range(x.shape[axis]):
         return x
     source, shift = writer.framed(x, (axis,))
     if len(cells) < 2:
@@ -59,6 +69,12 @@ def sliced(writer: SpecWriter, x: Value, axis: int, cut: slice) -> Value:
     stop = cells.stop if cells.stop >= 0 else None
     part = writer.layer("slice", source, axis=axis + shift, start=cells.start, stop=stop, step=cells.step)
     return part.reshape(resized(x.shape, axis, len(cells)))
+
+
+def _keeps_all(batch: FreeBatch, size: Size, cut: slice) -> bool:
+    is_open = cut.stop is None or (isinstance(cut.stop, int) and cut.stop >= _OPEN_END)
+    starts_first = not cut.start or not batch.less(-size, cut.start)
+    return starts_first and cut.step in (None, 1) and (is_open or not batch.less(cut.stop, size))
 
 
 def split(writer: SpecWriter, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
@@ -75,8 +91,10 @@ def take(writer: SpecWriter, x: Value, axis: int, indices: Sequence[int]) -> Val
     return concat(writer, [sliced(writer, x, axis, run) for run in runs], axis)
 
 
-def expand(writer: SpecWriter, x: Value, shape: Shape) -> Value:
-    shape = np.broadcast_shapes(x.shape, shape)
+def expand(writer: SpecWriter, x: Value, shape: Extents) -> Value:
+    shape = broadcast(x.shape, shape)
+    if not isinstance(x, Tensor):
+        return writer.repeated(x, shape)
     own = (1,) * (len(shape) - x.ndim) + x.shape
     if own == shape:
         return x.reshape(shape)
@@ -84,8 +102,11 @@ def expand(writer: SpecWriter, x: Value, shape: Shape) -> Value:
     return binary(writer, "mul", x, np.broadcast_to(writer.dtype.store(1), grown))
 
 
-def tile(writer: SpecWriter, x: Value, repeats: Sequence[int]) -> Value:
+def tile(writer: SpecWriter, x: Value, repeats: Extents) -> Value:
     x = x.reshape((1,) * (len(repeats) - x.ndim) + x.shape)
+    if not isinstance(x, Tensor) and (axis := batch_axis(repeats)) is not None:
+        sample = np.tile(x, per_sample(repeats))
+        return writer.repeated(sample, resized(sample.shape, axis, BatchAxis(1, sample.shape[axis])))
     for axis, count in enumerate(repeats):
         if not 0 < count < 1000:
             raise SpecError(f"{count:,} repeats are not supported, only 1 to 999")

@@ -54,7 +54,9 @@ def pad(writer: SpecWriter, x: Value, pairs: Pairs, mode: str = "constant", valu
     else:
         keys = {"axis": [axis + shift for axis in axes], "padding": [list(pairs[axis]) for axis in axes]}
     padded = writer.layer("pad", source, **keys, mode=mode, value=value if mode == "constant" else None)
-    return padded.reshape(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
+    return padded.reshape(
+        size + sum(pair) if any(pair) else size for size, pair in zip(x.shape, pairs, strict=True)
+    )
 
 
 def max_pool(writer: SpecWriter, x: Value, window: Window, ceil_mode: bool) -> tuple[Tensor, Positions]:

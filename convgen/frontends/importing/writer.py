@@ -2,24 +2,27 @@
 
 A spec keeps the batch on axis 0 and lets no op touch it, but a foreign graph can do as it likes. So a
 `Tensor` has the shape that its own graph gives it, and the writer reshapes it whenever a layer needs that.
+Wherever the graph has moved its batch, the layer holds the samples one after another.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
 from typing import Any, NoReturn
 
 import numpy as np
 
 from convgen.base import limits
 from convgen.errors import SpecError
+from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
+from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, per_sample, reshaped
 from convgen.frontends.importing.refusals import TooLarge
 from convgen.frontends.spec.build import add_layer
 from convgen.frontends.spec.layer import Draft, Scope
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.op import Input
 from convgen.ir.shapes import Shape, show
+from convgen.ir.size import BATCH
 
 Table = dict[str, Any]
 
@@ -32,32 +35,27 @@ _TYPES = {dtype.numpy: dtype for dtype in DType if dtype is not DType.TFLOAT32}
 
 @dataclass(frozen=True)
 class Tensor:
-    """The elements of a layer's result, in their order, under a shape that may not be the layer's."""
+    """A layer's result under a shape that may not be the layer's. Each sample's elements keep their order."""
 
     layer: str
-    shape: Shape
+    shape: Extents
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
-    def reshape(self, shape: Iterable[int]) -> "Tensor":
+    def reshape(self, shape: Iterable[Any]) -> "Tensor":
         """One size may be -1."""
-        sizes = tuple(map(int, shape))
-        rest = prod(self.shape) // max(abs(prod(sizes)), 1)
-        resolved = tuple(rest if size == -1 else size for size in sizes)
-        if prod(resolved) != prod(self.shape) or sizes.count(-1) > 1 or any(size < 1 for size in resolved):
-            raise SpecError(f"{show(self.shape)} cannot become {list(sizes)}")
-        return Tensor(self.layer, resolved)
+        return Tensor(self.layer, reshaped(self.shape, shape))
 
 
 @dataclass(frozen=True)
 class Positions(Tensor):
     """Where a max pool found its maxima. Only an unpool can read them."""
 
-    pooled: Shape  # of the pool's input
+    pooled: Extents  # of the pool's input
 
-    def reshape(self, shape: Iterable[int]) -> NoReturn:
+    def reshape(self, shape: Iterable[Any]) -> NoReturn:
         raise SpecError(_POSITIONS)
 
 
@@ -67,12 +65,8 @@ _POSITIONS = "the indices of a max pool are supported only where an unpool reads
 Value = Tensor | Array
 
 
-class MixesBatch(Exception):
-    """The graph needs a writer with a fixed batch."""
-
-
 class SpecWriter:
-    def __init__(self, batch: int | None, reserved: Iterable[str] = ()) -> None:
+    def __init__(self, batch: FreeBatch | None, reserved: Iterable[str] = ()) -> None:
         """With no `batch`, it is fixed. No layer takes a `reserved` name."""
         self.batch = batch
         self.inputs: dict[str, Shape] = {}
@@ -81,16 +75,16 @@ class SpecWriter:
         self.place = "layer"  # what the next layers are called
         self.dtype = DType.FLOAT32  # and the type of their results
         self.pinned: set[str] = set()  # the layers that keep their type, whatever `dtype=` says
-        self._draft = Draft(self.dtype, batch or 1, batch is None, set(reserved), {}, {})
+        self._draft = Draft(self.dtype, batch.typical if batch else 1, batch is None, set(reserved), {}, {})
         self._reshapes: dict[tuple[str, Shape], str] = {}
         self._keys: dict[object, str] = {}
         self._prefixes: dict[object, str] = {}
 
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
-        if self.batch and shape[:1] != (self.batch,):
-            raise MixesBatch
+        if self.batch and shape[:1] != (self.batch.typical,):
+            raise NeedsFixedBatch
         self.inputs[name] = Scope(self._draft, name, name, (), dtype).add(Input(shape or (1,))).shape
-        return Tensor(name, shape)
+        return self.result_of(name) if self.batch else Tensor(name, shape)
 
     def stand_in(self, shape: Shape) -> Tensor:
         """For the result of an op that was refused, so that the ops after it can still be tried."""
@@ -119,14 +113,12 @@ class SpecWriter:
             identity = tuple((suffix, _identity(array)) for suffix, array in arrays.items())
             table["weights"] = prefix = self._prefixes.setdefault(identity, name)
             self.weights.setdefault(prefix, arrays)
-        node = add_layer(
-            self._draft, name, table if op in MOVING_OPS else {**table, "dtype": self.dtype}, None
-        )
+        add_layer(self._draft, name, table if op in MOVING_OPS else {**table, "dtype": self.dtype}, None)
         for suffix, array in arrays.items():
             if array.shape != (wanted := self._draft.weight_shapes[f"{table['weights']}.{suffix}"]):
                 raise SpecError(f"its {suffix} is {show(array.shape)}, but its input needs {show(wanted)}")
         self.layers[name] = table
-        return Tensor(name, node.shape)
+        return self.result_of(name)
 
     def constant(self, array: Array) -> Tensor:
         """A layer that gives `array` for every sample."""
@@ -156,6 +148,17 @@ class SpecWriter:
         if pinned:
             self.pinned.update(list(self.layers)[count:])
 
+    def repeated(self, array: Array, shape: Extents) -> Value:
+        """A constant, broadcast to a shape. If that holds the batch, a layer gives it for every sample."""
+        sample = np.broadcast_to(array, per_sample(shape))
+        if batch_axis(shape) is None:
+            return sample
+        return self._computed(sample.reshape((1, *self.frame(shape)[1:]))).reshape(shape)
+
+    def result_of(self, layer: str) -> Tensor:
+        shape = self.shape_of(layer)
+        return Tensor(layer, (BatchAxis(), *shape[1:]) if self.batch else shape)
+
     def shape_of(self, layer: str) -> Shape:
         return self._draft.nodes[layer].shape
 
@@ -167,35 +170,36 @@ class SpecWriter:
             return self._draft.nodes[value if isinstance(value, str) else value.layer].dtype
         return _TYPES.get(value.dtype, DType.INT64 if value.dtype.kind in "iu" else DType.FLOAT32)
 
-    def held(self, value: Value, shape: Shape | None = None) -> str:
+    def held(self, value: Value, shape: Extents | None = None) -> str:
         """A layer that gives the value in exactly this shape; by default, its own."""
         if isinstance(value, Positions):
             raise SpecError(_POSITIONS)
         shape = value.shape if shape is None else shape
-        if self.batch and shape[:1] != (self.batch,):
-            raise MixesBatch
+        if self.batch:
+            if shape[:1] != (BATCH,) or not isinstance(value, Tensor):
+                raise NeedsFixedBatch
+            shape = (self.batch.typical, *per_sample(shape[1:]))
         tensor = value if isinstance(value, Tensor) else self._computed(value.reshape(shape))
         source = self.shape_of(tensor.layer)
         if source == shape:
             return tensor.layer
         if (tensor.layer, shape) not in self._reshapes:
             batch = None if shape[0] == source[0] else shape[0]
-            reshaped = self.layer("reshape", tensor.layer, shape=list(shape[1:]), batch=batch)
-            self._reshapes[tensor.layer, shape] = reshaped.layer
+            view = self.layer("reshape", tensor.layer, shape=list(shape[1:]), batch=batch)
+            self._reshapes[tensor.layer, shape] = view.layer
         return self._reshapes[tensor.layer, shape]
 
-    def frame(self, shape: Shape, touched: Iterable[int] = ()) -> Shape:
+    def frame(self, shape: Extents, touched: Iterable[int] = ()) -> Extents:
         """The shape in which a layer can work along the `touched` axes. It may have one axis more."""
-        if not shape or 0 in touched:
-            if self.batch:
-                raise MixesBatch
-            return (1, *shape)
-        if self.batch in (None, shape[0]):
-            return shape
-        # The graph has folded something else into its batch, as attention does with its heads.
-        if shape[0] % self.batch:
-            raise MixesBatch
-        return (self.batch, shape[0] // self.batch, *shape[1:])
+        if not self.batch:
+            return self.outer_frame(shape) if not shape or 0 in touched else shape
+        if batch_axis(shape) in (None, *touched):
+            raise NeedsFixedBatch
+        return shape if shape[0] == BATCH else self.outer_frame(shape)
+
+    def outer_frame(self, shape: Extents) -> Extents:
+        """With one axis more for the layer's batch, so that each of the shape's own can move."""
+        return (BatchAxis() if self.batch else 1, *per_sample(shape))
 
     def framed(self, value: Value, touched: Iterable[int] = ()) -> tuple[str, int]:
         """The layer that holds a value in its frame, and how far that has moved the axes."""
@@ -210,10 +214,8 @@ class SpecWriter:
         )
 
     def _computed(self, array: Array) -> Tensor:
-        if self.batch and not same_rows(array):
-            raise MixesBatch
         with self.giving(self.type_of(array)):
-            return self.constant(array[0] if self.batch or len(array) == 1 else array)
+            return self.constant(array[0] if len(array) == 1 else array)
 
     def _free_name(self, wanted: str, role: str = "") -> str:
         name, count = wanted, 0

@@ -29,7 +29,7 @@ FOLDABLE = frozenset(
 _WHOLE_FROM = {"Concat": 11, "Squeeze": 11, "Unsqueeze": 11}
 _WHOLE_FROM |= {"GreaterOrEqual": 16, "LessOrEqual": 16, "DequantizeLinear": 19}
 # Shape inference reads the values of inputs that hold sizes or axes, and those are short.
-_SHORT = 64
+SHORT = 64
 
 
 class Folding:
@@ -78,7 +78,7 @@ class Folding:
         for name, value in inputs.items():
             dtype = np.dtype(np.float32) if isinstance(value, Tensor) else value.dtype
             types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), value.shape)
-            if not isinstance(value, Tensor) and value.size <= _SHORT:
+            if not isinstance(value, Tensor) and value.size <= SHORT:
                 data[name] = numpy_helper.from_array(value, name)
         opset = self._opset_for(node)
         schema, opsets = onnx.defs.get_schema(node.op_type, opset), [helper.make_opsetid("", opset)]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from onnx import helper
 
 from convgen.checkpoint import WeightSource, read_tensors, spare_shapes
 from convgen.errors import SpecError
-from convgen.frontends.importing.batch import write_with_free_batch
+from convgen.frontends.importing.attempts import warn_of_bounds, with_fixed_batch, with_free_batch
+from convgen.frontends.importing.batch import FreeBatch
 from convgen.frontends.importing.finish import Written, finish
-from convgen.frontends.importing.inputs import given_shapes, with_batch
+from convgen.frontends.importing.inputs import given_shapes
+from convgen.frontends.importing.refusals import TooLarge
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.onnx.dtypes import declared_type
@@ -27,7 +29,7 @@ from convgen.frontends.onnx.file import (
     without_functions,
 )
 from convgen.frontends.onnx.folding import Folding
-from convgen.frontends.onnx.walk import Walk
+from convgen.frontends.onnx.importer import OnnxImporter
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
 from convgen.ir.dtypes import Array, DType
@@ -65,11 +67,8 @@ class _Source:
                 raise SpecError("it has no input, or weights= binds them all")
             types = {info.name: declared_type("input", info) for info in graph.input}
             shapes = _shapes(graph.input, input)
-            batch = (*next(iter(shapes.values())), 1)[0]
-            dims = graph.input[0].type.tensor_type.shape.dim
-            exported = next((dim.dim_value or None for dim in dims), None)
-            translation = _Translation(graph, self.opset, self.constants, types, shapes, exported)
-            written = write_with_free_batch(translation.write, batch, self.origin)
+            written = _Import(graph, self.opset, self.constants, types, shapes).written()
+        warn_of_bounds(written, self.origin)
         tables = {"name": graph.name, **written.tables}
         return Model(tables, written.weights, self.origin, self.folder, partial(self._resized, shapes))
 
@@ -94,23 +93,46 @@ class _Source:
 
 
 @dataclass(frozen=True)
-class _Translation:
+class _Import:
+    """A model at given input shapes."""
+
     graph: onnx.GraphProto
     opset: int
     constants: dict[str, Array]
     types: dict[str, DType]
     shapes: dict[str, Shape]
-    exported_batch: int | None
 
-    def write(self, batch: int, fixed: bool) -> Written:
+    @property
+    def batch(self) -> int:
+        return (*next(iter(self.shapes.values())), 1)[0]
+
+    def written(self) -> Written:
+        dims = self.graph.input[0].type.tensor_type.shape.dim
+        stated = dims[0].dim_value if dims and dims[0].dim_value > 0 else None
+        written = with_free_batch(partial(self._write, exported=stated), self.batch)
+        if not written and not stated and not self._fits(max(self.batch, 2)):
+            # The model leaves its batch open, but its constant shapes may have been written for one sample.
+            written = with_free_batch(partial(self._write, exported=1), self.batch)
+        return written or with_fixed_batch(self._write, self.batch)
+
+    def _fits(self, batch: int) -> bool:
+        """Whether the model has a meaning of its own at this batch."""
+        shapes = {name: (batch, *s[1:]) if s[:1] == (self.batch,) else s for name, s in self.shapes.items()}
+        try:
+            replace(self, shapes=shapes)._write(None)
+        except SpecError as error:
+            return isinstance(error, TooLarge)
+        return True
+
+    def _write(self, batch: FreeBatch | None, exported: int | None = None) -> Written:
         outputs = list(dict.fromkeys(info.name for info in self.graph.output))
-        writer = SpecWriter(None if fixed else batch, outputs if len(outputs) > 1 else ["output"])
-        walk = Walk(writer, Folding(self.opset), batch, None if fixed else self.exported_batch)
+        writer = SpecWriter(batch, outputs if len(outputs) > 1 else ["output"])
+        importer = OnnxImporter(writer, Folding(self.opset), exported)
         for name, array in self.constants.items():
-            walk.bind(name, array)
-        for name, shape in with_batch(self.shapes, batch).items():
-            walk.values[name] = writer.input(name, shape, self.types[name])
-        results = walk.run(self.graph, outputs)
+            importer.bind(name, array)
+        for name, shape in self.shapes.items():
+            importer.values[name] = writer.input(name, shape, self.types[name])
+        results = importer.run(self.graph, outputs)
         for info in self.graph.output:
             if info.type.tensor_type.elem_type != onnx.TensorProto.UNDEFINED:
                 with writer.giving(declared_type("output", info)):

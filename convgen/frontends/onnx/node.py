@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.extents import Extents, at_batch
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
 from convgen.ir.dtypes import Array
 
@@ -19,8 +20,7 @@ class Node:
     inputs: Sequence[Value | None]  # None where an optional one is left out
     attributes: dict[str, Any]  # with the defaults of the model's opset
     output_count: int
-    # Takes an input's position and a shape that comes from it, and gives that for the batch being compiled.
-    for_batch: Callable[[int, Sequence[int]], list[int]]
+    exported_batch: int | None  # while the batch is free: the one for which its constant shapes were written
 
     @property
     def op(self) -> str:
@@ -53,9 +53,16 @@ class Node:
         value = self.get(name)
         return None if value is None else float(np.reshape(value, ()))
 
-    def sizes(self, position: int) -> list[int]:
-        """An input that holds a shape."""
-        return self.for_batch(position, self.weight(self.schema.inputs[position].name).tolist())
+    def as_exported(self, shape: Extents) -> Extents:
+        return at_batch(shape, self.exported_batch) if self.exported_batch else shape
+
+    def like(self, sizes: Sequence[Any], shape: Extents) -> Extents:
+        """Sizes, with the batch as a symbol where they have it as a number. Both end on the same axis."""
+        like, exported = list(sizes), self.as_exported(shape)
+        for axis in range(-min(len(sizes), len(shape)), 0):
+            if sizes[axis] == exported[axis]:
+                like[axis] = shape[axis]
+        return tuple(like)
 
     def weight(self, name: str) -> Array:
         array = self.optional_weight(name)
@@ -81,16 +88,19 @@ class Converter:
     convert: Convert
     # Every attribute that it heeds, with the values that it takes, or None for all.
     attributes: dict[str, Container[object] | None]
+    symbolic: Container[int]  # the inputs in which it takes the batch as a symbol; the others are settled
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(ops: str, attributes: str = "", **choices: Container[object]) -> Callable[[Convert], Convert]:
+def converts(
+    ops: str, attributes: str = "", symbolic: Container[int] = (), **choices: Container[object]
+) -> Callable[[Convert], Convert]:
     """`ops` and `attributes` are names with spaces between. Any attribute that is not named is refused."""
 
     def register(convert: Convert) -> Convert:
-        converter = Converter(convert, {**dict.fromkeys(attributes.split()), **choices})
+        converter = Converter(convert, {**dict.fromkeys(attributes.split()), **choices}, symbolic)
         CONVERTERS.update(dict.fromkeys(ops.split(), converter))
         return convert
 

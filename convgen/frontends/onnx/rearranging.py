@@ -2,20 +2,33 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import rearranging
-from convgen.frontends.importing.writer import Value, axis_of
+from convgen.frontends.importing.extents import Extents, batch_axis, plain, reshaped_as_exported
+from convgen.frontends.importing.writer import Tensor, Value, axis_of, same_rows
+from convgen.frontends.onnx.file import read_tensor
 from convgen.frontends.onnx.node import Node, converts
+from convgen.ir.dtypes import Array
 from convgen.ir.shapes import ceil_div
 
 
-@converts("Reshape", "allowzero")
+@converts("Reshape", "allowzero", symbolic=[1])
 def _reshape(node: Node) -> Value:
-    sizes, copies = node.sizes(1), not node.get("allowzero")
-    return node.x.reshape([node.x.shape[a] if size == 0 and copies else size for a, size in enumerate(sizes)])
+    x, sizes, copies = node.x, node.weight("shape").tolist(), not node.get("allowzero")
+    return _reshaped(
+        node, [plain(x.shape[a]) if size == 0 and copies else size for a, size in enumerate(sizes)]
+    )
+
+
+def _reshaped(node: Node, sizes: Sequence[Any]) -> Value:
+    if node.exported_batch and batch_axis(sizes) is None:
+        sizes = reshaped_as_exported(node.x.shape, sizes, node.exported_batch)
+    return node.x.reshape(sizes)
 
 
 @converts("Flatten", "axis")
@@ -25,13 +38,19 @@ def _flatten(node: Node) -> Value:
 
 @converts("Squeeze", "axes")
 def _squeeze(node: Node) -> Value:
-    axes = node.get("axes")
-    return node.x.reshape(np.squeeze(np.broadcast_to(0, node.x.shape), axes and tuple(axes)).shape)
+    x, batch = node.x, node.writer.batch
+    if (axes := node.get("axes")) is None:
+        axes = [axis for axis, size in enumerate(x.shape) if (batch.equal(size, 1) if batch else size == 1)]
+    dropped = normalize_axis_tuple(axes, x.ndim)
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @converts("Unsqueeze", "axes")
 def _unsqueeze(node: Node) -> Value:
-    return node.x.reshape(np.expand_dims(np.broadcast_to(0, node.x.shape), node.get("axes")).shape)
+    axes, sizes = np.ravel(node.get("axes")), list(node.x.shape)
+    for axis in sorted(normalize_axis_tuple(axes.tolist(), len(sizes) + len(axes))):
+        sizes.insert(axis, 1)
+    return node.x.reshape(sizes)
 
 
 @converts("Transpose", "perm")
@@ -41,7 +60,20 @@ def _transpose(node: Node) -> Value:
 
 @converts("Concat", "axis")
 def _concat(node: Node) -> Value:
-    return rearranging.concat(node.writer, node.values, node.get("axis"))
+    shape = next(part.shape for part in node.values if isinstance(part, Tensor))
+    parts = [
+        part if isinstance(part, Tensor) else _for_each_sample(node, part, shape) for part in node.values
+    ]
+    return rearranging.concat(node.writer, parts, node.get("axis"))
+
+
+def _for_each_sample(node: Node, array: Array, shape: Extents) -> Value:
+    """A constant that the exporter has repeated for its batch, such as a class token."""
+    sizes = node.like(array.shape, shape)
+    axis = batch_axis(sizes)
+    if axis is None or not same_rows(np.moveaxis(array, axis, 0)):
+        return array
+    return node.writer.repeated(array.take([0], axis), sizes)
 
 
 @converts("Split", "axis split num_outputs")
@@ -54,13 +86,14 @@ def _split(node: Node) -> Sequence[Value]:
     return rearranging.split(node.writer, node.x, axis, sizes)
 
 
-@converts("Slice", "starts ends axes")
+@converts("Slice", "starts ends axes", symbolic=[2])
 def _slice(node: Node) -> Value:
     x, starts = node.x, node.get("starts")
     axes, steps = node.get("axes", range(len(starts))), node.get("steps", [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, node.get("ends"), steps, strict=True):
         # Going backwards from before the first cell, ONNX takes that cell and Python takes none.
-        x = rearranging.sliced(node.writer, x, axis, slice(max(start, -x.shape[axis]), end, step))
+        first = max(start, -x.shape[axis]) if step < 0 else start
+        x = rearranging.sliced(node.writer, x, axis, slice(first, end, step))
     return x
 
 
@@ -69,23 +102,28 @@ def _gather(node: Node) -> Value:
     x, indices = node.x, node.weight("indices")
     axis = axis_of(node.get("axis"), x.ndim)
     # PyTorch writes as_strided as a flattening and a gather of every element, often in order.
-    shape = node.for_batch(1, indices.shape)
-    if x.shape == (prod(shape),) and indices.ndim > 1 and (indices.ravel() == np.arange(indices.size)).all():
-        return x.reshape(shape)
+    takes_all = node.as_exported(x.shape) == (indices.size,) and indices.ndim > 1
+    if takes_all and (indices.ravel() == np.arange(indices.size)).all():
+        return _reshaped(node, indices.shape)
     taken = rearranging.take(node.writer, x, axis, indices.ravel().tolist())
     return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@converts("Expand")
+@converts("Expand", symbolic=[1])
 def _expand(node: Node) -> Value:
-    sizes = node.weight("shape").tolist()
-    leads_with_batch = len(sizes) >= node.x.ndim and sizes[:1] != [1]
-    return rearranging.expand(node.writer, node.x, tuple(node.sizes(1) if leads_with_batch else sizes))
+    return rearranging.expand(node.writer, node.x, node.like(node.weight("shape").tolist(), node.x.shape))
 
 
-@converts("Tile")
+@converts("ConstantOfShape", "value", symbolic=[0])
+def _constant_of_shape(node: Node) -> Value:
+    """Of a shape that holds the batch. Any other is folded."""
+    value = np.float32(0) if node.get("value") is None else read_tensor(node.get("value")).ravel()[0]
+    return rearranging.expand(node.writer, np.asarray(value), tuple(node.weight("input").tolist()))
+
+
+@converts("Tile", symbolic=[1])
 def _tile(node: Node) -> Value:
-    return rearranging.tile(node.writer, node.x, node.get("repeats"))
+    return rearranging.tile(node.writer, node.x, tuple(node.weight("repeats").tolist()))
 
 
 @converts("DepthToSpace SpaceToDepth", "blocksize", mode=("DCR", "CRD"))

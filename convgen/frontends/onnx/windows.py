@@ -8,6 +8,8 @@ import numpy as np
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import windows
+from convgen.frontends.importing.batch import NeedsFixedBatch
+from convgen.frontends.importing.extents import batch_axis, per_sample
 from convgen.frontends.importing.writer import Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.pooling import AvgPool
@@ -74,7 +76,7 @@ def _global_max_pool(node: Node) -> Value:
     return windows.max_pool(node.writer, node.x, window_of(node, node.x.shape[2:]), ceil_mode=False)[0]
 
 
-@converts("MaxUnpool", "kernel_shape strides pads")
+@converts("MaxUnpool", "kernel_shape strides pads", symbolic=[2])
 def _max_unpool(node: Node) -> Value:
     window = window_of(node, node.get("kernel_shape"))
     axes = zip(node.x.shape[2:], window.stride, window.kernel, window.padding, strict=True)
@@ -97,6 +99,7 @@ def _pad(node: Node) -> Value:
 @converts(
     "Resize Upsample",
     "cubic_coeff_a extrapolation_value exclude_outside axes scales",
+    symbolic=[3],
     mode=("nearest", "linear"),
     antialias=(0,),
     coordinate_transformation_mode=_COORDINATES,
@@ -104,14 +107,14 @@ def _pad(node: Node) -> Value:
     keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
 )
 def _resize(node: Node) -> Value:
-    x, mode = node.x, node.get("mode")
+    x, mode, shape = node.x, node.get("mode"), per_sample(node.x.shape)
     sizes, scales = _resized(node)
-    if sizes[:2] != x.shape[:2] or (scales and scales[:2] != [1, 1]):
+    if sizes[:2] != shape[:2] or (scales and scales[:2] != [1, 1]):
         raise SpecError("resizing the batch or the channels is not supported")
     coordinates = node.get("coordinate_transformation_mode", "asymmetric")
-    if coordinates == "align_corners" and scales and not np.allclose(np.multiply(x.shape, scales), sizes):
+    if coordinates == "align_corners" and scales and not np.allclose(np.multiply(shape, scales), sizes):
         raise SpecError("align_corners with a fractional size is not supported, as runtimes disagree on it")
-    if sizes == x.shape:  # ONNX Runtime then copies, whatever the scales
+    if sizes == shape:  # ONNX Runtime then copies, whatever the scales
         scales = None
     keys = {"coordinates": coordinates, "rounding": _rounding(node, scales) if mode == "nearest" else None}
     if tuple(keys.values()) in (("asymmetric", "floor"), ("half_pixel", None)):
@@ -134,13 +137,17 @@ def _rounding(node: Node, scales: Sequence[float] | None) -> str:
 
 
 def _resized(node: Node) -> tuple[Shape, list[float] | None]:
-    """The size on every axis, and the scale unless the sizes alone place the cells."""
-    shape, axes = node.x.shape, _axes(node)
+    """The size on every axis, for one sample, and the scale unless the sizes alone place the cells."""
+    shape, axes = per_sample(node.x.shape), _axes(node)
     if given := node.get("scales"):
         by_axis = {axis: float(str(np.float32(scale))) for axis, scale in zip(axes, given, strict=True)}
         scales = [by_axis.get(axis, 1.0) for axis in range(len(shape))]
         return tuple(map(int, np.multiply(shape, scales, dtype=np.float32))), scales
-    wanted = dict(zip(axes, node.sizes(3) if axes[0] == 0 else node.weight("sizes").tolist(), strict=True))
+    own = tuple(node.x.shape[axis] for axis in axes)
+    written = node.like(node.weight("sizes").tolist(), own)
+    if batch_axis(written) != batch_axis(own):
+        raise NeedsFixedBatch
+    wanted = dict(zip(axes, per_sample(written), strict=True))
     if (policy := node.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return tuple(wanted.get(axis, size) for axis, size in enumerate(shape)), None
     ratios = [wanted[axis] / shape[axis] for axis in axes]

@@ -21,7 +21,7 @@ from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, X
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Elementwise, Input
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Range, Shape
 
 _ACTIVATION_LAYER_KEYS = ("name", "from", "dtype", "activation")
 
@@ -62,7 +62,9 @@ def _graph(header: Header, wide: Collection[str] = ()) -> Graph:
         raise BadKey(strays[0], "it belongs to the whole net; move it above the first [[layers]]")
     shapes = _input_shapes(header)
     names = list(map(_name_of, tables, count()))
-    batch = next(iter(shapes.values()))[0]
+    batch, batches = next(iter(shapes.values()))[0], Range(header.sizes.batch.min, header.sizes.batch.max)
+    if batch not in batches:
+        raise BadKey("sizes.batch", f"the layers hold for {batches.of('batch')}, not for {batch}")
     draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide)
 
     for name, dtype in input_types(header.input_dtype, shapes, draft.dtype).items():
@@ -83,7 +85,9 @@ def _graph(header: Header, wide: Collection[str] = ()) -> Graph:
         raise BadKey("outputs", "name at least one layer, and each only once")
     results = {name: draft.node("outputs", name).name for name in outputs}
     unfolded = frozenset(draft.node("unfolded", name).name for name in header.unfolded)
-    return Graph(header.name, draft.dtype, header.layout, header.fixed_batch, draft.nodes, results, unfolded)
+    return Graph(
+        header.name, draft.dtype, header.layout, header.fixed_batch, draft.nodes, results, unfolded, batches
+    )
 
 
 def _name_of(table: Mapping[str, Any], position: int) -> str:

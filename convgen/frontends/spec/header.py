@@ -78,6 +78,17 @@ class Image(Table):
     labels: str | None = None
 
 
+class SizeLimits(Table):
+    min: Positive = 1
+    max: Positive | None = None
+
+
+class Sizes(Table):
+    """What a call must keep to."""
+
+    batch: SizeLimits = SizeLimits()
+
+
 class Header(Table):
     name: Annotated[str, AfterValidator(_identifier)] = "net"
     input: InputShape | None = None
@@ -88,6 +99,7 @@ class Header(Table):
     layout: Keyword[Layout] = Layout.CHANNELS_FIRST
     fixed_batch: Flag = False
     fixed_sizes: Flag = False
+    sizes: Sizes = Sizes()
     unfolded: OneOrMore[str] = ()
     image: Image = Image()
     layers: Annotated[list[dict[str, Any]], BeforeValidator(_layer_list)]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.extents import Extents
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
 from convgen.ir.dtypes import Array
-from convgen.ir.shapes import Shape
 
 TRAINING = "training mode is not supported; call eval() on the module"
 
@@ -16,11 +16,11 @@ TRAINING = "training mode is not supported; call eval() on the module"
 class Call:
     writer: SpecWriter
     op: str  # without its overload
-    shapes: Sequence[Shape]  # of its results, as PyTorch worked them out
+    shapes: Sequence[Extents]  # of its results, as PyTorch worked them out
     traced: Sequence[Any]  # PyTorch's stand-ins for its tensor arguments, with their devices and strides
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> Extents:
         return self.shapes[0]
 
 
@@ -29,13 +29,15 @@ Convert = Callable[..., Value | Sequence[Value]]
 ConvertT = TypeVar("ConvertT", bound=Convert)
 
 CONVERTERS: dict[str, Convert] = {}
+TAKE_SIZES: set[str] = set()  # these take a symbolic batch in their arguments; for the others it is settled
 
 
-def converts(ops: str) -> Callable[[ConvertT], ConvertT]:
+def converts(ops: str, symbolic: bool = False) -> Callable[[ConvertT], ConvertT]:
     """`ops` are names with spaces between, each with its overload unless that is `default`."""
 
     def register(convert: ConvertT) -> ConvertT:
         CONVERTERS.update(dict.fromkeys(ops.split(), convert))
+        TAKE_SIZES.update(ops.split() if symbolic else ())
         return convert
 
     return register

@@ -10,6 +10,7 @@ from convgen.frontends.importing.elementwise import scaled
 from convgen.frontends.importing.rearranging import swap_axes
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts, optional_weight, weight
+from convgen.frontends.torch.symbols import without_guards
 from convgen.ir.dtypes import DType
 from convgen.ir.window import Window
 
@@ -153,7 +154,8 @@ def _nearest(call: Call, x: Value, sizes: Sizes | None, scales: Sequence[float] 
 def _takes_general_cpu_kernel(call: Call) -> bool:
     """ATen's other CPU kernel, for channels-last inputs and small pictures, rounds as CUDA's does."""
     x = call.traced[0]
-    is_channels_last = x.ndim > 3 and x.shape[1] > 3 and x.movedim(1, -1).is_contiguous()
+    with without_guards():
+        is_channels_last = x.ndim > 3 and x.shape[1] > 3 and x.movedim(1, -1).is_contiguous()
     return x.is_cpu and not is_channels_last and not (x.ndim == 4 and sum(call.shape[2:]) <= 128)
 
 

@@ -11,17 +11,19 @@ from torch.utils import _pytree as pytree
 
 from convgen.checkpoint import WeightSource, read_tensors
 from convgen.errors import SpecError
-from convgen.frontends.importing.batch import write_with_free_batch
+from convgen.frontends.importing.attempts import warn_of_bounds, with_fixed_batch, with_free_batch
+from convgen.frontends.importing.batch import FreeBatch
 from convgen.frontends.importing.finish import Written, finish
-from convgen.frontends.importing.inputs import given_shapes, with_batch
+from convgen.frontends.importing.inputs import given_shapes
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
 from convgen.frontends.torch.eager import TRACING
+from convgen.frontends.torch.importer import DTYPES, AtenImporter, type_of
 from convgen.frontends.torch.state import Snapshot, look_at
+from convgen.frontends.torch.symbols import settle
 from convgen.frontends.torch.trace import Trace, trace
-from convgen.frontends.torch.walk import DTYPES, Walk, type_of
 from convgen.ir.shapes import Shape
 from convgen.runtime.host_arrays import in_library_of
 
@@ -35,8 +37,9 @@ def read_module(module: Any, input: InputShapes | None, weights: WeightSource | 
             raise SpecError("a module does not know its input's shape; give it, as in input=(1, 3, 224, 224)")
         with TRACING:
             snapshot = Snapshot(module, _replacements(module, weights))
-        written = _written(snapshot, origin, shapes)
-    resized = _Resized(snapshot, origin, shapes, "fixed_batch" in written.tables, _fingerprint(written))
+        written = _written(snapshot, shapes)
+    warn_of_bounds(written, origin)
+    resized = _Resized(snapshot, origin, shapes, _fingerprint(written))
     look = functools.partial(look_at, module) if weights is None else None
     return replace(_model(origin, written), resized=resized, look=look)
 
@@ -48,22 +51,18 @@ class _Resized:
     snapshot: Snapshot
     origin: str
     shapes: dict[str, Shape]  # this and the rest are of the first reading
-    fixed_batch: bool
     fingerprint: bytes
 
     def __call__(self, input: InputShapes) -> Model:
         with located(self.origin):
-            written = _written(self.snapshot, self.origin, given_shapes(input, list(self.shapes)))
+            written = _written(self.snapshot, given_shapes(input, list(self.shapes)))
             # No snapshot holds all that Python code can read, so the first reading has to come out again.
-            batch = None if self.fixed_batch else next(iter(self.shapes.values()))[0]
-            if (
-                _fingerprint(_write(_traced(self.snapshot, self.shapes), self.shapes, batch))
-                != self.fingerprint
-            ):
+            if _fingerprint(_written(self.snapshot, self.shapes)) != self.fingerprint:
                 raise SpecError(
                     "it computes another function than when it was compiled, since something that it reads "
                     "has changed, such as a global; compile it again"
                 )
+        warn_of_bounds(written, self.origin)
         return _model(self.origin, written)
 
 
@@ -102,17 +101,12 @@ def _replacements(module: Any, weights: WeightSource | None) -> dict[int, Any]:
     return replacements
 
 
-def _written(snapshot: Snapshot, origin: str, shapes: dict[str, Shape]) -> Written:
-    # Tracing is slow, and a fixed batch is found only after a try with a free one.
-    traced = functools.cache(lambda batch: _traced(snapshot, with_batch(shapes, batch)))
-
-    def write(batch: int, fixed: bool) -> Written:
-        return _write(traced(batch), with_batch(shapes, batch), None if fixed else batch)
-
-    return write_with_free_batch(write, next(iter(shapes.values()))[0], origin)
+def _written(snapshot: Snapshot, shapes: dict[str, Shape]) -> Written:
+    write, batch = functools.partial(_write, snapshot, shapes), next(iter(shapes.values()))[0]
+    return with_free_batch(write, batch) or with_fixed_batch(write, batch)
 
 
-def _traced(snapshot: Snapshot, shapes: dict[str, Shape]) -> Trace:
+def _traced(snapshot: Snapshot, shapes: dict[str, Shape], symbolic: bool) -> Trace:
     with snapshot.restored() as module:
         weights = (t for t in module.state_dict().values() if torch.is_tensor(t) and t.is_floating_point())
         example = next(weights, torch.empty(0))
@@ -120,24 +114,28 @@ def _traced(snapshot: Snapshot, shapes: dict[str, Shape]) -> Trace:
             raise SpecError(f"its weights are {example.dtype}; convert it with float(), half() or bfloat16()")
         inputs = {name: example.new_empty(shape) for name, shape in shapes.items()}
         arguments, keywords = ([inputs["input"]], {}) if list(inputs) == ["input"] else ([], inputs)
-        return trace(module, arguments, keywords)
+        return trace(module, arguments, keywords, symbolic)
 
 
-def _write(traced: Trace, shapes: dict[str, Shape], batch: int | None) -> Written:
+def _write(snapshot: Snapshot, shapes: dict[str, Shape], batch: FreeBatch | None) -> Written:
+    traced = _traced(snapshot, shapes, symbolic=batch is not None)
+    if batch:
+        for guard in traced.guards:
+            settle(batch, guard)
     leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(traced.results, traced.structure))
     outputs = {
         ".".join(str(step).strip("[].'") for step in path): node for path, node in leaves if node is not None
     }
     writer = SpecWriter(batch, outputs)
-    walk, placeholders = Walk(writer), iter(traced.placeholders)
+    importer, placeholders = AtenImporter(writer), iter(traced.placeholders)
     for (key, tensor), node in zip(traced.stored.items(), placeholders, strict=False):
-        walk.bind(node, tensor, key)
+        importer.bind(node, tensor, key)
     for (name, shape), node in zip(shapes.items(), placeholders, strict=True):
-        walk.values[node] = writer.input(name, shape, type_of(node.meta["val"]))
-    walk.run(traced.module.graph.nodes)
+        importer.values[node] = writer.input(name, shape, type_of(node.meta["val"]))
+    importer.run(traced.module.graph.nodes)
     if changed := [key for position, key in enumerate(traced.stored) if position in traced.changed]:
         raise SpecError(f"it changes {changed[0]!r} when it runs, and a net has no state")
     if not outputs or not all(isinstance(node, torch.fx.Node) for node in outputs.values()):
         raise SpecError("it must return tensors, and nothing else")
-    values = {name: walk.values[node] for name, node in outputs.items()}
+    values = {name: importer.values[node] for name, node in outputs.items()}
     return finish(writer, values.get("", values))

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from convgen.frontends.importing import rearranging, windows
+from convgen.frontends.importing.extents import resized
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import Call, converts
 
 
-@converts("view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
+@converts("view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze", symbolic=True)
 def _reshape(call: Call, x: Value, *how: Any) -> Value:
     return x.reshape(call.shape)
 
@@ -30,11 +31,11 @@ def _cat(call: Call, parts: Sequence[Value], dim: int) -> Value:
 
 @converts("stack")
 def _stack(call: Call, parts: Sequence[Value], dim: int) -> Value:
-    shape = rearranging.resized(call.shape, dim % len(call.shape), 1)
+    shape = resized(call.shape, dim % len(call.shape), 1)
     return rearranging.concat(call.writer, [part.reshape(shape) for part in parts], dim)
 
 
-@converts("slice.Tensor")
+@converts("slice.Tensor", symbolic=True)
 def _slice(call: Call, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
     return rearranging.sliced(call.writer, x, dim, slice(start, end, step))
 
@@ -61,14 +62,21 @@ def _unbind(call: Call, x: Value, dim: int) -> Sequence[Value]:
     return [part.reshape(call.shape) for part in rearranging.split(call.writer, x, dim, [1] * x.shape[dim])]
 
 
-@converts("expand")
+@converts("expand", symbolic=True)
 def _expand(call: Call, x: Value, *how: Any) -> Value:
     return rearranging.expand(call.writer, x, call.shape)
 
 
-@converts("repeat")
+@converts("full ones zeros", symbolic=True)
+def _filled(call: Call, shape: Any, *rest: Any) -> Value:
+    """Of a shape that holds the batch. Any other is a constant."""
+    value = rest[0] if call.op == "full" else call.op == "ones"
+    return rearranging.expand(call.writer, call.writer.dtype.store(value), call.shape)
+
+
+@converts("repeat", symbolic=True)
 def _repeat(call: Call, x: Value, repeats: Sequence[int]) -> Value:
-    return rearranging.tile(call.writer, x, repeats)
+    return rearranging.tile(call.writer, x, tuple(repeats))
 
 
 @converts("pixel_shuffle pixel_unshuffle")

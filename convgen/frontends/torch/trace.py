@@ -1,7 +1,8 @@
-"""A module as a graph of ATen ops with static shapes and no writes in place."""
+"""A module as a graph of ATen ops with no writes in place."""
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from convgen.errors import SpecError
 from convgen.frontends.torch.eager import as_in_eager
+from convgen.frontends.torch.symbols import export_symbolic, guards_of, settled_guards
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Trace:
     stored: dict[str, Any]  # by their keys in the state dict
     changed: list[int]  # the positions of the placeholders that the module writes to
     structure: Any  # of the results, as a TreeSpec
+    guards: list[Any]  # SymPy's expressions of a symbolic batch. The graph holds only where they are true
 
     @property
     def placeholders(self) -> list[Any]:
@@ -30,12 +33,19 @@ class Trace:
         return list(self.module.graph.output_node().args[0][len(self.changed) :])
 
 
-def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Trace:
+def trace(
+    module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], symbolic: bool = False
+) -> Trace:
+    """Its shapes are static, unless the first axis of every input is `symbolic`."""
     try:
         with as_in_eager(), torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-            exported = torch.export.export(module, tuple(arguments), dict(keywords), strict=False)
+            if symbolic:
+                exported = export_symbolic(module, arguments, keywords)
+            else:
+                exported = torch.export.export(module, tuple(arguments), dict(keywords), strict=False)
             # An empty table decomposes nothing, but takes out the writes in place.
-            program = exported.run_decompositions({})
+            with settled_guards() if symbolic else nullcontext():
+                program = exported.run_decompositions({})
     except Exception as error:  # the module's own code runs here
         raise SpecError(
             f"torch.export cannot trace it: {(str(error).strip() or repr(error)).splitlines()[0]}"
@@ -56,4 +66,5 @@ def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) ->
         {key: tensors[key] for key in stored},
         [names.index(name) for name in changed],
         program.call_spec.out_spec,
+        guards_of(exported.graph) if symbolic else [],
     )

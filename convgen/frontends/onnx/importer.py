@@ -1,4 +1,4 @@
-"""The walk over an ONNX graph. It goes on past a node that it refuses, so that one error names them all."""
+"""An ONNX graph's nodes as layers. The importer goes on past a refusal, so that one error names them all."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,15 @@ from onnx import checker, helper
 from onnx.shape_inference import InferenceError
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
+from convgen.frontends.importing.extents import at_batch
 from convgen.frontends.importing.refusals import MALFORMED, TooLarge, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
 from convgen.frontends.onnx.dtypes import result_type
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.frontends.onnx.node import CONVERTERS, Node
+from convgen.frontends.onnx.sizes import SizeArithmetic
 from convgen.ir.dtypes import Array, DType
 
 _INVALID = (checker.ValidationError, InferenceError, onnx.defs.SchemaError, *MALFORMED)
@@ -30,13 +33,12 @@ class Lost(Enum):
     CONSTANT = auto()
 
 
-class Walk:
-    def __init__(self, writer: SpecWriter, folding: Folding, batch: int, exported_batch: int | None) -> None:
-        """Where a model was exported for one batch, its constant shapes start with a multiple of that."""
-        self.writer, self.folding = writer, folding
-        self.batch, self.exported_batch = batch, exported_batch
+class OnnxImporter:
+    def __init__(self, writer: SpecWriter, folding: Folding, exported_batch: int | None) -> None:
+        """A model that was exported for one batch has that as a number in its constant shapes."""
+        self.writer, self.folding, self.exported_batch = writer, folding, exported_batch
         self.values: dict[str, Value | Lost] = {}
-        self._measured: set[str] = set()  # the constants that follow from the shape of a tensor
+        self._sizes = SizeArithmetic(writer.batch or FreeBatch(1), folding)
         self._refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._context = checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": folding.opset}
@@ -61,9 +63,10 @@ class Walk:
             if branch := self._branch_taken(node):
                 for tensor in branch.initializer:
                     self.bind(tensor.name, read_tensor(tensor))
-                results = self._walk(branch, [info.name for info in branch.output])
-                self.values.update(zip(node.output, results, strict=False))
-                self._measured.update(node.output)
+                names = [info.name for info in branch.output]
+                self.values.update(zip(node.output, self._walk(branch, names), strict=False))
+                for outer, inner in zip(node.output, names, strict=False):
+                    self._sizes.rename(inner, outer)
             else:
                 self._visit(node, needed)
         if missing := [name for name in outputs if name not in self.values]:
@@ -75,6 +78,7 @@ class Walk:
         is_if = node.op_type == "If" and node.domain in STANDARD_DOMAINS and len(node.input) == 1
         if not is_if or not isinstance(condition := self.values.get(node.input[0]), np.ndarray):
             return None
+        self._sizes.settle(node.input[0])
         wanted = "then_branch" if condition.all() else "else_branch"
         return next((attribute.g for attribute in node.attribute if attribute.name == wanted), None)
 
@@ -84,7 +88,7 @@ class Walk:
         inputs = {name: self.values[name] for name in node.input if name}
         known = {name: value for name, value in inputs.items() if not isinstance(value, Lost)}
         self.writer.place = _layer_name(node)
-        folds = _folds(node, inputs)
+        folds = _folds(node, inputs) and not self._repeats_for_batch(node)
         faults = [] if folds else list(self._faults(node))
         results: Sequence[Value | Lost] = []
         if not faults and len(known) == len(inputs):
@@ -100,12 +104,19 @@ class Walk:
                 faults = [str(error)]
             except _INVALID as error:
                 faults = [f"it is not valid: {str(error).splitlines()[0]}"]
+        if faults and self.writer.batch:
+            raise NeedsFixedBatch
         for fault in faults:
             op = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
             self._refusals[op, fault].append(node.name or node.output[0])
         if faults or not results:
             results = [Lost.CONSTANT] * len(node.output) if folds else self._stand_ins(node, inputs)
         self.values.update(zip(node.output, results, strict=False))
+
+    def _repeats_for_batch(self, node: onnx.NodeProto) -> bool:
+        """Then it gives no constant, but a layer that has one for every sample."""
+        shapes = node.input[-1:] if node.op_type in ("ConstantOfShape", "Expand", "Tile") else ()
+        return any(name in self._sizes.symbols for name in shapes)
 
     def _faults(self, node: onnx.NodeProto) -> Iterator[str]:
         """Those that can be seen without its inputs."""
@@ -123,16 +134,22 @@ class Walk:
         if node.op_type == "Constant":
             self.bind(node.output[0], array := self.folding.constant(node))
             return [array]
-        if any(isinstance(value, Tensor) or name in self._measured for name, value in inputs.items()):
-            self._measured.update(node.output)
-        # Of a tensor, these ops read the shape or the type. A broadcast zero has both, and takes no memory.
-        arrays = {
-            n: np.broadcast_to(self.writer.type_of(v).store(0), v.shape) if isinstance(v, Tensor) else v
-            for n, v in inputs.items()
-        }
-        if node.op_type == "Identity":
-            return list(arrays.values())  # the very array, since exporters share weights this way
-        return self.folding.fold(node, arrays)
+        arrays = {name: self._as_array(value) for name, value in inputs.items()}
+        # Of an Identity, the very array, since exporters share weights this way.
+        results = list(arrays.values()) if node.op_type == "Identity" else self.folding.fold(node, arrays)
+        if node.op_type in ("Shape", "Size"):
+            self._sizes.measure(node, inputs[node.input[0]].shape)
+        else:
+            self._sizes.follow(node, arrays, results)
+        return results
+
+    def _as_array(self, value: Value) -> Array:
+        """Of a tensor, a folded op reads the shape or the type. A broadcast zero has both, in no memory."""
+        if not isinstance(value, Tensor):
+            return value
+        return np.broadcast_to(
+            self.writer.type_of(value).store(0), at_batch(value.shape, self._sizes.batch.typical)
+        )
 
     def _convert(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> Sequence[Value]:
         schema = onnx.defs.get_schema(node.op_type, self.folding.opset)
@@ -140,17 +157,12 @@ class Walk:
             checker.check_node(node, self._context)
         defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
         attributes = {attribute.name: _plain(attribute) for attribute in (*defaults, *node.attribute)}
-
-        def for_batch(position: int, shape: Sequence[int]) -> list[int]:
-            exported = None if node.input[position] in self._measured else self.exported_batch
-            if exported and shape and shape[0] > 0 and shape[0] % exported == 0:
-                return [shape[0] // exported * self.batch, *shape[1:]]
-            return list(shape)
-
-        operands = [inputs.get(name) for name in node.input]
+        converter = CONVERTERS[node.op_type]
+        self._sizes.settle(*(name for n, name in enumerate(node.input) if n not in converter.symbolic))
+        operands = [self._sizes.symbols.get(name, inputs.get(name)) for name in node.input]
         self.writer.dtype = result_type(self.writer, schema, operands)
-        seen = Node(self.writer, schema, operands, attributes, len(node.output), for_batch)
-        results = CONVERTERS[node.op_type].convert(seen)
+        seen = Node(self.writer, schema, operands, attributes, len(node.output), self.exported_batch)
+        results = converter.convert(seen)
         return [results] if isinstance(results, Tensor | np.ndarray) else results
 
     def _stand_ins(self, node: onnx.NodeProto, inputs: dict[str, Value | Lost]) -> list[Value | Lost]:

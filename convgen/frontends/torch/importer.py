@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch.fx.node import map_arg
 from convgen.errors import SpecError
 from convgen.frontends.importing.refusals import MALFORMED, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor
-from convgen.frontends.torch.call import CONVERTERS, TRAINING, Call
+from convgen.frontends.torch.call import CONVERTERS, TAKE_SIZES, TRAINING, Call
+from convgen.frontends.torch.symbols import SYMBOLIC, extent, extents, number
 from convgen.ir.dtypes import DType
 from convgen.runtime.host_arrays import to_numpy
 
@@ -45,14 +46,20 @@ def constant_nodes(nodes: Iterable[Any], weights: Iterable[Any]) -> set[Any]:
     """The weights, and what follows from them alone."""
     constants = set(weights)
     for node in nodes:
-        is_op = isinstance(node.target, torch._ops.OpOverload)
-        repeats = is_op and torch.Tag.nondeterministic_seeded not in node.target.tags
-        if (repeats or node.target is operator.getitem) and constants.issuperset(node.all_input_nodes):
+        if _follows_from(node, constants):
             constants.add(node)
     return constants
 
 
-class Walk:
+def _follows_from(node: Any, constants: Container[Any]) -> bool:
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    repeats = is_op and torch.Tag.nondeterministic_seeded not in node.target.tags
+    return (repeats or node.target is operator.getitem) and all(
+        each in constants for each in node.all_input_nodes
+    )
+
+
+class AtenImporter:
     def __init__(self, writer: SpecWriter) -> None:
         self.writer = writer
         self.values: dict[Any, Any] = {}  # as converters see them
@@ -67,17 +74,19 @@ class Walk:
     def run(self, nodes: Iterable[Any]) -> None:
         """Placeholders must have their values. One error names all the nodes that are refused."""
         calls = [node for node in nodes if node.op == "call_function"]
-        constants = constant_nodes(calls, self._constants)
         refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         for node in calls:
-            if node in constants:
-                arguments, keywords = map_arg((node.args, node.kwargs), self._constants.__getitem__)
-                with torch.no_grad():
-                    self.bind(node, node.target(*arguments, **keywords))
+            if self._is_constant(node):
+                self._fold(node)
+                continue
+            if self.writer.batch and isinstance(node.meta.get("val"), SYMBOLIC):
+                self.values[node] = self._constants[node] = node.meta["val"]
                 continue
             try:
                 self.convert(node)
             except SpecError as error:
+                if self.writer.batch:
+                    raise
                 refusals[op_name(node), str(error)].append(node.name)
                 self.writer.dtype = DTYPES.get(getattr(results_of(node)[0], "dtype", None), DType.FLOAT32)
                 parts = [
@@ -88,14 +97,15 @@ class Walk:
 
     def convert(self, node: Any) -> None:
         self.writer.place = node.name
-        arguments, keywords = map_arg((node.args, node.kwargs), self.values.get)
+        name, batch = op_name(node), self.writer.batch
+        read = self._size if name in TAKE_SIZES else self._settled
+        arguments, keywords = map_arg((node.args, node.kwargs), lambda source: read(self.values.get(source)))
         if node.target is operator.getitem:
             parts, index = arguments
             if parts is None or index >= len(parts):
                 raise SpecError(f"result {index} of {op_name(node.args[0])} is not supported")
             self.values[node] = parts[index]
             return
-        name = op_name(node)
         if name not in CONVERTERS:
             raise SpecError(TRAINING if name.startswith(_TRAINING_OPS) else "this op is not supported")
         if any(self.values.get(source) is None for source in node.all_input_nodes):
@@ -103,7 +113,9 @@ class Walk:
         expected = results_of(node)
         traced = [source.meta.get("val") for source in node.all_input_nodes]
         self.writer.dtype = DType.TFLOAT32 if node.meta.get(ROUNDS) else type_of(expected[0])
-        call = Call(self.writer, name.partition(".")[0], [tuple(result.shape) for result in expected], traced)
+        call = Call(
+            self.writer, name.partition(".")[0], [extents(batch, result) for result in expected], traced
+        )
         try:
             result = CONVERTERS[name](call, *_in_order(node.target, arguments, keywords))
         except MALFORMED as error:
@@ -113,9 +125,28 @@ class Walk:
         self._check(result if isinstance(result, list | tuple) else [result], expected)
         self.values[node] = result
 
+    def _is_constant(self, node: Any) -> bool:
+        """What is made from the batch's size is one only if its own shape does not hold the batch."""
+        reads_size = any(isinstance(self._constants.get(each), SYMBOLIC) for each in node.all_input_nodes)
+        is_sized = not all(result is None or is_static(result) for result in results_of(node))
+        return _follows_from(node, self._constants) and not (reads_size and is_sized)
+
+    def _fold(self, node: Any) -> None:
+        arguments, keywords = map_arg((node.args, node.kwargs), lambda n: self._settled(self._constants[n]))
+        with torch.no_grad():
+            self.bind(node, node.target(*arguments, **keywords))
+
+    def _settled(self, value: Any) -> Any:
+        batch = self.writer.batch
+        return number(batch, value) if batch and isinstance(value, SYMBOLIC) else value
+
+    def _size(self, value: Any) -> Any:
+        batch = self.writer.batch
+        return extent(batch, value) if batch and isinstance(value, torch.SymInt) else self._settled(value)
+
     def _check(self, results: Iterable[Any], expected: list[Any]) -> None:
         for result, wanted in zip(results, expected, strict=False):
-            if result.shape != tuple(wanted.shape):
+            if result.shape != extents(self.writer.batch, wanted):
                 raise SpecError(f"its result would be {result.shape}, not {tuple(wanted.shape)}")
             if (given := self.writer.type_of(result)).numpy != type_of(wanted).numpy:
                 raise SpecError(f"its result would be {given}, not {wanted.dtype}")

@@ -21,7 +21,7 @@ SHAPES = {f"m64n{width}k{depth}": (width, depth) for width in range(8, 257, 8) f
 
 
 @dataclass(eq=False)
-class Product:
+class Accumulator:
     """A result that is still under way. It stays a matrix, which is what the next wgmma wants."""
 
     values: Array  # (blocks, warps, 16, n)
@@ -34,7 +34,7 @@ class Pending:
 
     __slots__ = ("position", "product")
 
-    def __init__(self, product: Product, position: int) -> None:
+    def __init__(self, product: Accumulator, position: int) -> None:
         self.product = product
         self.position = position
 
@@ -156,7 +156,7 @@ def multiply(d: Decoder) -> Run:
         if keeping := lanes.where(read_keep(registers)):
             addend = _gather_accumulators(held, warps, lanes) if addend is None else addend
             np.add(values, addend, out=values, where=keeping is lanes or keeping.warps[:, warps, None, None])
-        result = Product(values, warps.start, cohort.clocks.now)
+        result = Accumulator(values, warps.start, cohort.clocks.now)
         for position, number in enumerate(accumulators):
             registers[number] = cast(Array, Pending(result, position))
 

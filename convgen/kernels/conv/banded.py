@@ -33,23 +33,23 @@ class BandedSchedule(Schedule):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class BandedTile:
     """A block takes one tile of up to eight channels, and each of its warps takes one channel."""
 
     task: Task[Conv]
     schedule: BandedSchedule
 
     @property
-    def slab(self) -> int:
+    def channels(self) -> int:
         return gcd(self.task.input.channels, 8)
 
     @property
     def width(self) -> int:
-        return gcd(self.task.input.width, self.slab)
+        return gcd(self.task.input.width, self.channels)
 
     @property
     def threads(self) -> int:
-        return WARP * self.slab
+        return WARP * self.channels
 
     @property
     def y_tiles(self) -> int:
@@ -61,7 +61,7 @@ class Tiling:
 
     @property
     def grid(self) -> TileGrid:
-        channel_tiles = self.task.input.channels // self.slab
+        channel_tiles = self.task.input.channels // self.channels
         return TileGrid(
             channel_tile=channel_tiles, x_tile=self.x_tiles, y_tile=self.y_tiles, sample=self.task.samples
         )
@@ -100,7 +100,7 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        return ZERO_ROWS * self.pitch + self.slab * self.plane_bytes
+        return ZERO_ROWS * self.pitch + self.channels * self.plane_bytes
 
     @property
     def first_tap(self) -> int:
@@ -150,12 +150,14 @@ class Tiling:
         target, fragments = self.task.target, self.schedule.rows // 16
         pairs = product(range(self.patch_columns // BLOCK), range(self.schedule.columns // BLOCK))
         squares = sum(source - output in self.diagonals for source, output in pairs)
-        planes = ceil_div(self.grid.blocks(batch=self.task.batch), target.sm_count) * self.slab
+        planes = ceil_div(self.grid.blocks(batch=self.task.batch), target.sm_count) * self.channels
         steps = planes * self.task.op.window.kernel[0]
 
         multiplying = steps * fragments * squares * 2048 / (target.tensor_tflops * 1e6 / target.sm_count)
         reading = steps * (self.schedule.rows * self.pitch + 128 * len(self.diagonals))
-        fetching = planes * self.patch_rows * self.patch_columns * SECTOR / self.slab / cost.L2_BYTES_PER_US
+        fetching = (
+            planes * self.patch_rows * self.patch_columns * SECTOR / self.channels / cost.L2_BYTES_PER_US
+        )
         # Loading and multiplying overlap only between blocks.
         busy = hypot(multiplying, reading / cost.SHARED_BYTES_PER_US)
         return hypot(busy, fetching) if self.blocks_per_sm > 1 else busy + fetching
@@ -186,31 +188,31 @@ class Banded(Family[Conv, BandedSchedule]):
 
     def schedules(self, task: Task[Conv]) -> Sequence[BandedSchedule]:
         height, width = task.output.sizes
-        tilings = [
-            Tiling(task, BandedSchedule(16 * rows, BLOCK * columns))
+        tiles = [
+            BandedTile(task, BandedSchedule(16 * rows, BLOCK * columns))
             for rows in range(1, min(ceil_div(height, 16), 4) + 1)
             for columns in range(1, min(ceil_div(width, BLOCK), MOST_FRAGMENTS // rows, 8) + 1)
         ]
-        fitting = (t for t in tilings if t.shared_bytes <= task.target.shared_bytes and t.blocks_per_sm)
-        return [tiling.schedule for tiling in sorted(fitting, key=Tiling.estimate_us)[:OFFERED]]
+        fitting = (t for t in tiles if t.shared_bytes <= task.target.shared_bytes and t.blocks_per_sm)
+        return [tile.schedule for tile in sorted(fitting, key=BandedTile.estimate_us)[:OFFERED]]
 
     def plan(self, task: Task[Conv], schedule: BandedSchedule) -> Sequence[Plan]:
-        tiling = Tiling(task, schedule)
+        tile = BandedTile(task, schedule)
         return [
             Plan(
                 "conv/banded",
                 task,
                 reads={
                     "input": task.input,
-                    "bands": tiling.bands,
-                    "plain_weights": tiling.plain_weights,
+                    "bands": tile.bands,
+                    "plain_weights": tile.plain_weights,
                     **task.operands,
                 },
                 writes={"output": task.output},
-                grid=tiling.grid,
-                threads=tiling.threads,
-                shared_bytes=tiling.shared_bytes,
-                blocks_per_sm=tiling.blocks_per_sm,
-                values={"tiling": tiling},
+                grid=tile.grid,
+                threads=tile.threads,
+                shared_bytes=tile.shared_bytes,
+                blocks_per_sm=tile.blocks_per_sm,
+                values={"tile": tile},
             )
         ]

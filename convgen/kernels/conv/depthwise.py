@@ -6,7 +6,13 @@ from math import gcd
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import round_up
 from convgen.kernels.conv.banded import Banded
-from convgen.kernels.conv.row_walk import Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
+from convgen.kernels.conv.row_walk import (
+    DepthwiseSchedule,
+    DepthwiseTile,
+    cannot_walk,
+    fastest,
+    thread_layouts,
+)
 from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.sizes import SECTOR, even_share
 from convgen.kernels.core.task import Task
@@ -15,7 +21,7 @@ MOST_TAPS = 13 * 13  # a thread holds them all in registers
 SMALL_FILTER = 7 * 7
 
 
-class Depthwise(Family[Conv, WalkSchedule]):
+class Depthwise(Family[Conv, DepthwiseSchedule]):
     name = "depthwise"
     ops = (Conv,)
     purpose = "a small depthwise filter stays in registers while each input row passes once"
@@ -23,7 +29,7 @@ class Depthwise(Family[Conv, WalkSchedule]):
     def declines(self, task: Task[Conv]) -> str | None:
         if objection := cannot_walk(task.op):
             return objection
-        if task.op.window.taps > MOST_TAPS or not any(walk.blocks_per_sm for walk in _layouts(task)):
+        if task.op.window.taps > MOST_TAPS or not any(tile.blocks_per_sm for tile in _layouts(task)):
             return "its filter does not fit a thread's registers"
         return None
 
@@ -32,33 +38,36 @@ class Depthwise(Family[Conv, WalkSchedule]):
             return "a filter above 7x7 is faster on tensor cores"
         return None
 
-    def schedules(self, task: Task[Conv]) -> Sequence[WalkSchedule]:
-        return [walk.schedule for walk in best_walks(task)]
+    def schedules(self, task: Task[Conv]) -> Sequence[DepthwiseSchedule]:
+        return [tile.schedule for tile in best_tiles(task)]
 
-    def plan(self, task: Task[Conv], schedule: WalkSchedule) -> Sequence[Plan]:
-        walk = Walk(task, schedule)
+    def plan(self, task: Task[Conv], schedule: DepthwiseSchedule) -> Sequence[Plan]:
+        tile = DepthwiseTile(task, schedule)
         return [
             Plan(
                 "conv/depthwise",
                 task,
-                reads={"input": task.input, "weights": walk.weights, **task.operands},
+                reads={"input": task.input, "weights": tile.weights, **task.operands},
                 writes={"output": task.output},
-                grid=walk.grid,
-                threads=walk.threads,
-                shared_bytes=walk.shared_bytes,
-                blocks_per_sm=walk.blocks_per_sm,
-                values={"walk": walk},
+                grid=tile.grid,
+                threads=tile.threads,
+                shared_bytes=tile.shared_bytes,
+                blocks_per_sm=tile.blocks_per_sm,
+                values={"tile": tile},
             )
         ]
 
 
-def best_walks(task: Task[Conv]) -> list[Walk]:
+def best_tiles(task: Task[Conv]) -> list[DepthwiseTile]:
     return fastest(_layouts(task))
 
 
-def _layouts(task: Task[Conv]) -> list[Walk]:
-    """A slab is all the channels, or an even share of them in whole sectors."""
+def _layouts(task: Task[Conv]) -> list[DepthwiseTile]:
+    """A tile has all the channels, or an even share of them in whole sectors."""
     channels, sector = task.input.channels, SECTOR // task.dtype.bytes
     shares = (even_share(channels, most) for most in (32, 64, 128, 256, 512))
-    slabs = {min(round_up(share, sector), channels) for share in shares}
-    return [Walk(task, schedule) for schedule in thread_layouts(task, slabs, widest=gcd(channels, 4))]
+    tile_channels = {min(round_up(share, sector), channels) for share in shares}
+    return [
+        DepthwiseTile(task, schedule)
+        for schedule in thread_layouts(task, tile_channels, widest=gcd(channels, 4))
+    ]

@@ -24,7 +24,7 @@ MOST_COLUMNS = 16  # the rows of one mma
 MOST_SUM_REGISTERS = 64
 OTHER_REGISTERS = 48
 BYTES_IN_FLIGHT = 48 * KB  # for each SM: about three times what an H100's bandwidth and latency need
-PIXEL_COST = 48  # what breaking off after a slab of a pixel costs, as if it were bytes moved
+PIXEL_COST = 48  # what breaking off after a tile's channels of a pixel costs, as if it were bytes moved
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,11 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Walk:
-    """A layer as the kernel sees it.
+class GroupedTile:
+    """What one block takes of a layer.
 
     Groups narrower than a block of the product join into *bundles*, with block-diagonal weights. The
-    samples are stacked into one tall image, of which a block walks down a tile.
+    samples are stacked into one tall image, of which a block walks down some rows.
     """
 
     task: Task[Conv]
@@ -198,7 +198,7 @@ class Grouped(Family[Conv, GroupedSchedule]):
             return "it takes one or two spatial axes"
         if max(op.window.stride) > 2:
             return "it takes strides 1 and 2"
-        if not Walk(task, GroupedSchedule(1, 1, 1, 2)).fits:
+        if not GroupedTile(task, GroupedSchedule(1, 1, 1, 2)).fits:
             return "the filter is too large, or too dilated, to stay on chip"
         return None
 
@@ -206,18 +206,18 @@ class Grouped(Family[Conv, GroupedSchedule]):
         return "a pixel's channels are not adjacent" if task.input.channel_stride != 1 else None
 
     def schedules(self, task: Task[Conv]) -> Sequence[GroupedSchedule]:
-        walks = [
-            Walk(task, GroupedSchedule(rows, warps, bundles, stages))
+        tiles = [
+            GroupedTile(task, GroupedSchedule(rows, warps, bundles, stages))
             for warps, bundles, stages in product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8))
-            if _is_useful(walk := Walk(task, GroupedSchedule(1, warps, bundles, stages)))
-            for rows in _row_counts(walk)
+            if _is_useful(tile := GroupedTile(task, GroupedSchedule(1, warps, bundles, stages)))
+            for rows in _row_counts(tile)
         ]
-        return [walk.schedule for walk in sorted(walks, key=_cost)]
+        return [tile.schedule for tile in sorted(tiles, key=_cost)]
 
     def plan(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Plan]:
-        walk = Walk(task, schedule)
-        weights = resident.packed_filters(walk.matrices(), task.dtype)
-        mending = mending_reads(task, packs_zeros=walk.bundle_groups > 1)
+        tile = GroupedTile(task, schedule)
+        weights = resident.packed_filters(tile.matrices(), task.dtype)
+        mending = mending_reads(task, packs_zeros=tile.bundle_groups > 1)
         return [
             Plan(
                 "conv/grouped",
@@ -225,17 +225,17 @@ class Grouped(Family[Conv, GroupedSchedule]):
                 reads={"input": task.input, "weights": weights, **mending, **task.operands},
                 writes={"output": task.output},
                 grid=TileGrid(
-                    channel_tile=walk.channel_tiles,
-                    x_tile=walk.x_tiles,
-                    y_tile=(task.samples * walk.period).tiles(schedule.rows),
+                    channel_tile=tile.channel_tiles,
+                    x_tile=tile.x_tiles,
+                    y_tile=(task.samples * tile.period).tiles(schedule.rows),
                 ),
                 threads=WARP * schedule.warps,
-                shared_bytes=walk.shared_bytes,
-                blocks_per_sm=walk.blocks_per_sm,
+                shared_bytes=tile.shared_bytes,
+                blocks_per_sm=tile.blocks_per_sm,
                 values={
                     "schedule": schedule,
-                    "walk": walk,
-                    "width": gcd(walk.outputs.bundle, task.op.out_channels, 2),
+                    "tile": tile,
+                    "width": gcd(tile.outputs.bundle, task.op.out_channels, 2),
                     "in_2d": in_2d,
                 },
             )
@@ -246,36 +246,36 @@ def _widths(op: Conv) -> tuple[int, int]:
     return op.in_channels // op.groups, op.out_channels // op.groups
 
 
-def _is_useful(walk: Walk) -> bool:
+def _is_useful(tile: GroupedTile) -> bool:
     """Whether it fits, with a thread for each piece of a pixel, and no stage or half a block to spare."""
-    schedule = walk.schedule
+    schedule = tile.schedule
     return (
-        walk.fits
-        and (schedule.bundles == 1 or max(walk.inputs.slot, walk.outputs.slot) == 8)
-        and (schedule.stages == 2 or walk.copies_async)
-        and walk.inputs.bundles // 2 * walk.bundle_groups < walk.task.op.groups
+        tile.fits
+        and (schedule.bundles == 1 or max(tile.inputs.slot, tile.outputs.slot) == 8)
+        and (schedule.stages == 2 or tile.copies_async)
+        and tile.inputs.bundles // 2 * tile.bundle_groups < tile.task.op.groups
     )
 
 
-def _row_counts(walk: Walk) -> list[int]:
+def _row_counts(tile: GroupedTile) -> list[int]:
     """Those that give each SM of the typical card a whole number of blocks."""
-    task, resident_blocks = walk.task, walk.blocks_per_sm
+    task, resident_blocks = tile.task, tile.blocks_per_sm
     grids = (blocks * task.target.sm_count for blocks in (1, resident_blocks, 2 * resident_blocks))
-    runs = (max(grid // (walk.x_tiles * walk.channel_tiles), 1) for grid in grids)
-    return sorted({ceil_div(task.batch * walk.period, count) for count in runs})
+    runs = (max(grid // (tile.x_tiles * tile.channel_tiles), 1) for grid in grids)
+    return sorted({ceil_div(task.batch * tile.period, count) for count in runs})
 
 
-def _cost(walk: Walk) -> float:
+def _cost(tile: GroupedTile) -> float:
     """The bytes that the busiest SM moves, made larger where too few are in flight or too few warps run."""
-    task, schedule = walk.task, walk.schedule
-    runs = ceil_div(task.batch * walk.period, schedule.rows)
-    blocks = ceil_div(runs * walk.x_tiles * walk.channel_tiles, task.target.sm_count)
-    together = min(blocks, walk.blocks_per_sm)
-    steps = schedule.rows + walk.live - 1
-    weights = walk.weight_registers * 4 * WARP * schedule.warps
-    read = walk.stride[0] * walk.in_columns * (walk.inputs.bytes + PIXEL_COST)
-    moved = weights + steps * (read + walk.columns * (walk.outputs.bytes + PIXEL_COST))
-    in_flight = together * min(schedule.stages - 1, steps) * walk.stage_bytes
+    task, schedule = tile.task, tile.schedule
+    runs = ceil_div(task.batch * tile.period, schedule.rows)
+    blocks = ceil_div(runs * tile.x_tiles * tile.channel_tiles, task.target.sm_count)
+    together = min(blocks, tile.blocks_per_sm)
+    steps = schedule.rows + tile.live - 1
+    weights = tile.weight_registers * 4 * WARP * schedule.warps
+    read = tile.stride[0] * tile.in_columns * (tile.inputs.bytes + PIXEL_COST)
+    moved = weights + steps * (read + tile.columns * (tile.outputs.bytes + PIXEL_COST))
+    in_flight = together * min(schedule.stages - 1, steps) * tile.stage_bytes
     # A block's warps move in step, so it takes other blocks to keep the tensor cores busy between products.
     idling = 1 + (0.4 + 1 / schedule.warps) / together
     return blocks * moved * max(BYTES_IN_FLIGHT / in_flight, 1) * idling

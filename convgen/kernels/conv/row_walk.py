@@ -30,7 +30,7 @@ OFFERED = 12
 
 
 @dataclass(frozen=True)
-class WalkSchedule(Schedule):
+class DepthwiseSchedule(Schedule):
     channels: int  # of one thread
     columns: int  # of one thread
     lanes: int  # a block's threads along the channels
@@ -40,23 +40,23 @@ class WalkSchedule(Schedule):
 
 
 @dataclass(frozen=True)
-class Walk:
-    """A block takes a slab of channels, a tile of columns and a strip of rows. A step ends one output row."""
+class DepthwiseTile:
+    """The channels, columns and rows that one block takes. It walks down them, and a step ends one row."""
 
     layer: Task[Conv]
-    schedule: WalkSchedule
+    schedule: DepthwiseSchedule
 
     @cached_property
-    def slab(self) -> int:
+    def channels(self) -> int:
         return self.schedule.lanes * self.schedule.channels
 
     @cached_property
-    def tile(self) -> int:
+    def columns(self) -> int:
         return self.schedule.groups * self.schedule.columns
 
     @cached_property
     def channel_tiles(self) -> int:
-        return ceil_div(self.layer.input.channels, self.slab)
+        return ceil_div(self.layer.input.channels, self.channels)
 
     @property
     def y_tiles(self) -> int:
@@ -64,7 +64,7 @@ class Walk:
 
     @property
     def x_tiles(self) -> int:
-        return self._pieces(1, self.tile)
+        return self._pieces(1, self.columns)
 
     @property
     def grid(self) -> TileGrid:
@@ -90,8 +90,8 @@ class Walk:
 
     @property
     def overhangs(self) -> bool:
-        """Whether the last slab passes the last channel."""
-        return self.layer.input.channels % self.slab > 0
+        """Whether the last tile passes the last channel."""
+        return self.layer.input.channels % self.channels > 0
 
     @property
     def skips_padding(self) -> bool:
@@ -107,7 +107,7 @@ class Walk:
     @cached_property
     def piece(self) -> int:
         """The channels that one copy moves."""
-        return gcd(self.layer.input.width, self.slab)
+        return gcd(self.layer.input.width, self.channels)
 
     @property
     def copies_async(self) -> bool:
@@ -117,7 +117,7 @@ class Walk:
     def row_bytes(self) -> int:
         """Of one input row in shared memory."""
         planes = self.schedule.columns * self.layer.op.window.stride[1]
-        return round_up(self._span(self.tile), planes) * self.slab * self.layer.dtype.bytes
+        return round_up(self._span(self.columns), planes) * self.channels * self.layer.dtype.bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -155,10 +155,10 @@ class Walk:
 
     @property
     def weights(self) -> Packed:
-        """As [tap][channel], in whole slabs."""
+        """As [tap][channel], in whole tiles."""
         op = self.layer.op
         by_tap = op.weight.reshape(op.groups, op.window.taps).transpose(1, 0)
-        return Packed(by_tap.pad_to_multiple(1, self.slab), self.layer.dtype)
+        return Packed(by_tap.pad_to_multiple(1, self.channels), self.layer.dtype)
 
     def step_instructions(self) -> float:
         """That one thread issues in one step."""
@@ -168,7 +168,7 @@ class Walk:
 
     def setup_bytes(self) -> int:
         """The weights that each block reads."""
-        return self.slab * self.layer.op.window.taps * self.layer.dtype.bytes
+        return self.channels * self.layer.op.window.taps * self.layer.dtype.bytes
 
     @property
     def least_us(self) -> float:
@@ -194,14 +194,14 @@ class Walk:
         fetching = blocks * (steps * self.stage_bytes + self.setup_bytes()) / cost.L2_BYTES_PER_US
         waiting = waves * cost.ROUND_TRIP_US * (2 + steps / (s.stages - 1))
         # Memory is slower in short runs, and when some SMs have no work left.
-        scattered = 1 + 16 / (self.slab * layer.dtype.bytes) if self.channel_tiles > 1 else 1
+        scattered = 1 + 16 / (self.channels * layer.dtype.bytes) if self.channel_tiles > 1 else 1
         memory = self.least_us * scattered * sqrt(blocks / share)
         # What a neighbour reads too may have left L2 by then, so it is not counted as hidden.
-        own = min(self.tile * layer.op.window.stride[1] / self._span(self.tile) * s.rows / steps, 1)
+        own = min(self.columns * layer.op.window.stride[1] / self._span(self.columns) * s.rows / steps, 1)
         return cost.LAUNCH_US + hypot(issuing, fetching * own, waiting, memory) + fetching * (1 - own)
 
-    def variants(self) -> Iterator["Walk"]:
-        """This walk with enough stages, and with strips that make from half a wave of blocks to four."""
+    def variants(self) -> Iterator["DepthwiseTile"]:
+        """This tile with enough stages, and with heights that make from half a wave of blocks to four."""
         deepest = self._deepened()
         height = ceil_div(self.layer.output.sizes[0], self.layer.op.window.dilation[0])
         uncut = self._with(rows=height).blocks
@@ -222,16 +222,16 @@ class Walk:
         second_turns = products * max(INSTRUCTIONS_PER_US / products_per_us - 1, 0)
         return hypot(instructions + second_turns / 2, 2 * cost.SCHEDULERS * accesses) / INSTRUCTIONS_PER_US
 
-    def _deepened(self) -> "Walk":
+    def _deepened(self) -> "DepthwiseTile":
         """A third stage is worth fewer blocks on an SM. Further ones are not."""
-        walk = self._with(stages=3)
-        if not (self.copies_async and walk.blocks_per_sm):
+        tile = self._with(stages=3)
+        if not (self.copies_async and tile.blocks_per_sm):
             return self
-        wanted = min(2 + ceil_div(BYTES_IN_FLIGHT, self.stage_bytes * walk.blocks_per_sm), MOST_STAGES)
+        wanted = min(2 + ceil_div(BYTES_IN_FLIGHT, self.stage_bytes * tile.blocks_per_sm), MOST_STAGES)
         deeper = (self._with(stages=stages) for stages in range(wanted, 3, -1))
-        return next((each for each in deeper if each.blocks_per_sm == walk.blocks_per_sm), walk)
+        return next((each for each in deeper if each.blocks_per_sm == tile.blocks_per_sm), tile)
 
-    def _with(self, **changes: int) -> "Walk":
+    def _with(self, **changes: int) -> "DepthwiseTile":
         return replace(self, schedule=replace(self.schedule, **changes))
 
     def _span(self, columns: int) -> int:
@@ -245,21 +245,21 @@ class Walk:
         return ceil_div(self.layer.output.sizes[axis], size * dilation) * dilation
 
 
-def thread_layouts(layer: Task[Conv], slabs: set[int], widest: int) -> Iterator[WalkSchedule]:
-    """The ways to lay a block's threads over one of these slabs, each with the least shared memory."""
+def thread_layouts(layer: Task[Conv], tile_channels: set[int], widest: int) -> Iterator[DepthwiseSchedule]:
+    """The ways to lay a block's threads over so many channels, each with the least shared memory."""
     width = ceil_div(layer.output.sizes[1], layer.op.window.dilation[1])
-    for channels, columns, slab in product((4, 2, 1), (1, 2, 4, 7), sorted(slabs)):
+    for channels, columns, total in product((4, 2, 1), (1, 2, 4, 7), sorted(tile_channels)):
         if channels > widest or columns > width:
             continue
-        lanes, across = slab // channels, ceil_div(width, columns)
+        lanes, across = total // channels, ceil_div(width, columns)
         most = {threads // lanes for threads in (64, 128, 256, MOST_THREADS)} - {0}
         for groups in sorted({even_share(across, limit) for limit in most}):
-            yield WalkSchedule(channels, columns, lanes, groups, rows=1, stages=2)
+            yield DepthwiseSchedule(channels, columns, lanes, groups, rows=1, stages=2)
 
 
-def fastest(layouts: Iterable[Walk]) -> list[Walk]:
-    walks = (walk for layout in layouts if layout.blocks_per_sm for walk in layout.variants())
-    return sorted(walks, key=lambda walk: walk.estimate_us)[:OFFERED]
+def fastest(layouts: Iterable[DepthwiseTile]) -> list[DepthwiseTile]:
+    tiles = (tile for layout in layouts if layout.blocks_per_sm for tile in layout.variants())
+    return sorted(tiles, key=lambda tile: tile.estimate_us)[:OFFERED]
 
 
 def cannot_walk(op: Conv) -> str | None:

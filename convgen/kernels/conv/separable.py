@@ -12,8 +12,14 @@ from convgen.ir.expr import Expr, X, call
 from convgen.ir.separable import Separable
 from convgen.ir.shapes import Layout, Shape, ceil_div, round_up
 from convgen.ir.size import BATCH
-from convgen.kernels.conv.depthwise import SMALL_FILTER, best_walks
-from convgen.kernels.conv.row_walk import Walk, WalkSchedule, cannot_walk, fastest, thread_layouts
+from convgen.kernels.conv.depthwise import SMALL_FILTER, best_tiles
+from convgen.kernels.conv.row_walk import (
+    DepthwiseSchedule,
+    DepthwiseTile,
+    cannot_walk,
+    fastest,
+    thread_layouts,
+)
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import Family, OpT, Plan
 from convgen.kernels.core.sizes import WARP
@@ -27,8 +33,8 @@ PIECE = 4  # the adjacent output channels that one lane holds
 
 
 @dataclass(frozen=True)
-class ProjectingWalk(Walk):
-    """A walk over all the channels, whose warps multiply each finished row by the 1x1's weights."""
+class SeparableTile(DepthwiseTile):
+    """A tile of all the channels, whose warps multiply each finished row by the 1x1's weights."""
 
     whole: Task[Separable]
 
@@ -39,7 +45,7 @@ class ProjectingWalk(Walk):
     @property
     def hidden_pitch(self) -> int:
         """Bytes from one finished pixel to the next: an odd number of 16."""
-        return self.slab * 2 + 16
+        return self.channels * 2 + 16
 
     @property
     def projection(self) -> Packed:
@@ -50,16 +56,16 @@ class ProjectingWalk(Walk):
         pointwise = self.whole.op.pointwise
         matrix = pointwise.weight.reshape(pointwise.out_channels, -1)
         matrix = matrix.pad_to_multiple(0, SIDE).pad_to_multiple(1, SIDE)
-        split = matrix.reshape(-1, 4, 2, 2, self.slab // SIDE, 2, 4, 2)
+        split = matrix.reshape(-1, 4, 2, 2, self.channels // SIDE, 2, 4, 2)
         return Packed(split.transpose(0, 4, 1, 3, 6, 2, 5, 7), self.whole.dtype)
 
     @property
     def projection_bytes(self) -> int:
-        return round_up(self.whole.output.channels, SIDE) * self.slab * 2
+        return round_up(self.whole.output.channels, SIDE) * self.channels * 2
 
     @property
     def shared_bytes(self) -> int:
-        finished_rows = 2 * round_up(self.tile, SIDE) * self.hidden_pitch
+        finished_rows = 2 * round_up(self.columns, SIDE) * self.hidden_pitch
         return super().shared_bytes + self.projection_bytes + finished_rows
 
     @cached_property
@@ -82,38 +88,38 @@ class ProjectingWalk(Walk):
 
     def step_instructions(self) -> float:
         """A warp's mma wait for each other, or for shared memory when every warp has work."""
-        jobs = ceil_div(self.tile, SIDE) * ceil_div(self.whole.output.channels, SIDE) * WARP / self.threads
+        jobs = ceil_div(self.columns, SIDE) * ceil_div(self.whole.output.channels, SIDE) * WARP / self.threads
         rounds = ceil(jobs)
-        return super().step_instructions() + self.slab // SIDE * max(16 * rounds, 32 * jobs) + 80 * rounds
+        return super().step_instructions() + self.channels // SIDE * max(16 * rounds, 32 * jobs) + 80 * rounds
 
 
-class SeparableFamily(Family[Separable, WalkSchedule]):
+class SeparableFamily(Family[Separable, DepthwiseSchedule]):
     name = "separable"
     ops = (Separable,)
     purpose = "a depthwise layer hands its rows to the next 1x1 on chip, which the cost model finds faster"
 
-    def schedules(self, task: Task[Separable]) -> Sequence[WalkSchedule]:
-        return [walk.schedule for walk in fastest(_layouts(task))]
+    def schedules(self, task: Task[Separable]) -> Sequence[DepthwiseSchedule]:
+        return [tile.schedule for tile in fastest(_layouts(task))]
 
-    def plan(self, task: Task[Separable], schedule: WalkSchedule) -> Sequence[Plan]:
-        walk = ProjectingWalk(_depthwise_part(task), schedule, task)
+    def plan(self, task: Task[Separable], schedule: DepthwiseSchedule) -> Sequence[Plan]:
+        tile = SeparableTile(_depthwise_part(task), schedule, task)
         return [
             Plan(
                 "conv/separable",
                 task,
                 reads={
                     "input": task.input,
-                    "weights": walk.weights,
-                    **walk.layer.operands,
-                    "projection": walk.projection,
+                    "weights": tile.weights,
+                    **tile.layer.operands,
+                    "projection": tile.projection,
                     **task.operands,
                 },
                 writes={"output": task.output},
-                grid=walk.grid,
-                threads=walk.threads,
-                shared_bytes=walk.shared_bytes,
-                blocks_per_sm=walk.blocks_per_sm,
-                values={"walk": walk},
+                grid=tile.grid,
+                threads=tile.threads,
+                shared_bytes=tile.shared_bytes,
+                blocks_per_sm=tile.blocks_per_sm,
+                values={"tile": tile},
             )
         ]
 
@@ -140,20 +146,20 @@ def pays(op: Separable, shape: Shape, operands: int, dtype: DType, target: Targe
     if dtype.bytes != 2 or not cost.on_tensor_cores(fused) or op.pointwise.out_channels % PIECE:
         return False
     # An input that is copied an element at a time takes the most registers.
-    if not any(walk.blocks_per_sm for walk in _layouts(task_of(op, shape, Layout.CHANNELS_FIRST))):
+    if not any(tile.blocks_per_sm for tile in _layouts(task_of(op, shape, Layout.CHANNELS_FIRST))):
         return False
 
     depthwise = task_of(op.depthwise, shape)
     pointwise = task_of(op.pointwise, depthwise.output.shape)
     # The 1x1 is given the best that any kernel could do: its floor, and a load, a product and a store.
     pointwise_us = cost.LAUNCH_US + hypot(cost.floor_us(pointwise), 3 * cost.ROUND_TRIP_US)
-    return fastest(_layouts(fused))[0].estimate_us < best_walks(depthwise)[0].estimate_us + pointwise_us
+    return fastest(_layouts(fused))[0].estimate_us < best_tiles(depthwise)[0].estimate_us + pointwise_us
 
 
-def _layouts(task: Task[Separable]) -> list[Walk]:
+def _layouts(task: Task[Separable]) -> list[DepthwiseTile]:
     layer = _depthwise_part(task)
-    slab = round_up(layer.input.channels, SIDE)
-    return [ProjectingWalk(layer, schedule, task) for schedule in thread_layouts(layer, {slab}, widest=4)]
+    channels = round_up(layer.input.channels, SIDE)
+    return [SeparableTile(layer, schedule, task) for schedule in thread_layouts(layer, {channels}, widest=4)]
 
 
 def _depthwise_part(task: Task[Separable]) -> Task[Conv]:

@@ -22,7 +22,7 @@ _TYPES = {DType.FLOAT16: MapType.FLOAT16, DType.BFLOAT16: MapType.BFLOAT16, DTyp
 
 
 @dataclass(frozen=True)
-class Walk:
+class PixelBox:
     """The pixels that an im2col map visits: `positions` of them on each axis, from `corner` on."""
 
     corner: Shape
@@ -30,7 +30,7 @@ class Walk:
     stride: Shape
 
     @classmethod
-    def over(cls, sizes: Shape) -> "Walk":
+    def over(cls, sizes: Shape) -> "PixelBox":
         return cls((0,) * len(sizes), sizes, (1,) * len(sizes))
 
     def upper_corner(self, sizes: Shape) -> Shape:
@@ -72,14 +72,14 @@ def matrix_map(matrix: Packed, rows: int) -> Map:
     return _map(matrix, (Size.of(width), Size.of(height)), (width,), (width, rows))
 
 
-def pixels_map(tensor: Tensor, samples: Size, rows: int, channels: int, walk: Walk) -> Map:
-    """Swizzled boxes whose rows are the pixels of a walk."""
+def pixels_map(tensor: Tensor, samples: Size, rows: int, channels: int, pixels: PixelBox) -> Map:
+    """Swizzled boxes whose rows are the pixels of a PixelBox."""
     return replace(
         _map(tensor, _map_sizes(tensor, samples), _strides(tensor), (channels, rows)),
-        element_strides=(1, *walk.stride[::-1], 1),
+        element_strides=(1, *pixels.stride[::-1], 1),
         # Innermost first, as CUTLASS passes them. The text of cuda.h suggests the other order.
-        lower_corner=walk.corner[::-1],
-        upper_corner=walk.upper_corner(tensor.sizes)[::-1],
+        lower_corner=pixels.corner[::-1],
+        upper_corner=pixels.upper_corner(tensor.sizes)[::-1],
     )
 
 

@@ -12,13 +12,13 @@ from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.phases import merged_phase, phases_of
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.kernels.gemm.implicit_gemm.family import plan_product
-from convgen.kernels.gemm.implicit_gemm.product import ConvTask, Product
-from convgen.kernels.gemm.implicit_gemm.tiling import Tiling, rank_tilings
+from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, rank_tilings
 
 THREADS = 256
 
 
-class Im2col(Family[Conv | ConvTranspose, Tiling]):
+class Im2col(Family[Conv | ConvTranspose, GemmSchedule]):
     name = "im2col"
     ops = (Conv, ConvTranspose)
     purpose = "unrolls the windows into a workspace, then takes a matrix product"
@@ -32,10 +32,10 @@ class Im2col(Family[Conv | ConvTranspose, Tiling]):
     def defers(self, task: ConvTask) -> str | None:
         return "implicit_gemm takes the same product without the workspace"
 
-    def schedules(self, task: ConvTask) -> Sequence[Tiling]:
+    def schedules(self, task: ConvTask) -> Sequence[GemmSchedule]:
         return rank_tilings([_unrolled(_windows(task))])
 
-    def plan(self, task: ConvTask, schedule: Tiling) -> Sequence[Plan]:
+    def plan(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Plan]:
         windows = _windows(task)
         product = _unrolled(windows)
         width = gcd(task.input.alignment, windows.inputs)
@@ -52,12 +52,12 @@ class Im2col(Family[Conv | ConvTranspose, Tiling]):
         return [unroll, plan_product(product, schedule)]
 
 
-def _windows(task: ConvTask) -> Product:
+def _windows(task: ConvTask) -> GemmProblem:
     phase = phases_of(task)[0] if isinstance(task.op, Conv) else merged_phase(task)
-    return Product(task, task.input, (phase,))
+    return GemmProblem(task, task.input, (phase,))
 
 
-def _unrolled(windows: Product) -> Product:
+def _unrolled(windows: GemmProblem) -> GemmProblem:
     """The same product, from a matrix in the workspace. Each group's part of a row starts on 16 bytes."""
     task, (phase,) = windows.task, windows.phases
     depth = phase.window.taps * windows.inputs
@@ -66,6 +66,6 @@ def _unrolled(windows: Product) -> Product:
     scratch = Scratch("matrix", task.dtype, row * windows.positions)
     matrix = Tensor.dense(scratch, shape, task.dtype, Layout.CHANNELS_LAST.order(len(shape))).named("matrix")
     weight = phase.weight.reshape(windows.groups, phase.columns, 1, depth)
-    return Product(
+    return GemmProblem(
         task, matrix, (replace(phase, window=Window.pointwise(len(windows.sizes)), weight=weight),)
     )

@@ -7,7 +7,7 @@ import convgen
 from benchmarks import layers
 from benchmarks.counts import count
 from convgen import SpecError
-from convgen.kernels.conv.row_walk import WalkSchedule
+from convgen.kernels.conv.row_walk import DepthwiseSchedule
 from convgen.program.target import TARGETS
 from tests.kernels.support import seeds, verify_a_drawn_schedule
 from tests.support import DTYPES, conv, layer, lowered, spec_of, verify
@@ -39,7 +39,7 @@ def test_random_layers(seed):
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (7, 1)])
 @pytest.mark.parametrize("past_the_tile", [-1, 0, 1])
 def test_tile_edges(kernel, stride, past_the_tile):
-    schedule = WalkSchedule(channels=2, columns=4, lanes=8, groups=3, rows=5, stages=3)
+    schedule = DepthwiseSchedule(channels=2, columns=4, lanes=8, groups=3, rows=5, stages=3)
     shape = [1, 32 + 2 * past_the_tile, (5 + past_the_tile) * stride, (12 + past_the_tile) * stride]
     verify(spec_of(shape, depthwise(shape[1], kernel, stride=stride, padding=kernel // 2)), schedule=schedule)
 

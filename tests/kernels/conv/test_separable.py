@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import convgen
-from convgen.kernels.conv.row_walk import WalkSchedule
+from convgen.kernels.conv.row_walk import DepthwiseSchedule
 from convgen.program.target import TARGETS
 from tests.kernels.support import seeds, verify_a_drawn_schedule
 from tests.support import conv, layer, lowered, spec_of, verify
@@ -38,7 +38,7 @@ def test_random_pairs(seed):
 
 @pytest.mark.parametrize("past_the_tile", [-1, 0, 1])
 def test_tile_edges(past_the_tile):
-    schedule = WalkSchedule(channels=4, columns=4, lanes=8, groups=5, rows=6, stages=3)
+    schedule = DepthwiseSchedule(channels=4, columns=4, lanes=8, groups=5, rows=6, stages=3)
     shape = [1, 32, 6 + past_the_tile, 20 + past_the_tile]
     run = verify(spec_of(shape, *pair(32, 16 + 4 * past_the_tile)), schedule=schedule)
     assert run.families == ["separable"]

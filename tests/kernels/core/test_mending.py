@@ -5,7 +5,7 @@ import pytest
 
 from convgen.check import seeded_inputs
 from convgen.frontends.spec.build import build_spec
-from convgen.kernels.gemm.implicit_gemm.tiling import Tiling
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule
 from tests.support import conv, in_a_concat, lowered, spec_of, verify
 
 SPECIALS = (np.nan, np.inf, -np.inf)
@@ -70,7 +70,7 @@ def test_what_packed_zeros_spoil_is_mended(family, arch, input, tested, header):
 
 def test_the_block_that_joins_split_sums_mends_them():
     spec = spec_of((1, 256, 5), up(4, 3))
-    schedule = Tiling(64, 32, 32, stages=3, splits=2, merged=1)
+    schedule = GemmSchedule(64, 32, 32, stages=3, splits=2, merged=1)
     assert mends(verify(spec, schedule=schedule, inputs=with_specials(spec, batch=2)))
 
 

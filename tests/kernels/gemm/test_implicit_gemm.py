@@ -5,7 +5,7 @@ import pytest
 
 from convgen.compiler.lowering.choice import candidates
 from convgen.errors import SpecError
-from convgen.kernels.gemm.implicit_gemm.tiling import FMA_TILES, TENSOR_CORE_TILES, Tiling
+from convgen.kernels.gemm.implicit_gemm.tiling import FMA_TILES, TENSOR_CORE_TILES, GemmSchedule
 from convgen.program.target import TARGETS
 from tests.kernels.support import seeds
 from tests.support import DTYPES, conv, in_a_concat, layer, lowered, spec_of, verify
@@ -78,7 +78,7 @@ def test_each_tile_at_its_edges(dtype, rows, columns):
     spec = spec_of(
         [1, 2 * depth + 8, rows + 1], gemm(columns + 8, 3, padding=1, activation="relu"), dtype=dtype
     )
-    result = verify(spec, schedule=Tiling(rows, columns, depth, stages=3))
+    result = verify(spec, schedule=GemmSchedule(rows, columns, depth, stages=3))
     assert result.counters[0].main_loop_bank_conflicts == 0
     assert result.binary.usage(next(result.lowered.program.launches).kernel).spill_bytes == 0
 
@@ -140,7 +140,7 @@ def test_few_tiles_split_the_depth_in_one_launch():
 )
 def test_split_sums_in_a_poisoned_workspace(dtype, arch, tested):
     spec = spec_of([1, 96, 5, 5], tested, dtype=dtype)
-    result = verify(spec, arch, schedule=Tiling(64, 32, 32, stages=2, splits=5), batch=3)
+    result = verify(spec, arch, schedule=GemmSchedule(64, 32, 32, stages=2, splits=5), batch=3)
     np.testing.assert_equal(result.outputs(), result.outputs())
 
 
@@ -159,7 +159,9 @@ def test_phases_with_no_taps_write_the_bias(tested):
 
 def test_phases_multiply_no_inserted_zeros():
     spec = spec_of([1, 64, 8, 8], transposed(64, 3, stride=2, padding=1, output_padding=1))
-    multiplied = verify(spec, schedule=Tiling(64, 64, 32, stages=2)).counters[0].count("mma") * 16 * 8 * 16
+    multiplied = (
+        verify(spec, schedule=GemmSchedule(64, 64, 32, stages=2)).counters[0].count("mma") * 16 * 8 * 16
+    )
     assert multiplied == 8 * 8 * 9 * 64 * 64
 
 

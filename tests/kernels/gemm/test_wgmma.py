@@ -8,7 +8,7 @@ import pytest
 from benchmarks import layers, sass
 from convgen.errors import CompileError, SpecError
 from convgen.kernels.gemm.wgmma.family import Wgmma
-from convgen.kernels.gemm.wgmma.tiling import Tiling
+from convgen.kernels.gemm.wgmma.tiling import WgmmaSchedule
 from convgen.nvrtc import compile_cuda
 from tests.kernels.support import seeds
 from tests.support import conv, in_a_concat, layer, lowered, spec_of, verify
@@ -122,7 +122,9 @@ def test_channels_that_end_inside_16_bytes_are_read_as_zeros():
     assert verify(spec, "sm_90").families == ["implicit_gemm", "wgmma"]
 
 
-@pytest.mark.parametrize("tiling", [Tiling(64, 32, 32, 3, 1), Tiling(128, 64, 32, 3, 0)], ids=str)
+@pytest.mark.parametrize(
+    "tiling", [WgmmaSchedule(64, 32, 32, 3, 1), WgmmaSchedule(128, 64, 32, 3, 0)], ids=str
+)
 def test_phases_of_unequal_length_with_a_residual(tiling):
     layer = transposed(40, 3, stride=2, padding=1, output_padding=1)
     verify(in_a_concat([2, 32, 7, 9], layer), "sm_90", schedule=tiling, batch=3)
@@ -148,9 +150,9 @@ def test_an_epilogue_with_several_tensors():
 @pytest.mark.parametrize(
     ("dtype", "tiling", "batch"),
     [
-        ("float16", Tiling(64, 64, 64, 3, 1, 4), 1),
-        ("float16", Tiling(128, 32, 64, 3, 1, 5), 7),
-        ("tfloat32", Tiling(64, 96, 32, 4, 1, 3), 3),
+        ("float16", WgmmaSchedule(64, 64, 64, 3, 1, 4), 1),
+        ("float16", WgmmaSchedule(128, 32, 64, 3, 1, 5), 7),
+        ("tfloat32", WgmmaSchedule(64, 96, 32, 4, 1, 3), 3),
     ],
 )
 def test_split_sums(dtype, tiling, batch):
@@ -161,7 +163,7 @@ def test_split_sums(dtype, tiling, batch):
 def test_split_sums_do_not_depend_on_which_block_is_last():
     spec, tiling = (
         spec_of([1, 128, 7, 7], wgmma(64, 3, padding=1), dtype="tfloat32"),
-        Tiling(64, 32, 32, 3, 1, 6),
+        WgmmaSchedule(64, 32, 32, 3, 1, 6),
     )
     results = [verify(spec, "sm_90", schedule=tiling, sm_count=count).outputs() for count in (1, 5)]
     np.testing.assert_equal(*results)

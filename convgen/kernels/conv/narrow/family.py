@@ -9,10 +9,10 @@ from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import matrix_map, patch_map, unmappable
 from convgen.kernels.gemm.implicit_gemm.product import products_of
-from convgen.kernels.gemm.implicit_gemm.tiling import Tiled, rank_tilings
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmTile, rank_tilings
 from convgen.kernels.gemm.wgmma import tiling
 from convgen.kernels.gemm.wgmma.family import THREADS, Wgmma
-from convgen.kernels.gemm.wgmma.product import Product
+from convgen.kernels.gemm.wgmma.product import WgmmaProblem
 from convgen.program.records import persistent_grid
 
 MOST_CHANNELS = 96
@@ -80,6 +80,6 @@ def _general_us(task: Task[Conv]) -> float:
     """The estimate for the family that would otherwise take the task."""
     if Wgmma().declines(task):
         (gathered,) = products_of(task)
-        return Tiled(gathered, rank_tilings([gathered])[0]).estimate_us()
-    product = Product(task)
+        return GemmTile(gathered, rank_tilings([gathered])[0]).estimate_us()
+    product = WgmmaProblem(task)
     return tiling.estimate_us(product, tiling.tilings(product)[0])

@@ -17,7 +17,7 @@ from convgen.kernels.core.sizes import WARP, even_share, in_3d
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
-from convgen.kernels.gemm.implicit_gemm.tiling import Tiling
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule
 from convgen.program.target import KB
 
 STRIP = 8  # pixels; two strips are the rows of one mma
@@ -35,7 +35,7 @@ class StemSchedule(Schedule):
     slices: int  # in one block
 
 
-class Stem(Family[Conv, StemSchedule | Tiling]):
+class Stem(Family[Conv, StemSchedule | GemmSchedule]):
     name = "stem"
     ops = (Conv,)
     purpose = "few input channels, read from the image as it lies, with no padding or layout pass"
@@ -45,7 +45,7 @@ class Stem(Family[Conv, StemSchedule | Tiling]):
             return OtherKind(f"it takes one group of at most {FEW_CHANNELS} input channels")
         return None if _large_product(task) else _objection(Patch(task))
 
-    def schedules(self, task: Task[Conv]) -> Sequence[StemSchedule | Tiling]:
+    def schedules(self, task: Task[Conv]) -> Sequence[StemSchedule | GemmSchedule]:
         if product := _large_product(task):
             return ImplicitGemm().schedules(product)
         patch = Patch(task)
@@ -58,7 +58,7 @@ class Stem(Family[Conv, StemSchedule | Tiling]):
             schedules += sorted(options, key=lambda schedule: _cost(patch, schedule))
         return schedules
 
-    def plan(self, task: Task[Conv], schedule: StemSchedule | Tiling) -> Sequence[Plan]:
+    def plan(self, task: Task[Conv], schedule: StemSchedule | GemmSchedule) -> Sequence[Plan]:
         if isinstance(schedule, StemSchedule):
             return [_plan(Patch(task), schedule)]
         product = as_product(task)

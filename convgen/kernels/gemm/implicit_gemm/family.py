@@ -11,15 +11,15 @@ from convgen.kernels.core.phases import Phase
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.split_sums import split_scratch
 from convgen.kernels.core.tile_grid import TileGrid
-from convgen.kernels.gemm.implicit_gemm.product import ConvTask, Product, products_of
-from convgen.kernels.gemm.implicit_gemm.tiling import Tiled, Tiling, rank_tilings
+from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem, products_of
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, GemmTile, rank_tilings
 from convgen.program.records import Packed
 
 # Below this many weights for each tap of a group, nearly all of a tile would be padding.
 FEWEST_WEIGHTS = 8
 
 
-class ImplicitGemm(Family[Conv | ConvTranspose, Tiling]):
+class ImplicitGemm(Family[Conv | ConvTranspose, GemmSchedule]):
     name = "implicit_gemm"
     ops = (Conv, ConvTranspose)
     purpose = "a tiled matrix product, gathered straight from the input"
@@ -30,16 +30,16 @@ class ImplicitGemm(Family[Conv | ConvTranspose, Tiling]):
             return f"{inputs} input and {outputs} output channels in a group are too few for a matrix product"
         return None
 
-    def schedules(self, task: ConvTask) -> Sequence[Tiling]:
+    def schedules(self, task: ConvTask) -> Sequence[GemmSchedule]:
         return rank_tilings(products_of(task))
 
-    def plan(self, task: ConvTask, schedule: Tiling) -> Sequence[Plan]:
+    def plan(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Plan]:
         (product,) = (product for product in products_of(task) if product.merged == schedule.merged)
         return [plan_product(product, schedule)]
 
 
-def plan_product(product: Product, tiling: Tiling) -> Plan:
-    task, tiled = product.task, Tiled(product, tiling)
+def plan_product(product: GemmProblem, tiling: GemmSchedule) -> Plan:
+    task, tiled = product.task, GemmTile(product, tiling)
     weights = Weight.concatenate([_in_reading_order(tiled, phase) for phase in product.phases])
     weights = weights.pad(0, 0, int(weights.size == 0))  # padding may crop away every tap
     scratch = split_scratch(
@@ -63,7 +63,7 @@ def plan_product(product: Product, tiling: Tiling) -> Plan:
     )
 
 
-def _grid(tiled: Tiled) -> TileGrid:
+def _grid(tiled: GemmTile) -> TileGrid:
     """Neighbouring blocks read the same input, and so find it in L2."""
     product, tiling = tiled.product, tiled.tiling
 
@@ -78,7 +78,7 @@ def _grid(tiled: Tiled) -> TileGrid:
     )
 
 
-def _in_reading_order(tiled: Tiled, phase: Phase) -> Weight:
+def _in_reading_order(tiled: GemmTile, phase: Phase) -> Weight:
     """[step][tile], where a tile lies just as its warps read it, so that a plain copy brings it in.
 
     The columns are dealt to the four lanes that share a row of sums in runs of adjacent channels.
@@ -102,7 +102,7 @@ def _in_reading_order(tiled: Tiled, phase: Phase) -> Weight:
     return ordered.reshape(ordered.size)
 
 
-def _phase_table(tiled: Tiled) -> dict[str, Shape]:
+def _phase_table(tiled: GemmTile) -> dict[str, Shape]:
     """The figures that differ from phase to phase, by their names in the kernel."""
     table = {
         "steps_before": tuple(accumulate(tiled.steps[:-1], initial=0)),

@@ -50,7 +50,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmProblem:
     task: ConvTask
     source: Tensor  # what the windows slide over; the groups share its channels evenly
     phases: tuple[Phase, ...]
@@ -169,12 +169,12 @@ class Product:
         return replace(axis, taps=tuple(taps), corners=tuple(corners))
 
 
-def products_of(task: ConvTask) -> list[Product]:
+def products_of(task: ConvTask) -> list[GemmProblem]:
     """The ways to see a task. Phases are merged only where that multiplies no more than it must."""
-    apart = Product(task, task.input, tuple(phases_of(task)))
+    apart = GemmProblem(task, task.input, tuple(phases_of(task)))
     if len(apart.phases) == 1:
         return [apart]
-    merged = Product(task, task.input, (merged_phase(task),))
+    merged = GemmProblem(task, task.input, (merged_phase(task),))
     if not merged.packs_zeros:
         return [merged] if merged.positions == apart.positions else [merged, apart]
     return [merged, apart] if apart.columns < FEW_COLUMNS else [apart]

@@ -10,7 +10,7 @@ from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.kernels.core.cost import Work, estimate_us, occupancy, useful_splits
 from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.sizes import WARP
-from convgen.kernels.gemm.implicit_gemm.product import Product
+from convgen.kernels.gemm.implicit_gemm.product import GemmProblem
 
 # A block's rows and columns, and each of its warps'.
 TENSOR_CORE_TILES = {
@@ -45,7 +45,7 @@ MMA_TFLOPS = 600
 
 
 @dataclass(frozen=True)
-class Tiling(Schedule):
+class GemmSchedule(Schedule):
     tile_rows: int
     tile_columns: int
     tile_depth: int
@@ -55,11 +55,11 @@ class Tiling(Schedule):
 
 
 @dataclass(frozen=True)
-class Tiled:
+class GemmTile:
     """A product and a tiling, and all that follows from the two."""
 
-    product: Product
-    tiling: Tiling
+    product: GemmProblem
+    tiling: GemmSchedule
 
     @cached_property
     def warp_tile(self) -> tuple[int, int]:
@@ -169,24 +169,24 @@ class Tiled:
         return multiplies / (multiplies + loads + OTHER_INSTRUCTIONS)
 
 
-def rank_tilings(products: Sequence[Product]) -> list[Tiling]:
+def rank_tilings(products: Sequence[GemmProblem]) -> list[GemmSchedule]:
     fitting = {tiled.tiling: tiled for product in products for tiled in _candidates(product) if tiled.fits}
     return sorted(fitting, key=lambda tiling: fitting[tiling].estimate_us())
 
 
-def _candidates(product: Product) -> Iterator[Tiled]:
+def _candidates(product: GemmProblem) -> Iterator[GemmTile]:
     stage_counts = (2, 3, 4) if product.copies_async else (2,)
     for (rows, columns), row_bytes in combinations(_tiles(product), (64, 128)):
         depth = row_bytes // product.source.dtype.bytes
-        whole = Tiled(product, Tiling(rows, columns, depth, stages=1, merged=int(product.merged)))
+        whole = GemmTile(product, GemmSchedule(rows, columns, depth, stages=1, merged=int(product.merged)))
         # A step is unrolled, and a longer one would outgrow the instruction cache.
         if not product.on_tensor_cores and row_bytes > 64 and rows + columns > 96:
             continue
         for splits in useful_splits(product.task.target, whole.tiles, max(whole.steps)):
             steps = max(ceil_div(whole.most_steps, splits), 1)
             for stages in sorted({min(stages, steps) for stages in stage_counts}):
-                yield Tiled(product, replace(whole.tiling, stages=stages, splits=splits))
+                yield GemmTile(product, replace(whole.tiling, stages=stages, splits=splits))
 
 
-def _tiles(product: Product) -> dict[tuple[int, int], tuple[int, int]]:
+def _tiles(product: GemmProblem) -> dict[tuple[int, int], tuple[int, int]]:
     return TENSOR_CORE_TILES if product.on_tensor_cores else FMA_TILES

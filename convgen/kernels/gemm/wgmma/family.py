@@ -12,15 +12,15 @@ from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import (
     Map,
-    Walk,
+    PixelBox,
     as_operand,
     matrix_map,
     pixels_map,
     rows_map,
     unmappable,
 )
-from convgen.kernels.gemm.wgmma.product import Product
-from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, Tiling, footprint, tilings
+from convgen.kernels.gemm.wgmma.product import WgmmaProblem
+from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, WgmmaSchedule, footprint, tilings
 from convgen.program.records import persistent_grid
 
 THREADS = 128 * (1 + CONSUMERS)
@@ -29,7 +29,7 @@ MOST_PHASES = 14
 MOST_TRANSPOSED_TAPS = 256
 
 
-class Wgmma(Family[Conv | ConvTranspose, Tiling]):
+class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
     name = "wgmma"
     ops = (Conv, ConvTranspose)
     purpose = "Hopper's tensor cores, fed by TMA"
@@ -49,16 +49,16 @@ class Wgmma(Family[Conv | ConvTranspose, Tiling]):
                 return f"the {role} {reason}"
         if op.out_channels % task.dtype.lanes:
             return f"it stores 16 bytes at a time, so output channels come in {task.dtype.lanes}s"
-        product = Product(task)
+        product = WgmmaProblem(task)
         if isinstance(op, ConvTranspose) and (reason := _transposed_objection(product)):
             return reason
-        return product.walk.objection(task.input.sizes, max(map(max, product.tap_offsets)))
+        return product.pixel_box.objection(task.input.sizes, max(map(max, product.tap_offsets)))
 
-    def schedules(self, task: Task[Conv | ConvTranspose]) -> Sequence[Tiling]:
-        return tilings(Product(task))
+    def schedules(self, task: Task[Conv | ConvTranspose]) -> Sequence[WgmmaSchedule]:
+        return tilings(WgmmaProblem(task))
 
-    def plan(self, task: Task[Conv | ConvTranspose], schedule: Tiling) -> Sequence[Plan]:
-        product = Product(task)
+    def plan(self, task: Task[Conv | ConvTranspose], schedule: WgmmaSchedule) -> Sequence[Plan]:
+        product = WgmmaProblem(task)
         space = footprint(product, schedule)
         across = ceil_div(task.op.out_channels, schedule.tile_channels)
         reads: dict[str, Parameter] = {
@@ -91,7 +91,7 @@ class Wgmma(Family[Conv | ConvTranspose, Tiling]):
         ]
 
 
-def _transposed_objection(product: Product) -> str | None:
+def _transposed_objection(product: WgmmaProblem) -> str | None:
     window = product.task.op.window
     if prod(window.stride) > MOST_PHASES or window.taps > MOST_TRANSPOSED_TAPS:
         return f"it takes up to {MOST_PHASES} phases and {MOST_TRANSPOSED_TAPS} taps of a transposed layer"
@@ -104,15 +104,15 @@ def _transposed_objection(product: Product) -> str | None:
     return None
 
 
-def _input_map(product: Product, tiling: Tiling) -> Map:
+def _input_map(product: WgmmaProblem, tiling: WgmmaSchedule) -> Map:
     box = (product.task.input, product.task.samples, tiling.tile_rows, tiling.tile_depth)
-    return rows_map(*box) if product.reads_rows else pixels_map(*box, product.walk)
+    return rows_map(*box) if product.reads_rows else pixels_map(*box, product.pixel_box)
 
 
-def _slab_maps(product: Product, space: Footprint, name: str, tensor: Tensor) -> dict[str, Map]:
+def _slab_maps(product: WgmmaProblem, space: Footprint, name: str, tensor: Tensor) -> dict[str, Map]:
     """A map for each phase's pixels of the output or the residual."""
     box = (product.task.samples, space.consumer_rows, space.slab_channels)
     if product.writes_rows:
         return {name: rows_map(tensor, *box)}
-    maps = [pixels_map(phase.view(tensor), *box, Walk.over(phase.positions)) for phase in product.phases]
+    maps = [pixels_map(phase.view(tensor), *box, PixelBox.over(phase.positions)) for phase in product.phases]
     return {f"{name}_{index}" if len(maps) > 1 else name: each for index, each in enumerate(maps)}

@@ -11,13 +11,13 @@ from convgen.ir.weight import Weight
 from convgen.kernels.core.phases import Phase, phases_of
 from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.kernels.core.tensor_maps import Walk, unmappable
+from convgen.kernels.core.tensor_maps import PixelBox, unmappable
 from convgen.program.records import Packed
 
 
 @dataclass(frozen=True)
-class Product:
-    """Rows are the positions of one walk over the input. Every phase takes that walk, with its own taps."""
+class WgmmaProblem:
+    """Rows are the positions of one box of input pixels. Every phase takes that box, with its own taps."""
 
     task: Task[Conv | ConvTranspose]
 
@@ -26,21 +26,23 @@ class Product:
         return phases_of(self.task)
 
     @cached_property
-    def walk(self) -> Walk:
+    def pixel_box(self) -> PixelBox:
         corner = tuple(map(min, zip(*(phase.corner for phase in self.phases), strict=True)))
-        return Walk(corner, self.phases[0].positions, self.phases[0].window.stride)
+        return PixelBox(corner, self.phases[0].positions, self.phases[0].window.stride)
 
     @property
     def pixels(self) -> int:
         """Rows in one sample."""
-        return prod(self.walk.positions)
+        return prod(self.pixel_box.positions)
 
     @cached_property
     def tap_offsets(self) -> list[Shape]:
         """From a position to the input cell of each tap, phase after phase."""
         offsets: list[Shape] = []
         for phase in self.phases:
-            axes = zip(phase.corner, self.walk.corner, phase.window.reach, phase.window.dilation, strict=True)
+            axes = zip(
+                phase.corner, self.pixel_box.corner, phase.window.reach, phase.window.dilation, strict=True
+            )
             offsets += product(*(range(own - first, own - first + reach, d) for own, first, reach, d in axes))
         return offsets
 
@@ -53,7 +55,7 @@ class Product:
     def reads_rows(self) -> bool:
         """Whether the input already is the product's left matrix, as for a 1x1 or a linear layer."""
         source = self.task.input
-        in_place = self.walk == Walk.over(source.sizes) and not any(map(any, self.tap_offsets))
+        in_place = self.pixel_box == PixelBox.over(source.sizes) and not any(map(any, self.tap_offsets))
         return in_place and source.pitch is not None
 
     @cached_property

@@ -8,7 +8,7 @@ from convgen.ir.formulas import in_primitives
 from convgen.ir.shapes import ceil_div, round_up
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import Schedule
-from convgen.kernels.gemm.wgmma.product import Product
+from convgen.kernels.gemm.wgmma.product import WgmmaProblem
 from convgen.program.target import KB
 
 CONSUMERS = 2  # warpgroups that multiply
@@ -26,7 +26,7 @@ EXPONENTIAL = {"logistic", "tanh", "erf", "exp", "expm1", "log", "sin", "cos", "
 
 
 @dataclass(frozen=True)
-class Tiling(Schedule):
+class WgmmaSchedule(Schedule):
     tile_rows: int
     tile_channels: int
     tile_depth: int
@@ -39,7 +39,7 @@ class Tiling(Schedule):
 class Footprint:
     """What a tiling puts in shared memory. A result leaves in *slabs*: a consumer's rows by some channels."""
 
-    tiling: Tiling
+    tiling: WgmmaSchedule
     dtype: DType
     limit: int
 
@@ -81,11 +81,11 @@ class Footprint:
         return min(spare // self.stage_bytes, STAGES[-1])
 
 
-def footprint(product: Product, tiling: Tiling) -> Footprint:
+def footprint(product: WgmmaProblem, tiling: WgmmaSchedule) -> Footprint:
     return Footprint(tiling, product.task.dtype, product.task.target.shared_bytes)
 
 
-def tilings(product: Product) -> list[Tiling]:
+def tilings(product: WgmmaProblem) -> list[WgmmaSchedule]:
     """All that fit, the most promising first."""
     found = []
     for shape in _shapes(product):
@@ -101,7 +101,7 @@ def tilings(product: Product) -> list[Tiling]:
     return sorted(found, key=lambda tiling: estimate_us(product, tiling))
 
 
-def estimate_us(product: Product, tiling: Tiling) -> float:
+def estimate_us(product: WgmmaProblem, tiling: WgmmaSchedule) -> float:
     task, space = product.task, footprint(product, tiling)
     tiles, steps = _tiles(product, tiling), _steps(product, tiling)
     work = cost.Work(
@@ -128,7 +128,7 @@ def estimate_us(product: Product, tiling: Tiling) -> float:
     return cost.estimate_us(task, work) + (ceil_div(tiles, task.target.sm_count) - 1) * idle + epilogue
 
 
-def _shapes(product: Product) -> Iterator[Tiling]:
+def _shapes(product: WgmmaProblem) -> Iterator[WgmmaSchedule]:
     op, size = product.task.op, product.task.dtype.bytes
     widest = min((n for n in TILE_CHANNELS if n >= op.out_channels), default=TILE_CHANNELS[0])
     # A shallower step is worth offering only where it multiplies fewer zeros.
@@ -137,17 +137,17 @@ def _shapes(product: Product) -> Iterator[Tiling]:
         for channels in (n for n in TILE_CHANNELS if n <= widest):
             for rows in TILE_ROWS:
                 for ping_pong in (0, 1):
-                    shape = Tiling(rows, channels, depth, STAGES[0], ping_pong)
+                    shape = WgmmaSchedule(rows, channels, depth, STAGES[0], ping_pong)
                     blocks = footprint(product, shape).consumer_rows // BLOCK_ROWS
                     if 0 < blocks * channels // 2 <= MOST_SUMS:
                         yield shape
 
 
-def _tiles(product: Product, tiling: Tiling) -> int:
+def _tiles(product: WgmmaProblem, tiling: WgmmaSchedule) -> int:
     down = ceil_div(product.task.batch * product.pixels, tiling.tile_rows)
     return down * ceil_div(product.task.op.out_channels, tiling.tile_channels) * len(product.phases)
 
 
-def _steps(product: Product, tiling: Tiling) -> float:
+def _steps(product: WgmmaProblem, tiling: WgmmaSchedule) -> float:
     taps = len(product.tap_offsets) / len(product.phases)
     return taps * ceil_div(product.task.op.in_channels, tiling.tile_depth)

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import re
 import sys
 from pathlib import Path
 
@@ -67,5 +66,4 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         statements=statements, integer_statements=integer_statements, keeps_nan=keeps_nan
     )
-    environment.tests.update(named_in=lambda name, code: re.search(rf"\b{name}\b", code))
     return environment

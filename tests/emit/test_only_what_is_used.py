@@ -33,11 +33,12 @@ def test_a_comment_a_string_a_member_or_a_variable_is_no_use_of_a_helper():
     ("kernel", "kept"),
     [
         ("constexpr int A = 1, B = A, C = min(B, 2);\nuse(B);", "constexpr int A = 1, B = A;\nuse(B);"),
-        ("const int a = 1;\nconst int b = a;  // b\nuse(tile.b);", "use(tile.b);"),
+        ("const int a = 1;\nconst int b = a;  // b\nuse(t.b, T::b);", "use(t.b, T::b);"),
         ("{\nconst int a = 1;\n}\nuse(a);", "{\n}\nuse(a);"),
         ("const int a = 1;\n{\nconst int a = 2;\nuse(a);\n}", "{\nconst int a = 2;\nuse(a);\n}"),
         ("const int a = 1;\nconst auto f = [&](int i) { return g(a, i); };\nuse(b);", "use(b);"),
         ("const auto f = [&](int i) { return i; };\nuse(f);", None),
+        ("const int a = 1;\nconst int a = 2;\nuse(a);", None),
         ("const int a = 1;\nif (x) { use(a); }", None),
         ("const int a = arrive(), b = load<1>(p), c = n++;", None),
     ],
@@ -53,4 +54,5 @@ def test_a_file_calls_each_function_that_it_defines_and_draws_no_warning(sample)
     assert "nv_diag" not in code and "warning" not in compile_cuda(code, arch).log
     definition = r"(?m)^(?:template <.*?> )?__device__ [^(]*?(\w+)\("
     bodies = re.sub(definition, "", bare(code))
-    assert [name for name in re.findall(definition, code) if not re.search(rf"\b{name}[(<]", bodies)] == []
+    used = re.findall(r"\w+(?=[(<])|(?<=<)\w+", bodies)  # called, or given to a template
+    assert set(re.findall(definition, code)) <= set(used)

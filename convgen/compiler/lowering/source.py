@@ -13,24 +13,26 @@ from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.program.records import Packed, Program, TensorMap
 from convgen.program.target import Target
 
+_UNNAMED = "\0"  # stands for a kernel's name, until its text is known to be new
+
 
 class Kernels:
     """The distinct kernels of one net. Plans that render alike share one."""
 
     def __init__(self, net_name: str) -> None:
         self._net_name = net_name
-        self._names: dict[str, str] = {}
-        self._plans: dict[str, Plan] = {}
+        self._names: dict[str, str] = {}  # by text
+        self._plans: list[Plan] = []
 
     def name_of(self, plan: Plan) -> str:
-        text = _render_kernel(plan, "kernel")
+        text = without_unread_constants(_render_kernel(plan))
         if text not in self._names:
-            self._names[text] = name = f"{self._net_name}_{plan.template.split('/')[-1]}_{len(self._names)}"
-            self._plans[name] = plan
+            self._names[text] = f"{self._net_name}_{plan.template.split('/')[-1]}_{len(self._names)}"
+            self._plans.append(plan)
         return self._names[text]
 
     def device_code(self, program: Program, target: Target) -> str:
-        plans = self._plans.values()
+        plans = self._plans
         tensors = [tensor for plan in plans for tensor in plan.task.tensors]
         epilogues = [
             (e, plan.task.output.dtype)
@@ -38,7 +40,7 @@ class Kernels:
             for e in (*plan.task.op.inner_epilogues(), plan.task.epilogue)
         ]
         products = [plan.task for plan in plans if plan.task.multiply_adds and on_tensor_cores(plan.task)]
-        kernels = [without_unread_constants(_render_kernel(plan, name)) for name, plan in self._plans.items()]
+        kernels = [text.replace(_UNNAMED, name) for text, name in self._names.items()]
         helpers = helpers_for(
             kernels,
             program=program,
@@ -50,10 +52,10 @@ class Kernels:
         return render("device_code.cu.j2", program=program, helpers=helpers, kernels=kernels)
 
 
-def _render_kernel(plan: Plan, name: str) -> str:
+def _render_kernel(plan: Plan) -> str:
     return render(
         f"kernels/{plan.template}.cu.j2",
-        name=name,
+        name=_UNNAMED,
         plan=plan,
         task=plan.task,
         target=plan.task.target,

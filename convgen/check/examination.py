@@ -20,7 +20,6 @@ from convgen.runtime.executor import Executor
 def examine(
     graph: Graph,
     program: Program,
-    source: str,
     load: Callable[[Array], Executor],
     weights: Checkpoint | Array | None = None,
     inputs: Mapping[str, Array] | None = None,
@@ -40,7 +39,7 @@ def examine(
     report = check(graph, load(pack_weights(program, checkpoint)), checkpoint, given, progress, judge)
     report = replace(report, groups=(*overflowing_inputs(graph, given), *report.groups))
     if report.ok:
-        probes, probing = probes_of(graph, program, source), probing_checkpoint(graph)
+        probes, probing = probes_of(graph, program), probing_checkpoint(graph)
         executor = load(pack_weights(program, probing))
         report = report.amended(failed_probes(probes, graph, executor, probing, progress))
     if report.ok and inputs and not (weights is None or isinstance(weights, Mapping)):

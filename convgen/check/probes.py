@@ -50,13 +50,11 @@ class Probe:
         return max(min([present, *enough]), 1)
 
 
-def probes_of(graph: Graph, program: Program, source: str) -> Iterator[Probe]:
+def probes_of(graph: Graph, program: Program) -> Iterator[Probe]:
     """Groups that launch the same kernels in the same way have one probe between them."""
     stored = {node.name for node in graph.inputs}
     holders: dict[str, list[Group]] = {}
     seen = set()
-    # The kernels of 0.1.0 lack this parameter, by which later ones mend a NaN that has spread.
-    mended = "plain_weights" in source
     for group in program.groups:
         if (signature := _signature(group)) not in seen:
             seen.add(signature)
@@ -68,15 +66,18 @@ def probes_of(graph: Graph, program: Program, source: str) -> Iterator[Probe]:
                 tuple(node for node in nodes if node.name in stored),
                 tuple(holder for holder in earlier if holder.result.start.buffer in buffers),
                 _diet(graph, program, group, nodes),
-                not mended and _packs_zeros(group, graph),
+                program.spreads_nans and _multiplies_by_zeros(group, graph),
             )
         holders.setdefault(group.holds, []).append(group)
         if group.layers:
             stored.add(group.holds)
 
 
-def _packs_zeros(group: Group, graph: Graph) -> bool:
-    transposed = any(isinstance(graph[name].op, ConvTranspose | Upsample) for name in group.layers)
+def _multiplies_by_zeros(group: Group, graph: Graph) -> bool:
+    ops = [graph[name].op for name in group.layers]
+    if any(isinstance(op, Upsample) and op.mode == "linear" for op in ops):
+        return True
+    transposed = any(isinstance(op, ConvTranspose | Upsample) for op in ops)
     return group.family in ("banded", "grouped", "stem", *("implicit_gemm", "im2col") * transposed)
 
 

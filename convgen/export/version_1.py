@@ -9,6 +9,7 @@ from convgen.program.records import persistent_grid
 def migrated(content: dict[str, Any]) -> dict[str, Any]:
     """The same content as version 2. It is changed in place."""
     program = content["program"]
+    program["spreads_nans"] = True
     for buffer in program["buffers"].values():
         buffer.update(size=_size(**buffer["size"]), offset=_size(**buffer["offset"]))
     for group in program["groups"]:

@@ -150,7 +150,6 @@ class Net:
         return examine(
             net.spec.graph,
             net.program,
-            net.source,
             load,
             weights,
             inputs,

@@ -167,6 +167,7 @@ class Program:
     weights: dict[str, Packed]  # by the name of the buffer
     groups: tuple[Group, ...]
     batches: Range = UNBOUNDED  # that a call may have, unless the batch is fixed
+    spreads_nans: bool = False  # as kernels of 0.1.0 do, where they multiply a cell by zero
 
     @property
     def launches(self) -> Iterator[Launch]:

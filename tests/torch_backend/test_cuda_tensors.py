@@ -4,11 +4,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from convgen.frontends.torch.importer import ROUNDS, op_name  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.backends import cuda, cudnn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
+from convgen.frontends.torch.importer import ROUNDS, op_name  # noqa: E402
 from convgen.ir.shapes import Layout  # noqa: E402
 from convgen.torch_backend import backend, placements, segment  # noqa: E402
 

@@ -7,7 +7,7 @@ import re
 from convgen.errors import DeviceError, SpecError
 from convgen.nvrtc import Binary, compile_cuda
 from convgen.program.records import Program
-from convgen.program.target import PORTABLE, Target
+from convgen.program.target import PORTABLE, Target, target_named
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor, PackedWeights
 from convgen.runtime.gpu import driver
@@ -16,8 +16,6 @@ from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.fitting import binary_for, target_for
 
 EMULATOR = "emulator"
-# The emulator runs blocks side by side, so a persistent kernel on too few SMs would be slow there.
-EMULATED_SMS = 16
 
 
 def resolve_device(name: str) -> str:
@@ -63,7 +61,7 @@ def compile_for(device: str, program: Program, source: str) -> Binary:
 
 def load_on(device: str, program: Program, binary: Binary, weights: PackedWeights) -> Executor:
     if device == EMULATOR:
-        return Executor(program, binary, weights, EmulatedDevice(EMULATED_SMS))
+        return Executor(program, binary, weights, EmulatedDevice(target_named(program.arch).sm_count))
     return GpuExecutor(program, binary, weights, gpu_named(device))
 
 

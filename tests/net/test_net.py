@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 import convgen
 from convgen import SpecError
 from convgen.base import limits
+from convgen.runtime.emulated import EmulatedDevice
 from tests.support import conv, layer, spec_of
 
 RANDOM = np.random.default_rng(0)
@@ -332,3 +333,13 @@ def test_two_results_cannot_share_an_out():
         net(np.zeros((2, 4)), out={"a": out[:, :4], "b": out[:, 3:7]})
     net(np.zeros((2, 4)), out={"a": out[:, :4], "b": out[:, 4:]})
     assert out.tolist() == [[0] * 4 + [1] * 4] * 2
+
+
+def test_the_emulator_has_the_sms_of_the_card_that_a_net_is_planned_for(monkeypatch):
+    grids, launch = [], EmulatedDevice.launch
+    monkeypatch.setattr(EmulatedDevice, "launch", lambda *given: (grids.append(given[3]), launch(*given)))
+    spec = spec_of((300, 16, 16, 16), conv(16, 1, bias=False, algorithm="wgmma"))
+    net = convgen.compile(spec, {"0.weight": np.eye(16)[..., None, None]}, arch="sm_90", device="emulator")
+    x = np.random.default_rng(0).standard_normal(spec["input"]).astype(np.float16)
+    np.testing.assert_array_equal(net(x), x)
+    assert grids == [132]

@@ -283,3 +283,8 @@ def test_a_net_with_a_fixed_batch_refuses_another():
     assert (net(random(3, 4)) == random(3, 4).T).all()
     with pytest.raises(convgen.SpecError, match="batch is fixed"):
         net(random(2, 4))
+
+
+def test_abs_drops_the_sign_of_zero():
+    model = model_of("(float[N, 2] x) => (float[] y)", "a = Abs(x) y = Reciprocal(a)")
+    assert convgen.compile(model, device="emulator")(np.array([[-0.0, -2]])).tolist() == [[np.inf, 0.5]]

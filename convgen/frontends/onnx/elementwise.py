@@ -57,7 +57,7 @@ def _plain(node: Node) -> Value:
 
 @converts("Abs")
 def _abs(node: Node) -> Value:
-    return activation(node.writer, "leaky_relu", node.x, negative_slope=-1.0)
+    return activation(node.writer, "elementwise", node.x, expr="abs(x)")
 
 
 @converts("LeakyRelu", "alpha")

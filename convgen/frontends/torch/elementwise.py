@@ -44,7 +44,7 @@ def _plain(call: Call, x: Value) -> Value:
 
 @converts("abs")
 def _abs(call: Call, x: Value) -> Value:
-    return activation(call.writer, "leaky_relu", x, negative_slope=-1.0)
+    return activation(call.writer, "elementwise", x, expr="abs(x)")
 
 
 @converts("leaky_relu")

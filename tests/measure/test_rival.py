@@ -108,3 +108,13 @@ def test_each_variant_is_warmed_then_captured_on_rotating_buffers(monkeypatch):
     }
     assert list(refused) == [f"{layout} fused" for layout in Layout]
     assert torch.cuda.graph.call_count == torch.cuda.CUDAGraph.return_value.replay.call_count == 4
+
+
+def test_an_expression_overwrites_nothing_that_it_still_reads():
+    expr = "relu(x) * x + where((x > 0) & ~(a > 1), 1 - x, minimum(sin(a), 0.5)) / (2 + silu(x) ** 2)"
+    layers = [
+        conv(4, 1, name="c"),
+        {"op": "elementwise", "from": {"x": "c", "a": "input"}, "expr": expr, "name": "e"},
+        conv(4, 1, activation={"expr": "2 * (x * sigmoid(x) - x)"}),
+    ]
+    assert_agrees(graph_of(spec_of((2, 4, 3, 3), *layers)), ["separate"])

@@ -36,7 +36,8 @@ def fuse_epilogues(graph: Graph) -> Graph:
             producer, node = found
             del nodes[producer.name]
             for name in producer.reads:
-                readers[name] = readers[name] - {producer.name} | {node.name}
+                readers[name].discard(producer.name)
+                readers[name].add(node.name)
         # The fused node runs where the last of its parts did, when every operand is ready.
         nodes[node.name] = node
     return graph.with_nodes(nodes.values())
@@ -61,6 +62,8 @@ def _can_give(producer: Node, dtype: DType) -> bool:
 def _fused(producer: Node, node: Node) -> Node | None:
     if not (producer.op.takes_epilogue and node.op.takes_epilogue) or producer.shape != node.shape:
         return None
+    if len(producer.epilogue.calls) + len(node.epilogue.calls) > LONGEST_ELEMENTWISE:
+        return None
     value = Operand(producer.name)
     if isinstance(producer.op, Elementwise) and producer.name not in node.inputs:
         epilogue = node.epilogue.substitute({value: _by_name(producer)})
@@ -76,10 +79,9 @@ def _fused(producer: Node, node: Node) -> Node | None:
             fused = replace(fused, dtype=node.dtype)
     else:
         return None
-    if not isinstance(fused.op, Elementwise):
-        return fused if len(epilogue.calls) <= LONGEST_EPILOGUE else None
-    fused = replace(fused, epilogue=epilogue.substitute({Operand(fused.inputs[0]): X}))
-    return fused if len(fused.epilogue.calls) <= LONGEST_ELEMENTWISE else None
+    if isinstance(fused.op, Elementwise):
+        return replace(fused, epilogue=epilogue.substitute({Operand(fused.inputs[0]): X}))
+    return fused if len(epilogue.calls) <= LONGEST_EPILOGUE else None
 
 
 def _by_name(elementwise: Node) -> Expr:

@@ -61,10 +61,6 @@ def power(writer: SpecWriter, x: Value, exponent: float) -> Value:
     return x if exponent == 1 else binary(writer, "mul", power(writer, x, exponent - 1), x)
 
 
-def mish(writer: SpecWriter, x: Value) -> Tensor:
-    return binary(writer, "mul", x, activation(writer, "tanh", activation(writer, "softplus", x)))
-
-
 def prelu(writer: SpecWriter, x: Value, slope: Value) -> Tensor:
     """The slope broadcasts to the input."""
     per_channel = (x.shape[1], *[1] * (x.ndim - 2)) if x.ndim > 1 else None

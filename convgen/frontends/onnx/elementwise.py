@@ -50,7 +50,7 @@ def _pow(node: Node) -> Value:
     return elementwise.power(node.writer, node.x, float(exponent.item()))
 
 
-@converts("Relu Sigmoid Tanh HardSwish Erf Sqrt Exp Softplus")
+@converts("Relu Sigmoid Tanh HardSwish Erf Sqrt Exp Softplus Mish")
 def _plain(node: Node) -> Value:
     return activation(node.writer, node.op.lower(), node.x)
 
@@ -84,11 +84,6 @@ def _gelu(node: Node) -> Value:
 def _swish(node: Node) -> Value:
     gate = activation(node.writer, "sigmoid", scaled(node.writer, node.x, node.get("alpha")))
     return binary(node.writer, "mul", node.x, gate)
-
-
-@converts("Mish")
-def _mish(node: Node) -> Value:
-    return elementwise.mish(node.writer, node.x)
 
 
 @converts("Clip", "min max")

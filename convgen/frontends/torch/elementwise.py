@@ -37,7 +37,7 @@ def _fixed_power(call: Call, x: Value) -> Value:
     return elementwise.power(call.writer, x, {"square": 2, "reciprocal": -1, "rsqrt": -0.5}[call.op])
 
 
-@converts("relu relu6 sigmoid tanh silu hardswish hardsigmoid erf exp sqrt")
+@converts("relu relu6 sigmoid tanh silu hardswish hardsigmoid mish erf exp sqrt")
 def _plain(call: Call, x: Value) -> Value:
     return activation(call.writer, call.op, x)
 
@@ -70,11 +70,6 @@ def _softplus(call: Call, x: Value, beta: float, threshold: float) -> Value:
     if threshold < 20:
         raise SpecError("a threshold below 20 is not supported")
     return scaled(call.writer, activation(call.writer, "softplus", scaled(call.writer, x, beta)), 1 / beta)
-
-
-@converts("mish")
-def _mish(call: Call, x: Value) -> Value:
-    return elementwise.mish(call.writer, x)
 
 
 @converts("clamp clip hardtanh clamp_min")

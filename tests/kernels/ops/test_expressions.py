@@ -3,6 +3,7 @@ import pytest
 
 import convgen
 from convgen.errors import SpecError
+from convgen.oracle.steps import CURVES
 from tests.support import conv, layer, lowered, spec_of, verify
 
 X = (2, 8, 5, 6)
@@ -68,7 +69,7 @@ def test_branches_that_meet_again_are_one_kernel():
     layers = [conv(8, 3, name="c"), layer("sigmoid", name="gate"), layer("mul", "c", "gate")]
     result = verify(spec_of(X, *layers))
     assert len(result.families) == 1
-    assert "value = value * sigmoid(value);" in result.lowered.device_code
+    assert "value = value * fast_sigmoid(value);" in result.lowered.device_code
 
 
 def test_shared_parts_are_computed_once():
@@ -112,3 +113,10 @@ def test_a_variables_name_never_reaches_the_code():
         spec_of(X, elementwise("output * secret", output="input", secret="input")), device="emulator"
     )
     assert "secret" not in net.source
+
+
+def test_an_activation_with_no_curve_is_bounded_through_its_formula(monkeypatch):
+    for name in ("relu", "clip", "leaky_relu", "silu", "gelu", "hardswish", "elu", "softplus"):
+        monkeypatch.delitem(CURVES, name)
+    expr = "relu(x) + relu6(x) * leaky_relu(x) - silu(x) + gelu(x) * hardswish(x) - elu(x) + softplus(x)"
+    verify(spec_of(X, elementwise(expr), dtype="float32"))

@@ -67,6 +67,7 @@ def defined(activation: Call) -> Expr:
     return _formula(activation.function).substitute(dict(zip(variables, activation.arguments, strict=True)))
 
 
+@functools.lru_cache(64)  # a cost model asks again for each schedule
 def in_primitives(expr: Expr) -> Expr:
     def expanded(old: Call, arguments: list[Expr]) -> Expr:
         if old.function in PRIMITIVES:

@@ -1,5 +1,6 @@
 """PyTorch's symbolic batch: how a module is traced with it, and what the trace then says of it."""
 
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,9 +18,9 @@ from convgen.ir.size import BATCH
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # These ask whether the batch is 1 only to choose between a view and a copy. No value depends on the answer.
-_GUARD_FOR_LAYOUT = frozenset(
-    """contiguous flatten linear matmul multi_head_attention_forward reshape reshape_as
-    scaled_dot_product_attention unflatten view view_as""".split()  # noqa: SIM905
+_GUARD_FOR_LAYOUT = re.compile(
+    r"conv(_transpose)?[123]d|(batch|group|instance|layer)_norm|(reshape|view)(_as)?|(un)?flatten|ravel"
+    r"|contiguous|linear|matmul|pad|multi_head_attention_forward|scaled_dot_product_attention"
 )
 
 
@@ -75,7 +76,7 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self, function: Callable[..., Any], types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         name, keywords = getattr(function, "__name__", ""), keywords or {}
-        if name in _GUARD_FOR_LAYOUT:
+        if _GUARD_FOR_LAYOUT.fullmatch(name):
             with self._without_guards():
                 return function(*arguments, **keywords)
         if name.startswith("squeeze"):

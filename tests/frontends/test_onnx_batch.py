@@ -75,12 +75,14 @@ def test_an_imported_spec_and_its_folder_refuse_a_batch_outside_the_bounds(cli, 
         + """t = Concat<axis=0>(n, rest) c = Equal(t, rest) w = Where(c, one, t) e = Expand(row, w)
         y = Concat<axis=1>(e, x)""",
         BATCH + "t = Concat<axis=0>(n, two) e = Tile(row, t) y = Concat<axis=1>(x, e)",
+        BATCH + "e = Expand(double, s) c = CumSum(e, last) i = Sin(c) y = Add(x, i)",
+        BATCH + "z = ConstantOfShape(s) i = Cast<to=7>(z) g = Gather(square, i) y = Add(g, g)",
         "t = Transpose(x) m = MatMul(square, t) a = Softmax<axis=0>(m) y = Transpose(a)",
         "u = Unsqueeze(x, zero) c = Concat<axis=0>(u, u) r = ReduceSum<keepdims=0>(c, zero) y = Add(r, x)",
     ],
 )
 def test_a_model_that_treats_its_samples_alike_has_no_bounds(body):
-    model = model_of(ROWS, body, **NUMBERS, row=random(1, 3), square=random(6, 6))
+    model = model_of(ROWS, body, **NUMBERS, last=-1, row=random(1, 3), square=random(6, 6))
     imported, x = read_source(model), random(5, 6)
     assert "sizes" not in imported.tables
     assert_close(evaluate(imported, x), run_onnxruntime(model, [x]))
@@ -92,11 +94,13 @@ def test_a_model_that_treats_its_samples_alike_has_no_bounds(body):
         "s = Shape(x) t = Transpose(x) y = Reshape(t, s)",
         BATCH + "t = Transpose(x) r = Reshape(t, rest) f = Reshape(x, rest) a = Add(r, f) y = Reshape(a, s)",
         "t = Transpose(x) m = MatMul(x, t) y = MatMul(m, x)",
+        BATCH + "e = Expand(double, s) c = CumSum(e, first) y = Add(x, c)",
+        BATCH + "e = Expand(double, s) c = ReduceSum(e, zero) y = Add(x, c)",
     ],
 )
 @pytest.mark.parametrize("batch", [1, 6])
-def test_a_model_that_shuffles_its_samples_is_planned_for_each_batch(body, batch):
-    model = model_of(ROWS, body, **NUMBERS)
+def test_a_model_that_mixes_its_samples_is_planned_for_each_batch(body, batch):
+    model = model_of(ROWS, body, **NUMBERS, first=0)
     imported, x = read_source(model, (batch, 6)), random(2, 6)
     assert imported.tables["fixed_batch"]
     assert_close(evaluate(imported.resized((2, 6)), x), run_onnxruntime(model, [x]))

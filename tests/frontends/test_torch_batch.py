@@ -24,6 +24,7 @@ def by_size(x):
         # PyTorch takes any symbolic size for more than 1, unless it is told otherwise.
         (lambda x: x[:, 1:].flatten(1) * (2 if x.shape[0] == 1 else 3), 2, 2, None),
         (lambda x: x * x.squeeze(0).ndim, 1, 1, 1),
+        (lambda x: x + torch.ones(x.shape).cumsum(0), 2, 2, 2),
         (lambda x: x.squeeze(), 3, 2, None),
         (lambda x: x * len(x.split(4)), 1, 1, 4),
     ],
@@ -88,7 +89,11 @@ def test_exported_attention_leaves_the_batch_free(exported, axes, tmp_path):
 def test_constants_that_follow_the_batch_leave_it_free():
     def padded(x):
         batch = x.shape[0]
-        rows = torch.arange(4.0).repeat(batch, 1), torch.full((batch, 2), 0.5), torch.zeros(batch, 1)
+        rows = (
+            torch.arange(4.0).repeat(batch, 1),
+            torch.full((batch, 2), 0.5),
+            torch.ones(batch, 3).cumsum(1).cos(),
+        )
         return torch.cat([x, *rows], 1) * torch.tensor(2.0).item()
 
     assert "sizes" not in agrees(Lambda(padded), (1, 3), batch=3).tables

@@ -1,6 +1,6 @@
 """Nodes whose inputs are all known, worked out beforehand and within a limit on size."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from math import prod
 
 import numpy as np
@@ -30,6 +30,7 @@ _WHOLE_FROM = {"Concat": 11, "Squeeze": 11, "Unsqueeze": 11}
 _WHOLE_FROM |= {"GreaterOrEqual": 16, "LessOrEqual": 16, "DequantizeLinear": 19}
 # Shape inference reads the values of inputs that hold sizes or axes, and those are short.
 SHORT = 64
+_BATCH = "batch"
 
 
 class Folding:
@@ -73,12 +74,22 @@ class Folding:
         """Of a node's results, where onnx's shape inference knows them."""
         return list(map(_static, self._result_types(node, inputs)))
 
-    def _result_types(self, node: onnx.NodeProto, inputs: Mapping[str, Value]) -> list[onnx.TypeProto.Tensor]:
+    def keeps_batch(self, node: onnx.NodeProto, inputs: Mapping[str, Value], batched: Container[str]) -> bool:
+        """Whether each result has the batch on axis 0 and nowhere else, if the `batched` inputs have."""
+        shapes = (tensor.shape.dim for tensor in self._result_types(node, inputs, batched))
+        return all(
+            dims and dims[0].dim_param == _BATCH and all(d.dim_value for d in dims[1:]) for dims in shapes
+        )
+
+    def _result_types(
+        self, node: onnx.NodeProto, inputs: Mapping[str, Value], batched: Container[str] = ()
+    ) -> list[onnx.TypeProto.Tensor]:
         types, data = {}, {}
         for name, value in inputs.items():
             dtype = np.dtype(np.float32) if isinstance(value, Tensor) else value.dtype
-            types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), value.shape)
-            if not isinstance(value, Tensor) and value.size <= SHORT:
+            shape = (_BATCH, *value.shape[1:]) if name in batched else value.shape
+            types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+            if not isinstance(value, Tensor) and name not in batched and value.size <= SHORT:
                 data[name] = numpy_helper.from_array(value, name)
         opset = self._opset_for(node)
         schema, opsets = onnx.defs.get_schema(node.op_type, opset), [helper.make_opsetid("", opset)]

@@ -13,13 +13,14 @@ from onnx.shape_inference import InferenceError
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
-from convgen.frontends.importing.extents import at_batch
+from convgen.frontends.importing.extents import BatchAxis, at_batch
 from convgen.frontends.importing.refusals import MALFORMED, TooLarge, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
 from convgen.frontends.onnx.dtypes import result_type
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.frontends.onnx.node import CONVERTERS, Node
+from convgen.frontends.onnx.repeated import RepeatedConstants
 from convgen.frontends.onnx.sizes import SizeArithmetic
 from convgen.ir.dtypes import Array, DType
 
@@ -39,6 +40,7 @@ class OnnxImporter:
         self.writer, self.folding, self.exported_batch = writer, folding, exported_batch
         self.values: dict[str, Value | Lost] = {}
         self._sizes = SizeArithmetic(writer.batch or FreeBatch(1), folding)
+        self._repeated = RepeatedConstants(folding, self._sizes.symbols)
         self._refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._context = checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": folding.opset}
@@ -88,6 +90,8 @@ class OnnxImporter:
         inputs = {name: self.values[name] for name in node.input if name}
         known = {name: value for name, value in inputs.items() if not isinstance(value, Lost)}
         self.writer.place = _layer_name(node)
+        if self.writer.batch and self._folded_for_one_sample(node, known):
+            return
         folds = _folds(node, inputs) and not self._repeats_for_batch(node)
         faults = [] if folds else list(self._faults(node))
         results: Sequence[Value | Lost] = []
@@ -113,9 +117,17 @@ class OnnxImporter:
             results = [Lost.CONSTANT] * len(node.output) if folds else self._stand_ins(node, inputs)
         self.values.update(zip(node.output, results, strict=False))
 
+    def _folded_for_one_sample(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> bool:
+        with suppress(*_INVALID):
+            if node.domain in STANDARD_DOMAINS and (samples := self._repeated.fold(node, inputs)):
+                for name, sample in zip(node.output, samples, strict=True):
+                    self.values[name] = self.writer.repeated(sample, (BatchAxis(), *sample.shape[1:]))
+                return True
+        return False
+
     def _repeats_for_batch(self, node: onnx.NodeProto) -> bool:
         """Then it gives no constant, but a layer that has one for every sample."""
-        shapes = node.input[-1:] if node.op_type in ("ConstantOfShape", "Expand", "Tile") else ()
+        shapes = node.input[-1:] if node.op_type in ("Expand", "Tile") else ()
         return any(name in self._sizes.symbols for name in shapes)
 
     def _faults(self, node: onnx.NodeProto) -> Iterator[str]:

@@ -11,7 +11,6 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import rearranging
 from convgen.frontends.importing.extents import Extents, batch_axis, plain, reshaped_as_exported
 from convgen.frontends.importing.writer import Tensor, Value, axis_of, same_rows
-from convgen.frontends.onnx.file import read_tensor
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import ceil_div
@@ -112,13 +111,6 @@ def _gather(node: Node) -> Value:
 @converts("Expand", symbolic=[1])
 def _expand(node: Node) -> Value:
     return rearranging.expand(node.writer, node.x, node.like(node.weight("shape").tolist(), node.x.shape))
-
-
-@converts("ConstantOfShape", "value", symbolic=[0])
-def _constant_of_shape(node: Node) -> Value:
-    """Of a shape that holds the batch. Any other is folded."""
-    value = np.float32(0) if node.get("value") is None else read_tensor(node.get("value")).ravel()[0]
-    return rearranging.expand(node.writer, np.asarray(value), tuple(node.weight("input").tolist()))
 
 
 @converts("Tile", symbolic=[1])

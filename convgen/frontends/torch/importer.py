@@ -9,9 +9,11 @@ import torch
 from torch.fx.node import map_arg
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.extents import BatchAxis
 from convgen.frontends.importing.refusals import MALFORMED, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor
 from convgen.frontends.torch.call import CONVERTERS, TAKE_SIZES, TRAINING, Call
+from convgen.frontends.torch.repeated import folds_for_one_sample
 from convgen.frontends.torch.symbols import SYMBOLIC, extent, extents, number
 from convgen.ir.dtypes import DType
 from convgen.runtime.host_arrays import to_numpy
@@ -64,6 +66,7 @@ class AtenImporter:
         self.writer = writer
         self.values: dict[Any, Any] = {}  # as converters see them
         self._constants: dict[Any, Any] = {}  # as PyTorch holds them
+        self._repeated: set[Any] = set()  # of those, the ones that are one sample of a batch
 
     def bind(self, node: Any, constant: Any, key: str = "") -> None:
         self._constants[node] = constant
@@ -76,8 +79,7 @@ class AtenImporter:
         calls = [node for node in nodes if node.op == "call_function"]
         refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         for node in calls:
-            if self._is_constant(node):
-                self._fold(node)
+            if _follows_from(node, self._constants) and self._folded(node):
                 continue
             if self.writer.batch and isinstance(node.meta.get("val"), SYMBOLIC):
                 self.values[node] = self._constants[node] = node.meta["val"]
@@ -125,16 +127,27 @@ class AtenImporter:
         self._check(result if isinstance(result, list | tuple) else [result], expected)
         self.values[node] = result
 
-    def _is_constant(self, node: Any) -> bool:
-        """What is made from the batch's size is one only if its own shape does not hold the batch."""
-        reads_size = any(isinstance(self._constants.get(each), SYMBOLIC) for each in node.all_input_nodes)
-        is_sized = not all(result is None or is_static(result) for result in results_of(node))
-        return _follows_from(node, self._constants) and not (reads_size and is_sized)
+    def _folded(self, node: Any) -> bool:
+        """Works out an op on constants and sizes, unless its result differs from batch to batch."""
+        sources = node.all_input_nodes
+        reads_size = any(isinstance(self._constants[source], SYMBOLIC) for source in sources)
+        has_batch = reads_size and not all(result is None or is_static(result) for result in results_of(node))
+        is_repeated = has_batch or not self._repeated.isdisjoint(sources)
+        if is_repeated and not folds_for_one_sample(node):
+            return False
 
-    def _fold(self, node: Any) -> None:
-        arguments, keywords = map_arg((node.args, node.kwargs), lambda n: self._settled(self._constants[n]))
+        def read(source: Any) -> Any:
+            value = self._constants[source]
+            return 1 if is_repeated and isinstance(value, SYMBOLIC) else self._settled(value)
+
+        arguments, keywords = map_arg((node.args, node.kwargs), read)
         with torch.no_grad():
             self.bind(node, node.target(*arguments, **keywords))
+        if is_repeated:
+            self._repeated.add(node)
+            self.writer.place, sample = node.name, self.values[node]
+            self.values[node] = self.writer.repeated(sample, (BatchAxis(), *sample.shape[1:]))
+        return True
 
     def _settled(self, value: Any) -> Any:
         batch = self.writer.batch

@@ -67,13 +67,6 @@ def _expand(call: Call, x: Value, *how: Any) -> Value:
     return rearranging.expand(call.writer, x, call.shape)
 
 
-@converts("full ones zeros", symbolic=True)
-def _filled(call: Call, shape: Any, *rest: Any) -> Value:
-    """Of a shape that holds the batch. Any other is a constant."""
-    value = rest[0] if call.op == "full" else call.op == "ones"
-    return rearranging.expand(call.writer, call.writer.dtype.store(value), call.shape)
-
-
 @converts("repeat", symbolic=True)
 def _repeat(call: Call, x: Value, repeats: Sequence[int]) -> Value:
     return rearranging.tile(call.writer, x, tuple(repeats))

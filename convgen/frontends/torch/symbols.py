@@ -130,6 +130,14 @@ def extent(batch: FreeBatch, size: Any) -> Any:
     return BATCH * int(times) if rest.is_Symbol else number(batch, size)
 
 
+def is_batch(size: Any) -> bool:
+    return (
+        isinstance(size, torch.SymInt)
+        and size.node.expr.is_Symbol
+        and symbol_is_type(size.node.expr, SymT.SIZE)
+    )
+
+
 def extents(batch: FreeBatch | None, tensor: Any) -> Extents:
     return tuple(extent(batch, size) if batch else size for size in tensor.shape)
 

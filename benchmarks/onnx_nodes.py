@@ -57,11 +57,10 @@ def run_case(case: Case, device: str = "emulator") -> Outcome:
         return Outcome("refused", " ".join(str(error).split()))
     results = net(*(np.atleast_1d(given[name]) for name in fed))
     results = list(results.values()) if isinstance(results, dict) else [results]
-    # A net gives a scalar as one element, and indices as int32.
+    # A net gives a scalar as one element.
     wanted = [np.atleast_1d(_array(value)) for value in expected]
-    actual = [y.astype(np.int64) if y.dtype == np.int32 else y for y in results]
     try:
-        Runner.assert_similar_outputs(wanted, actual, case.rtol, case.atol)
+        Runner.assert_similar_outputs(wanted, results, case.rtol, case.atol)
     except AssertionError as error:
         return Outcome("wrong", " ".join(str(error).split()))
     return Outcome("passed")

@@ -100,7 +100,7 @@ def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explana
 def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> LayerReport:
     parameters = sum({s.key: s.size for weight in node.weights() for s in weight.sources()}.values())
     tensors = (node, *(graph[name] for name in set(node.reads)))
-    moved = parameters * graph.dtype.bytes + sum(prod(each.shape) * each.dtype.bytes for each in tensors)
+    moved = parameters * node.dtype.bytes + sum(prod(each.shape) * each.dtype.bytes for each in tensors)
     steps = [call.function for call in node.epilogue.calls]
     is_only_steps = isinstance(node.op, Elementwise) and steps
     return LayerReport(

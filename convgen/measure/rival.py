@@ -94,6 +94,9 @@ class Rival:
         self._graph, self._value, self._device = folded.graph, folded.value, folded.device
         self._variant = variant
         self._dtype = getattr(torch, self._graph.dtype.numpy.name)
+        typed = (n for n in self._graph if isinstance(n.op, Input) or self._graph.multiply_adds(n))
+        if any(node.dtype is not self._graph.dtype for node in typed):
+            raise NoRival("there is no PyTorch side for inputs or products of several types")
         nodes = [node for node in self._graph if not isinstance(node.op, Input)]
         if variant.calls == "fused" and not any(_cudnn_fuses(node, self._graph) for node in nodes):
             raise NoRival("cuDNN fuses nothing here")

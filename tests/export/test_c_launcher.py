@@ -42,7 +42,7 @@ NET = {
         layer("relu", "sum", name="??/"),
     ],
 }
-FIXED = spec_of([3, 5, 7], layer("relu"), fixed_batch=True)
+FIXED = spec_of([3, 5, 7], layer("relu"), fixed_batch=True, input_dtype="uint8")
 BOUNDED = spec_of([5, 7], layer("relu"), sizes={"batch": {"min": 4, "max": 7}})
 EXPORTS = {
     "ampere": (NET, "sm_80"),

@@ -54,6 +54,17 @@ def test_other_types_and_channels_first(name, dtype, stored):
 
 
 @both
+@pytest.mark.parametrize("dtype", ["uint8", "bool", "int64"])
+def test_integers_go_in_as_they_are(name, dtype):
+    layers = [*ONE["layers"], {"op": "cast", "dtype": "float32"}]
+    lib, net = library(name), net_of({**ONE, "input_dtype": dtype, "layers": layers})
+    x = np.abs(values() * 2).astype(dtype)
+    y = net(lib.array(x, CHANNELS_LAST)).get()
+    assert (y.dtype, lib.copies) == (np.float32, 0)
+    assert_right(net, x, y)
+
+
+@both
 def test_views_and_other_layouts_are_converted(name):
     lib, net = library(name), net_of(ONE)
     whole = lib.array(values(), CHANNELS_LAST)

@@ -34,25 +34,33 @@ def compile(
     *,
     input: InputShapes | None = None,
     dtype: object = None,
+    input_dtype: object = None,
     layout: object = None,
     arch: str | None = None,
     device: str = "auto",
 ) -> Net:
     """Compile a .toml or .onnx path, a spec as a dict, an onnx.ModelProto or a torch.nn.Module.
 
-    `input`, `dtype` and `layout` override the source's. `arch` defaults to the GPU's, or sm_80 with none.
+    `input`, `dtype`, `input_dtype` and `layout` override the source's.
+    `arch` defaults to the GPU's, or sm_80 with none.
     `device` is "auto", "cuda", "cuda:1" or "emulator".
     """
-    model = read_source(source, input, weights)
+    read = partial(read_source, source, input_dtype=_input_type_names(input_dtype))
+    model = read(input, weights)
     device = resolve_device(str(device).lower())
     target = default_target(device) if arch is None else target_named(arch)
-    return compile_model(model, dtype_name(dtype), _layout_name(layout), target, device, source)
+    return compile_model(model, dtype_name(dtype), _layout_name(layout), target, device, read)
 
 
 def compile_model(
-    model: Model, dtype: str | None, layout: str | None, target: Target, device: str, source: object = None
+    model: Model,
+    dtype: str | None,
+    layout: str | None,
+    target: Target,
+    device: str,
+    read: Callable[[InputShapes], Model] | None = None,
 ) -> Net:
-    """`source` is what the model was read from, for a net that reads it again when it changes."""
+    """`read` reads the model's source, for a net that does so again when that changes."""
 
     def build(model: Model) -> Net:
         lower = partial(lower_model, model, dtype, target)
@@ -62,9 +70,9 @@ def compile_model(
         recompiler = _Recompiler(resized, graph.dtype, graph.layout, target, device, distrusted)
         provenance = Provenance(model.folder, model.is_generated, read_tuning(model.folder, graph.name))
         net = Net(compilation, device, checkpoint, specialiser=recompiler, provenance=provenance)
-        if not model.look:
+        if not model.look or not read:
             return net
-        afresh = replace(recompiler, read=partial(read_source, source))
+        afresh = replace(recompiler, read=read)
         return LiveNet(net, SourceWatch(model.look, afresh, model.look()))
 
     return without_overflowing_folds(build, model.with_layout(layout), dtype)
@@ -104,6 +112,12 @@ def read_model(
 def dtype_name(dtype: object) -> str | None:
     """A name from a name, or from NumPy's or PyTorch's own types."""
     return None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+
+
+def _input_type_names(types: object) -> object:
+    if isinstance(types, Mapping):
+        return {name: dtype_name(dtype) for name, dtype in types.items()}
+    return dtype_name(types)
 
 
 def _layout_name(layout: object) -> str | None:

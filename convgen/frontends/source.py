@@ -18,7 +18,10 @@ from convgen.frontends.spec.tables import lower_keys
 
 
 def read_source(
-    source: object, input: InputShapes | None = None, weights: WeightSource | None = None
+    source: object,
+    input: InputShapes | None = None,
+    weights: WeightSource | None = None,
+    input_dtype: object = None,
 ) -> Model:
     shapes = input.values() if isinstance(input, Mapping) else [input]
     if any(getattr(shape, "ndim", 1) > 1 for shape in shapes):
@@ -26,19 +29,26 @@ def read_source(
     if is_path := isinstance(source, str | os.PathLike):
         source = path_of("source", source)
     if _is_instance(source, "onnx", "ModelProto") or (is_path and str(source).lower().endswith(".onnx")):
+        if input_dtype is not None:
+            raise SpecError(
+                "input_dtype: an ONNX model states its own; `convgen import` gives a spec that can change it"
+            )
         with _extra("onnx"):
             from convgen.frontends.onnx import read_onnx
         return read_onnx(source, input, weights)
     if _is_instance(source, "torch.nn", "Module"):
         from convgen.frontends.torch import read_module
 
-        return read_module(source, input, weights)
+        return read_module(source, input, weights, input_dtype)
+    typed = {} if input_dtype is None else {"input_dtype": input_dtype}
     if isinstance(source, Path):
         if os.path.isdir(source):
             raise SpecError(f"{source} is a folder; open a generated one with convgen.load")
-        return Model(with_input(read_tables(source), input), weights, str(source), source.absolute().parent)
+        return Model(
+            with_input(read_tables(source) | typed, input), weights, str(source), source.absolute().parent
+        )
     if isinstance(source, Mapping):
-        return Model(with_input(lower_keys(_plain(source)), input), weights, "spec", None)
+        return Model(with_input(lower_keys(_plain(source)) | typed, input), weights, "spec", None)
     raise SpecError(
         f"cannot compile a {type(source).__name__}; give a .toml or .onnx path, a spec as a dict, "
         "an onnx.ModelProto or a torch.nn.Module"

@@ -87,3 +87,18 @@ def test_a_module_of_two_types():
     net = compiled(module, input=x.shape)
     assert [node.dtype for node in net.spec.graph if node.op.mixes_channels] == ["float16", "float32"]
     torch.testing.assert_close(tuple(net(x).values()), module(x), rtol=0, atol=5e-3)
+
+
+def test_a_module_takes_pixels_at_any_size():
+    module = Mixed().eval()
+    net = compiled(module, input=(1, 8, 5, 5), input_dtype=torch.uint8)
+    x = torch.randint(256, (2, 8, 4, 6), dtype=torch.uint8, generator=torch.manual_seed(0))
+    assert net.program.inputs["input"].dtype == "uint8"
+    torch.testing.assert_close(tuple(net(x).values()), module(x), rtol=0, atol=5e-3)
+
+
+def test_a_models_integers_wrap_as_in_its_framework():
+    body = "twice = Add(x, x) low = Cast<to=3>(twice) same = Cast<to=6>(low) part = Div(x, three) y = Sub(part, same)"
+    model = model_of("(int32[N,4] x) => (int32[N,4] y)", body, three=np.array([3, -3, 1, 7], np.int32))
+    x = np.array([[2**31 - 1, 2**24 + 1, -200, -20]], np.int32)
+    assert np.array_equal(compiled(model)(x), *run_onnxruntime(model, [x]))

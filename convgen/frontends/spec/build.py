@@ -67,9 +67,10 @@ def _graph(header: Header, wide: Collection[str] = ()) -> Graph:
         raise BadKey("sizes.batch", f"the layers hold for {batches.of('batch')}, not for {batch}")
     draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide)
 
-    for name, dtype in input_types(header.input_dtype, shapes, draft.dtype).items():
+    types = input_types(header.input_dtype, shapes)
+    for name, shape in shapes.items():
         with located(f"input {name!r}"):
-            last = Scope(draft, name, name, (), dtype).add(Input(shapes[name]))
+            last = Scope(draft, name, name, (), types.get(name, draft.dtype)).add(Input(shape))
     previous = last if len(shapes) == 1 else None
     for name, table in zip(names, tables, strict=True):
         with located(f"layer {name!r}"):

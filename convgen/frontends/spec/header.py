@@ -109,11 +109,10 @@ class _InputType(Table):
     input_dtype: Keyword[DType] | None = None
 
 
-def input_types(written: object, names: Collection[str], default: DType) -> dict[str, DType]:
-    """From one type for every input, or a table by their names."""
+def input_types(written: object, names: Collection[str]) -> dict[str, DType]:
+    """Those that are stated, by one type for every input or by a table of their names."""
     types = written if isinstance(written, dict) else dict.fromkeys(names, written)
     if unknown := [str(name) for name in types if name not in names]:
         raise BadKey("input_dtype", f"no input is called {unknown[0]!r:.80}; {suggestion(unknown[0], names)}")
-    return {
-        name: parse(_InputType, {"input_dtype": types.get(name)}).input_dtype or default for name in names
-    }
+    parsed = {name: parse(_InputType, {"input_dtype": each}).input_dtype for name, each in types.items()}
+    return {name: dtype for name, dtype in parsed.items() if dtype is not None}

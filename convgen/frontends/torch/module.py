@@ -18,28 +18,32 @@ from convgen.frontends.importing.inputs import given_shapes
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model
 from convgen.frontends.spec.build import located
-from convgen.frontends.spec.header import identifier_from
+from convgen.frontends.spec.header import identifier_from, input_types
 from convgen.frontends.torch.eager import TRACING
 from convgen.frontends.torch.importer import DTYPES, AtenImporter, type_of
 from convgen.frontends.torch.state import Snapshot, look_at
 from convgen.frontends.torch.symbols import settle
 from convgen.frontends.torch.trace import Trace, trace
+from convgen.ir.dtypes import DType
 from convgen.ir.shapes import Shape
 from convgen.runtime.host_arrays import in_library_of
 
 
-def read_module(module: Any, input: InputShapes | None, weights: WeightSource | None = None) -> Model:
+def read_module(
+    module: Any, input: InputShapes | None, weights: WeightSource | None = None, input_dtype: object = None
+) -> Model:
     """Several inputs go under the names of `forward`'s parameters. `weights` replace the module's own."""
     origin = type(module).__name__
     with located(origin):
         shapes = given_shapes(input, list(input) if isinstance(input, Mapping) else ["input"])
         if not shapes:
             raise SpecError("a module does not know its input's shape; give it, as in input=(1, 3, 224, 224)")
+        types = input_types(input_dtype, shapes)
         with TRACING:
             snapshot = Snapshot(module, _replacements(module, weights))
-        written = _written(snapshot, shapes)
+        written = _written(snapshot, types, shapes)
     warn_of_bounds(written, origin)
-    resized = _Resized(snapshot, origin, shapes, _fingerprint(written))
+    resized = _Resized(snapshot, types, origin, shapes, _fingerprint(written))
     look = functools.partial(look_at, module) if weights is None else None
     return replace(_model(origin, written), resized=resized, look=look)
 
@@ -49,15 +53,16 @@ class _Resized:
     """Traces the module as it was when it was first read, so that a net is one function at all sizes."""
 
     snapshot: Snapshot
+    types: dict[str, DType]  # of the inputs that do not have the weights'
     origin: str
     shapes: dict[str, Shape]  # this and the rest are of the first reading
     fingerprint: bytes
 
     def __call__(self, input: InputShapes) -> Model:
         with located(self.origin):
-            written = _written(self.snapshot, given_shapes(input, list(self.shapes)))
+            written = _written(self.snapshot, self.types, given_shapes(input, list(self.shapes)))
             # No snapshot holds all that Python code can read, so the first reading has to come out again.
-            if _fingerprint(_written(self.snapshot, self.shapes)) != self.fingerprint:
+            if _fingerprint(_written(self.snapshot, self.types, self.shapes)) != self.fingerprint:
                 raise SpecError(
                     "it computes another function than when it was compiled, since something that it reads "
                     "has changed, such as a global; compile it again"
@@ -101,24 +106,27 @@ def _replacements(module: Any, weights: WeightSource | None) -> dict[int, Any]:
     return replacements
 
 
-def _written(snapshot: Snapshot, shapes: dict[str, Shape]) -> Written:
-    write, batch = functools.partial(_write, snapshot, shapes), next(iter(shapes.values()))[0]
+def _written(snapshot: Snapshot, types: dict[str, DType], shapes: dict[str, Shape]) -> Written:
+    write, batch = functools.partial(_write, snapshot, types, shapes), next(iter(shapes.values()))[0]
     return with_free_batch(write, batch) or with_fixed_batch(write, batch)
 
 
-def _traced(snapshot: Snapshot, shapes: dict[str, Shape], symbolic: bool) -> Trace:
+def _traced(snapshot: Snapshot, types: dict[str, DType], shapes: dict[str, Shape], symbolic: bool) -> Trace:
     with snapshot.restored() as module:
         weights = (t for t in module.state_dict().values() if torch.is_tensor(t) and t.is_floating_point())
         example = next(weights, torch.empty(0))
         if example.dtype not in DTYPES:
             raise SpecError(f"its weights are {example.dtype}; convert it with float(), half() or bfloat16()")
-        inputs = {name: example.new_empty(shape) for name, shape in shapes.items()}
+        given = {name: getattr(torch, dtype.numpy.name) for name, dtype in types.items()}
+        inputs = {name: example.new_empty(shape, dtype=given.get(name)) for name, shape in shapes.items()}
         arguments, keywords = ([inputs["input"]], {}) if list(inputs) == ["input"] else ([], inputs)
         return trace(module, arguments, keywords, symbolic)
 
 
-def _write(snapshot: Snapshot, shapes: dict[str, Shape], batch: FreeBatch | None) -> Written:
-    traced = _traced(snapshot, shapes, symbolic=batch is not None)
+def _write(
+    snapshot: Snapshot, types: dict[str, DType], shapes: dict[str, Shape], batch: FreeBatch | None
+) -> Written:
+    traced = _traced(snapshot, types, shapes, symbolic=batch is not None)
     if batch:
         for guard in traced.guards:
             settle(batch, guard)

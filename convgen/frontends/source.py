@@ -30,9 +30,7 @@ def read_source(
         source = path_of("source", source)
     if _is_instance(source, "onnx", "ModelProto") or (is_path and str(source).lower().endswith(".onnx")):
         if input_dtype is not None:
-            raise SpecError(
-                "input_dtype: an ONNX model states its own; `convgen import` gives a spec that can change it"
-            )
+            raise SpecError("input_dtype: an ONNX model states its own; leave it out")
         with _extra("onnx"):
             from convgen.frontends.onnx import read_onnx
         return read_onnx(source, input, weights)

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from math import isinf
+from math import copysign, inf, isinf
 
 import numpy as np
 
@@ -43,16 +43,16 @@ def on_integers(expr: Expr, integers: Container[Expr], truncated: bool = False) 
     def of_leaf(leaf: Expr) -> Expr | None:
         if not isinstance(leaf, Number):
             return leaf if leaf in integers else None
-        if isinf(leaf.value):
-            return leaf
-        return Number(int(leaf.value)) if least <= leaf.value <= most and leaf.value % 1 == 0 else None
+        if leaf.value < least or leaf.value > most:
+            return Number(copysign(inf, leaf.value))
+        return Number(int(leaf.value)) if leaf.value % 1 == 0 else None
 
     def of_call(part: Call, found: list[Expr | None]) -> Expr | None:
         name, arguments = part.function, [each for each in found if each is not None]
         if len(arguments) < len(found):
             return None
         if endless := [each for each in arguments if isinstance(each, Number) and isinf(each.value)]:
-            is_no_limit = endless == [Number({"minimum": np.inf, "maximum": -np.inf}.get(name, 0))]
+            is_no_limit = endless == [Number({"minimum": inf, "maximum": -inf}.get(name, 0))]
             return next(each for each in arguments if each not in endless) if is_no_limit else None
         if name in _ROUNDINGS:
             return arguments[0]

@@ -98,7 +98,7 @@ def test_a_module_takes_pixels_at_any_size():
 
 
 def test_a_models_integers_wrap_as_in_its_framework():
-    body = "twice = Add(x, x) low = Cast<to=3>(twice) same = Cast<to=6>(low) part = Div(x, three) y = Sub(part, same)"
+    body = "a = Add(x, x) low = Cast<to=3>(a) b = Cast<to=6>(low) c = Div(x, three) y = Sub(c, b)"
     model = model_of("(int32[N,4] x) => (int32[N,4] y)", body, three=np.array([3, -3, 1, 7], np.int32))
     x = np.array([[2**31 - 1, 2**24 + 1, -200, -20]], np.int32)
     assert np.array_equal(compiled(model)(x), *run_onnxruntime(model, [x]))

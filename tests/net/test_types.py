@@ -147,7 +147,7 @@ def test_arithmetic_on_integers_is_exact():
         ("x / -2", "int64", False): [-(2**59), 3, -100],
         ("x + 100", "uint8", False): [255, 93, 255],
         ("x + 100", "uint8", True): [101, 93, 44],
-        ("relu(x) == 1152921504606846977", "bool", False): [True, False, False],
+        ("clip(x, 0, 1e19) == 1152921504606846977", "bool", False): [True, False, False],
         ("clip(x - 2 ** 60, -4, 4) / 2 + (x == 2 ** 60)", "float32", False): [0.5, -2, -2],
     }
     layers = [elementwise(e, dtype=t, wrap=w, **{"from": "input"}) for e, t, w in wanted]

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from math import prod
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 
 from convgen.ir.shapes import strides_of
@@ -20,6 +19,7 @@ from tests.standin import driver
 from tests.standin.system import GLOBAL, Refusal, Work, system
 
 _DLPACK_KINDS = {"int32": 0, "float16": 2, "float32": 2, "float64": 2, "bfloat16": 4}
+_DLPACK_KINDS |= {"int8": 0, "int64": 0, "uint8": 1, "bool": 6}
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
@@ -241,7 +241,7 @@ def torch():
         is_available=lambda: False,  # it has no cuDNN to race
     )
     return library, SimpleNamespace(
-        **{"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32, "int32": np.int32},
+        **{name: np.dtype(name).type for name in _DLPACK_KINDS},
         Tensor=Tensor,
         empty_strided=empty_strided,
         OutOfMemoryError=OutOfMemoryError,

@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import binary, scaled
 from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value, axis_of
 from convgen.ir.dtypes import Array
@@ -12,6 +13,8 @@ from convgen.ir.shapes import Shape
 
 
 def mean(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Tensor:
+    if writer.dtype.is_integer:
+        raise SpecError("sums and means of integers are not supported; cast them to a float first")
     axes = sorted({axis_of(axis, x.ndim) for axis in axes})
     source, shift = writer.framed(x, axes)
     if keepdim and not shift and axes == list(range(2, x.ndim)) and x.ndim in (4, 5):

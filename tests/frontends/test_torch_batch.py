@@ -15,6 +15,16 @@ def by_size(x):
     return x * 2 if x.shape[0] < 4 else x * 3
 
 
+def writes_through_a_view_of_one_sample(x):
+    y = x.clone()
+    y.transpose(0, 1).reshape(-1).relu_()
+    return y
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("function", "planned", "least", "most"),
     [
@@ -24,9 +34,10 @@ def by_size(x):
         # PyTorch takes any symbolic size for more than 1, unless it is told otherwise.
         (lambda x: x[:, 1:].flatten(1) * (2 if x.shape[0] == 1 else 3), 2, 2, None),
         (lambda x: x * x.squeeze(0).ndim, 1, 1, 1),
-        (lambda x: x + torch.ones(x.shape).cumsum(0), 2, 2, 2),
-        (lambda x: x.squeeze(), 3, 2, None),
-        (lambda x: x * len(x.split(4)), 1, 1, 4),
+        slow(lambda x: x + torch.ones(x.shape).cumsum(0), 2, 2, 2),
+        (writes_through_a_view_of_one_sample, 1, 1, 1),
+        slow(lambda x: x.squeeze(), 3, 2, None),
+        slow(lambda x: x * len(x.split(4)), 1, 1, 4),
     ],
 )
 def test_a_module_that_reads_its_batch_has_bounds(function, planned, least, most):
@@ -36,13 +47,14 @@ def test_a_module_that_reads_its_batch_has_bounds(function, planned, least, most
         assert_close(evaluate(imported, x), [function(torch.tensor(x)).numpy()])
 
 
-@pytest.mark.parametrize("function", [by_size, pytest.param(lambda x: x - x.mean(0), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("function", [by_size, slow(lambda x: x - x.mean(0))])
 def test_outside_its_bounds_a_net_is_planned_again(function):
     net = convgen.compile(Lambda(function), input=(1, 3), device="emulator")
     for x in (torch.tensor(random(batch, 3)) for batch in (1, 8)):
         torch.testing.assert_close(net(x), function(x))
 
 
+@pytest.mark.slow
 def test_torch_compile_plans_for_each_batch():
     compiled = torch.compile(by_size, backend="convgen", dynamic=True, options={"device": "emulator"})
     for x in (torch.tensor(random(batch, 3)) for batch in (1, 3, 8)):
@@ -62,7 +74,7 @@ class Attention(nn.Module):
         batch, length, _ = x.shape
         q, k, v = self.qkv(x).reshape(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4)
         x = ((q @ k.transpose(-2, -1)).softmax(-1) @ v).transpose(1, 2).reshape(batch, length, 8)
-        return self.own(x, x, x)[0]
+        return self.own(x.relu_(), x, x)[0]
 
 
 def test_attention_moves_the_batch_and_leaves_it_free():

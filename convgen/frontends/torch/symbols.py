@@ -17,7 +17,7 @@ from convgen.frontends.importing.extents import Extents
 from convgen.ir.size import BATCH
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# These ask whether the batch is 1 only to choose between a view and a copy. No value depends on the answer.
+# These ask whether the batch is 1 only to choose between a view and a copy; see aliasing.py.
 _GUARD_FOR_LAYOUT = re.compile(
     r"conv(_transpose)?[123]d|(batch|group|instance|layer)_norm|(reshape|view)(_as)?|(un)?flatten|ravel"
     r"|contiguous|linear|matmul|pad|multi_head_attention_forward|scaled_dot_product_attention"

@@ -10,6 +10,8 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.batch import NeedsFixedBatch
+from convgen.frontends.torch.aliasing import tells_view_from_copy
 from convgen.frontends.torch.eager import as_in_eager
 from convgen.frontends.torch.symbols import export_symbolic, guards_of, settled_guards
 
@@ -50,6 +52,8 @@ def trace(
         raise SpecError(
             f"torch.export cannot trace it: {(str(error).strip() or repr(error)).splitlines()[0]}"
         ) from error
+    if symbolic and tells_view_from_copy(exported.graph):
+        raise NeedsFixedBatch
     for node in program.graph.find_nodes(
         op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
     ):

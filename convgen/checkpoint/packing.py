@@ -34,7 +34,7 @@ def pack_buffers(program: Program, checkpoint: Checkpoint) -> Iterator[tuple[str
     for name, array in program.weights.items():
         exact = array.recipe.evaluate(checkpoint)
         rounded = np.ascontiguousarray(array.dtype.operand(exact))
-        if not np.isfinite(rounded).all() and (np.isfinite(exact) != np.isfinite(rounded)).any():
+        if _overflows(exact, rounded):
             overflowing.append(array)
         yield name, rounded.reshape(-1).view(np.uint8)
     if overflowing:
@@ -46,3 +46,9 @@ def pack_buffers(program: Program, checkpoint: Checkpoint) -> Iterator[tuple[str
         )
         error.keys = frozenset().union(*keys)
         raise error
+
+
+def _overflows(exact: Array, rounded: Array) -> bool:
+    if rounded.dtype.kind in "iu":
+        return bool((np.trunc(exact) != rounded).any())
+    return not np.isfinite(rounded).all() and bool((np.isfinite(exact) != np.isfinite(rounded)).any())

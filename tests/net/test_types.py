@@ -172,8 +172,14 @@ def test_casts_fuse_unless_that_would_undo_one():
     )
     assert verify(widened).families == ["reduce"]
     x = np.array([[1 + 2**-12, 1e6]], np.float32)
-    net = compiled(spec_of(cast("float16"), cast("float32"), input=x.shape))
-    assert net(x).tolist() == [[1, np.inf]]
+    for narrowing in (cast("float16"), cast("float16") | {"activation": "relu"}):
+        assert compiled(spec_of(narrowing, cast("float32"), input=x.shape))(x).tolist() == [[1, np.inf]]
+
+
+def test_a_constant_that_its_integer_type_cannot_hold_is_refused():
+    spec = spec_of({"op": "constant", "shape": [2], "dtype": "uint8"}, input=(1, 2))
+    with pytest.raises(SpecError, match="too large for uint8"):
+        convgen.compile(spec, {"0.value": np.array([1, 256])}, device="emulator")
 
 
 def test_only_a_16_bit_result_gets_the_fast_exponential():

@@ -130,7 +130,8 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
         return node
     if node.dtype.is_integer:
         raise BadKey("activation", "this layer gives integers; make the activation a layer of its own")
-    if node.op.takes_epilogue and not (is_wide and shares_type):
+    # A cast stays a node of its own, so that the passes see where the spec asks for a rounding.
+    if node.op.takes_epilogue and not (is_wide and shares_type) and layer.op != "cast":
         draft.nodes[name] = replace(node, epilogue=node.epilogue.then(activation))
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)

@@ -80,10 +80,8 @@ class _Host:
         return isinstance(argument, TensorMap)
 
     def expression(self, value: Pointer | Size) -> str:
-        """In terms of a chunk's `batch`, the `slots` that the workspace is laid out for, and the edges."""
-        if isinstance(value, Pointer):
-            return self._address(value)
-        return str(value.given(sm_count=Size.named("queue.sm_count")))
+        """In terms of `sm_count`, a chunk's `batch` and edges, and the `slots` of the workspace."""
+        return self._address(value) if isinstance(value, Pointer) else str(value)
 
     def in_slots(self, size: Size) -> Size:
         return self.at_batch(size, "slots")

@@ -8,7 +8,7 @@ import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd, inf
 from typing import Any
 
@@ -76,7 +76,7 @@ class Size:
 
     @staticmethod
     def of(value: "Size | int") -> "Size":
-        return value if isinstance(value, Size) else Size([((), operator.index(value))])
+        return value if isinstance(value, Size) else _constant(operator.index(value))
 
     @staticmethod
     def named(name: str, least: float = 0, most: float = inf) -> "Size":
@@ -98,6 +98,8 @@ class Size:
 
     def given(self, **values: "Size | int") -> "Size":
         """With some of its names replaced."""
+        if self.is_constant:
+            return self
         kept = {name.text: Size([((name,), 1)]) for name in self._factors() if isinstance(name, _Name)}
         return Size.of(self._value(kept | values))
 
@@ -141,11 +143,14 @@ class Size:
         return self.bounds[1]
 
     def __add__(self, other: "Size | int") -> "Size":
-        return Size([*self._terms.items(), *Size.of(other)._terms.items()])
+        return Size([*self._terms.items(), *Size.of(other)._terms.items()]) if other else self
 
     def __mul__(self, other: "Size | int") -> "Size":
-        if not isinstance(other, Size):
-            return Size((product, times * operator.index(other)) for product, times in self._terms.items())
+        if not isinstance(other, Size) or other.is_constant:
+            by = operator.index(int(other) if isinstance(other, Size) else other)
+            return (
+                self if by == 1 else Size([(product, times * by) for product, times in self._terms.items()])
+            )
         return Size(
             (tuple(sorted(first + second, key=_constants_last)), a * b)
             for first, a in self._terms.items()
@@ -164,6 +169,8 @@ class Size:
         return -self + other
 
     def __floordiv__(self, other: "Size | int") -> "Size":
+        if other == 1:
+            return self
         divisor = Size.of(other)
         factors = [times for product, times in self._terms.items() if product]
         if divisor.is_constant and factors and max(factors) < 0:
@@ -262,6 +269,11 @@ def maximum(first: Size | int, second: Size | int) -> Size:
     if gap.most <= 0 or gap.least >= 0:
         return Size.of(second if gap.most <= 0 else first)
     return _operation("max", *sorted(map(Size.of, (first, second)), key=_operand_order))
+
+
+@lru_cache(1024)
+def _constant(value: int) -> Size:
+    return Size([((), value)])
 
 
 def _operation(symbol: str, left: Size, right: Size) -> Size:

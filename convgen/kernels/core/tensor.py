@@ -6,6 +6,7 @@ over axis 1. Every index fits an int, because a batch that would not runs in chu
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd, prod
 
 from convgen.emit.indices import Index, digits, total
@@ -50,18 +51,18 @@ class Tensor:
     def sizes(self) -> Shape:
         return self.shape[2:]
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         """Rows in one sample."""
         return prod(self.sizes)
 
-    @property
+    @cached_property
     def pitch(self) -> int | None:
         """Elements from one row to the next, if channels are adjacent and all rows are evenly spaced."""
         (_, stride), *others = self._row_runs()
         return stride if self.channel_stride == 1 and not others and stride >= self.channels else None
 
-    @property
+    @cached_property
     def alignment(self) -> int:
         """The most elements, up to 16 bytes, that the start of every row is a multiple of.
 
@@ -71,7 +72,7 @@ class Tensor:
             return 1
         return gcd(self.dtype.lanes, self.offset, *(stride for _, stride in self._row_runs()))
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The most channels that one aligned access can move without passing the end of a row."""
         return gcd(self.alignment, self.channels)

@@ -205,7 +205,7 @@ def test_a_batch_outside_the_bounds_starts_no_work(exports):
 def test_a_fixed_batch_takes_no_other_and_needs_no_weights_or_workspace(exports):
     fixed = exports["fixed"]
     assert_same_work(fixed, 1)
-    assert fixed.bytes("input", 3) == 3 * 5 * 7 * 2
+    assert (fixed.bytes("input", 3), fixed.bytes("output", 3)) == (3 * 5 * 7, 3 * 5 * 7 * 2)
     runtime = fixed.runtime()
     assert [fixed.run(batch) for batch in (0, 1, 6)] == [INVALID_VALUE] * 3
     assert not runtime.calls

@@ -11,8 +11,6 @@
 //   block_implicit_gemm_0: "conv1"
 //   block_implicit_gemm_1: "conv2", "sum"
 
-#pragma nv_diag_suppress 177  // a kernel names all of its sizes, whether or not it needs each
-
 namespace block_kernels {
 
 // ---- Numbers. Arithmetic is in float; a value is rounded once, when it is stored.
@@ -55,9 +53,6 @@ template <int N, class F> __device__ __forceinline__ Floats<N> each(F element) {
     return v;
 }
 
-template <int N> __device__ __forceinline__ Floats<N> splat(float x) {
-    return each<N>([&](int) { return x; });
-}
 template <int N> __device__ __forceinline__ Floats<N> operator+(Floats<N> a, Floats<N> b) {
     return each<N>([&](int i) { return a[i] + b[i]; });
 }
@@ -106,61 +101,23 @@ template <int N, class T> __device__ __forceinline__ void store(T *to, Floats<N>
     else *reinterpret_cast<Words<N * sizeof(T) / 4> *>(to) = pack<T>(v);
 }
 
-// The same for elements that are not adjacent, or not aligned.
-template <int N, class T> __device__ __forceinline__ Floats<N> gather(const T *from, int stride) {
-    return each<N>([&](int i) { return to_float(from[i * stride]); });
-}
+// ---- Comparisons that keep a NaN, unlike fmaxf and fminf.
 
-template <int N, class T> __device__ __forceinline__ void scatter(T *to, int stride, Floats<N> v) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) to[i * stride] = from_float<T>(v[i]);
-}
-
-// Unlike fmaxf and fminf, these keep a NaN.
 __device__ __forceinline__ float larger(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-__device__ __forceinline__ float smaller(float a, float b) {
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
 
-// ---- Activations.
+// ---- Activations and arithmetic, element by element.
 
-template <int N> __device__ __forceinline__ Floats<N> relu(Floats<N> v) {
-    return each<N>([&](int i) { const float x = v[i]; return larger(x, 0.0f); });
-}
-
-// ---- Shared memory, by 32-bit byte addresses.
-
-// Where the block's dynamic shared memory starts.
-__device__ __forceinline__ unsigned shared_start() {
-    extern __shared__ __align__(1024) unsigned char shared_memory[];
-    return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory));
-}
-
-template <class T> __device__ __forceinline__ T *shared_pointer(unsigned address) {
-    return static_cast<T *>(__cvta_shared_to_generic(address));
-}
-
-// The offset of a 16-byte chunk in a tile with rows of 32, 64 or 128 bytes. The chunks of a row are
-// permuted so that one chunk of eight adjacent rows covers all the banks.
-template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, int chunk) {
-    return row * ROW_BYTES + (chunk ^ (row * ROW_BYTES >> 7 & ROW_BYTES / 16 - 1)) * 16;
+template <int N> __device__ __forceinline__ Floats<N> relu(Floats<N> x) {
+    return each<N>([&](int i) { return larger(x[i], 0.0f); });
 }
 
 // ---- Copies from global to shared memory that land later.
 
-// Copies the first `valid` of BYTES bytes and fills the rest with zeros. BYTES is 4, 8 or 16.
-template <int BYTES> __device__ __forceinline__ void copy_async(unsigned to, const void *from, int valid = BYTES) {
-    if constexpr (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(valid) : "memory");
-}
-
-// The same under a predicate, which keeps the compiler from branching around a run of copies.
+// Copies the first `valid` of BYTES bytes and fills the rest with zeros, under a predicate, which keeps the
+// compiler from branching around a run of copies.
 template <int BYTES> __device__ __forceinline__ void copy_async_if(bool wanted, unsigned to, const void *from, int valid = BYTES) {
     if constexpr (BYTES == 16)
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
@@ -175,37 +132,6 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 // Waits until at most PENDING of this thread's committed groups are still in flight.
 template <int PENDING> __device__ __forceinline__ void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-// ---- Zero padding as bits.
-
-// Bit t is set if tap t of a window that starts at cell `corner` lies outside an axis of SIZE cells.
-template <int TAPS, int DILATION, int SIZE> __device__ __forceinline__ unsigned taps_outside(int corner) {
-    unsigned bits = 0;
-#pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) bits |= unsigned(unsigned(corner + tap * DILATION) >= SIZE) << tap;
-    return bits;
-}
-
-// ---- Tensor cores, a warp at a time.
-
-// Four 8x8 matrices of 16-bit cells. Lane 8j + i gives the address of row i of matrix j.
-__device__ __forceinline__ Words<4> load_matrices(unsigned address) {
-    Words<4> m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
-    return m;
-}
-
-// sum (16x8) += a (16 rows of 32 bytes) times b (32 bytes by 8 columns).
-// A lane's sum[i] is at row lane / 4 + 8 * (i / 2), column 2 * (lane % 4) + i % 2.
-// Volatile, since the whole warp must run it: it may not move into a branch that only some lanes take.
-__device__ __forceinline__ void mma(Floats<4> &sum, Words<4> a, unsigned b0, unsigned b1) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-        " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // ---- One lane's share of a warp's tile of sums.
@@ -225,6 +151,43 @@ __device__ __forceinline__ void pin(unsigned &value) { asm volatile("" : "+r"(va
 template <class T> __device__ __forceinline__ void pin(const T *&pointer) {
     asm volatile("" : "+l"(pointer));
     __builtin_assume(__isGlobal(pointer));
+}
+
+// ---- Tensor cores, a warp at a time. They multiply floats as tfloat32.
+
+// Four 8x8 matrices of 16-bit cells. Lane 8j + i gives the address of row i of matrix j.
+__device__ __forceinline__ Words<4> load_matrices(unsigned address) {
+    Words<4> m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
+    return m;
+}
+
+// sum (16x8) += a (16 rows of 32 bytes) times b (32 bytes by 8 columns).
+// A lane's sum[i] is at row lane / 4 + 8 * (i / 2), column 2 * (lane % 4) + i % 2.
+// Volatile, since the whole warp must run it: it may not move into a branch that only some lanes take.
+template <class T> __device__ __forceinline__ void mma(Floats<4> &sum, Words<4> a, unsigned b0, unsigned b1);
+
+template <> __device__ __forceinline__ void mma<f16>(Floats<4> &sum, Words<4> a, unsigned b0, unsigned b1) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+        " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// ---- Shared memory, by 32-bit byte addresses.
+
+// Where the block's dynamic shared memory starts.
+__device__ __forceinline__ unsigned shared_start() {
+    extern __shared__ __align__(1024) unsigned char shared_memory[];
+    return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory));
+}
+
+// The offset of a 16-byte chunk in a tile with rows of 32, 64 or 128 bytes. The chunks of a row are
+// permuted so that one chunk of eight adjacent rows covers all the banks.
+template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, int chunk) {
+    return row * ROW_BYTES + (chunk ^ (row * ROW_BYTES >> 7 & ROW_BYTES / 16 - 1)) * 16;
 }
 
 // ---- One slice of a stage, 32 bytes deep, in the registers from which tensor cores multiply.
@@ -251,12 +214,22 @@ template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES> struct 
                 const int j = pair / 2, c = pair % 2 * 2;
                 Floats<4> &upper = sums.at[2 * i][j], &lower = sums.at[2 * i + 1][j];
                 Floats<4> sum = {upper[c], upper[c + 1], lower[c], lower[c + 1]};
-                mma(sum, rows[i], weights[j][c], weights[j][c + 1]);
+                mma<Element>(sum, rows[i], weights[j][c], weights[j][c + 1]);
                 upper[c] = sum[0], upper[c + 1] = sum[1], lower[c] = sum[2], lower[c + 1] = sum[3];
             }
         }
     }
 };
+
+// ---- Zero padding as bits.
+
+// Bit t is set if tap t of a window that starts at cell `corner` lies outside an axis of SIZE cells.
+template <int TAPS, int DILATION, int SIZE> __device__ __forceinline__ unsigned taps_outside(int corner) {
+    unsigned bits = 0;
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) bits |= unsigned(unsigned(corner + tap * DILATION) >= SIZE) << tap;
+    return bits;
+}
 
 // ===========================================================================================================
 // conv 3x3, padding 1x1, then bias, then relu
@@ -267,15 +240,17 @@ template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES> struct 
 // and a column of the right one is a filter. A block sums one tile of their product, TILE_DEPTH deep at each
 // step, on tensor cores. Its rows are gathered into shared memory ahead of their use.
 //
-// Launch: ceil(3136 * batch / 64) * 2 blocks of 128 threads, 49152 bytes of shared memory.
+// Launch: batch * 98 blocks of 128 threads, 49152 bytes of shared memory.
 namespace block_implicit_gemm_0_scope {
 
 constexpr int THREADS = 128;
+constexpr int COLUMN_TILES = 2;
+constexpr int INPUT_SAMPLE_STRIDE = 200704, INPUT_Y_STRIDE = 3584, INPUT_X_STRIDE = 64;
+constexpr int OUTPUT_X_STRIDE = 64;
 constexpr int TILE_ROWS = 64, TILE_COLUMNS = 32, TILE_DEPTH = 64, STAGES = 4;
 constexpr int WARP_ROWS = 16, WARP_COLUMNS = 32, WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
 constexpr int POSITIONS = 3136;  // rows for each sample
 constexpr int CHANNELS = 64;  // the depth of one tap
-constexpr int COLUMNS = 64, COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr int PIECE = 8;  // channels in one copy
 constexpr int RUN = 8;  // channels in one store
 
@@ -296,12 +271,10 @@ block_implicit_gemm_0(
     f16 *__restrict__ output,
     int batch)
 {
-    // Neighbouring blocks read the same input, and so find it in L2.
-    const unsigned tile = blockIdx.x;
-    const int column_tile = tile % COLUMN_TILES;
-    const int row_tile = tile / COLUMN_TILES;
+    const int column_tile = blockIdx.x % COLUMN_TILES;
+    const int row_tile = blockIdx.x / COLUMN_TILES;
     const int positions = batch * POSITIONS, first_position = row_tile * TILE_ROWS;
-    const unsigned depth = 9 * CHANNELS, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
+    const unsigned depth = CHANNELS * 9, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
 
     // ---- What this thread copies.
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -320,7 +293,7 @@ block_implicit_gemm_0(
         const int sample = position / 3136;
         const int corner_y = y - 1;
         const int corner_x = x - 1;
-        origin[pass] = input + (sample * 200704 + corner_y * 3584 + corner_x * 64);
+        origin[pass] = input + (sample * INPUT_SAMPLE_STRIDE + corner_y * INPUT_Y_STRIDE + corner_x * INPUT_X_STRIDE);
         outside[pass] = taps_outside<3, 1, 56>(corner_y);
         outside[pass] |= taps_outside<3, 1, 56>(corner_x) << 3;
         pin(origin[pass]), pin(outside[pass]);
@@ -337,7 +310,7 @@ block_implicit_gemm_0(
             const int channel = step % STEPS_PER_TAP * TILE_DEPTH + in_step;
             const int tap_x = tap % 3;
             const int tap_y = tap / 3;
-            const int offset = tap_y * 3584 + tap_x * 64 + channel;
+            const int offset = tap_y * INPUT_Y_STRIDE + tap_x * INPUT_X_STRIDE + channel;
             const unsigned tap_bits = 1u << tap_y | 8u << tap_x;
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
@@ -352,12 +325,14 @@ block_implicit_gemm_0(
 #pragma unroll
         for (int pass = 0; pass < WEIGHT_PASSES; ++pass)
             copy_async_if<16>(wanted, weights_to + stage + pass * 32 * 16, chunks + pass * 32);
-        commit_copies();
     };
 
     // ---- Fill the stages.
 #pragma unroll 1
-    for (int ahead = 0; ahead < STAGES; ++ahead) request(ahead, ahead * STAGE_BYTES);
+    for (int stage = 0; stage < STAGES; ++stage) {
+        request(stage, stage * STAGE_BYTES);
+        commit_copies();
+    }
     wait_for_copies<STAGES - 1>();
     __syncthreads();
 
@@ -383,18 +358,20 @@ block_implicit_gemm_0(
         stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
         const Operands next(my_rows + stage, my_weights + stage, 0);
         request(step + STAGES, free_stage);
+        commit_copies();
         current.multiply_into(sums);
         current = next;
     }
     const int lane_position = first_position + warp_row + lane / 4;  // of this lane's first row of sums
 
-    // ---- The epilogue, straight from registers. A run's loads all come before its stores, so that they overlap.
+    // ---- The epilogue, straight from registers.
     const auto output_row = [&](int position) { return position < positions ? position : -1; };
 #pragma unroll
     for (int first = 0; first < Sums::COLUMNS; first += RUN) {
         const int column = column_tile * TILE_COLUMNS + warp_column + 4 * first + lane % 4 * RUN;
         int rows[Sums::ROWS];
         Floats<RUN> values[Sums::ROWS];
+        // A load cannot pass a store, so the whole epilogue comes first.
 #pragma unroll
         for (int i = 0; i < Sums::ROWS; ++i) {
             rows[i] = output_row(lane_position + 8 * i);
@@ -404,7 +381,7 @@ block_implicit_gemm_0(
         }
 #pragma unroll
         for (int i = 0; i < Sums::ROWS; ++i)
-            if (const int row = rows[i]; row >= 0) store(output + row * 64 + column, values[i]);
+            if (rows[i] >= 0) store(output + rows[i] * OUTPUT_X_STRIDE + column, values[i]);
     }
 }
 
@@ -419,15 +396,18 @@ block_implicit_gemm_0(
 // and a column of the right one is a filter. A block sums one tile of their product, TILE_DEPTH deep at each
 // step, on tensor cores. Its rows are gathered into shared memory ahead of their use.
 //
-// Launch: ceil(3136 * batch / 64) * 2 blocks of 128 threads, 49152 bytes of shared memory.
+// Launch: batch * 98 blocks of 128 threads, 49152 bytes of shared memory.
 namespace block_implicit_gemm_1_scope {
 
 constexpr int THREADS = 128;
+constexpr int COLUMN_TILES = 2;
+constexpr int INPUT_SAMPLE_STRIDE = 200704, INPUT_Y_STRIDE = 3584, INPUT_X_STRIDE = 64;
+constexpr int RESIDUAL_X_STRIDE = 64;
+constexpr int OUTPUT_X_STRIDE = 64;
 constexpr int TILE_ROWS = 64, TILE_COLUMNS = 32, TILE_DEPTH = 64, STAGES = 4;
 constexpr int WARP_ROWS = 16, WARP_COLUMNS = 32, WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
 constexpr int POSITIONS = 3136;  // rows for each sample
 constexpr int CHANNELS = 64;  // the depth of one tap
-constexpr int COLUMNS = 64, COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr int PIECE = 8;  // channels in one copy
 constexpr int RUN = 8;  // channels in one store
 
@@ -449,12 +429,10 @@ block_implicit_gemm_1(
     f16 *__restrict__ output,
     int batch)
 {
-    // Neighbouring blocks read the same input, and so find it in L2.
-    const unsigned tile = blockIdx.x;
-    const int column_tile = tile % COLUMN_TILES;
-    const int row_tile = tile / COLUMN_TILES;
+    const int column_tile = blockIdx.x % COLUMN_TILES;
+    const int row_tile = blockIdx.x / COLUMN_TILES;
     const int positions = batch * POSITIONS, first_position = row_tile * TILE_ROWS;
-    const unsigned depth = 9 * CHANNELS, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
+    const unsigned depth = CHANNELS * 9, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
 
     // ---- What this thread copies.
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -473,7 +451,7 @@ block_implicit_gemm_1(
         const int sample = position / 3136;
         const int corner_y = y - 1;
         const int corner_x = x - 1;
-        origin[pass] = input + (sample * 200704 + corner_y * 3584 + corner_x * 64);
+        origin[pass] = input + (sample * INPUT_SAMPLE_STRIDE + corner_y * INPUT_Y_STRIDE + corner_x * INPUT_X_STRIDE);
         outside[pass] = taps_outside<3, 1, 56>(corner_y);
         outside[pass] |= taps_outside<3, 1, 56>(corner_x) << 3;
         pin(origin[pass]), pin(outside[pass]);
@@ -490,7 +468,7 @@ block_implicit_gemm_1(
             const int channel = step % STEPS_PER_TAP * TILE_DEPTH + in_step;
             const int tap_x = tap % 3;
             const int tap_y = tap / 3;
-            const int offset = tap_y * 3584 + tap_x * 64 + channel;
+            const int offset = tap_y * INPUT_Y_STRIDE + tap_x * INPUT_X_STRIDE + channel;
             const unsigned tap_bits = 1u << tap_y | 8u << tap_x;
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
@@ -505,12 +483,14 @@ block_implicit_gemm_1(
 #pragma unroll
         for (int pass = 0; pass < WEIGHT_PASSES; ++pass)
             copy_async_if<16>(wanted, weights_to + stage + pass * 32 * 16, chunks + pass * 32);
-        commit_copies();
     };
 
     // ---- Fill the stages.
 #pragma unroll 1
-    for (int ahead = 0; ahead < STAGES; ++ahead) request(ahead, ahead * STAGE_BYTES);
+    for (int stage = 0; stage < STAGES; ++stage) {
+        request(stage, stage * STAGE_BYTES);
+        commit_copies();
+    }
     wait_for_copies<STAGES - 1>();
     __syncthreads();
 
@@ -536,29 +516,31 @@ block_implicit_gemm_1(
         stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
         const Operands next(my_rows + stage, my_weights + stage, 0);
         request(step + STAGES, free_stage);
+        commit_copies();
         current.multiply_into(sums);
         current = next;
     }
     const int lane_position = first_position + warp_row + lane / 4;  // of this lane's first row of sums
 
-    // ---- The epilogue, straight from registers. A run's loads all come before its stores, so that they overlap.
+    // ---- The epilogue, straight from registers.
     const auto output_row = [&](int position) { return position < positions ? position : -1; };
 #pragma unroll
     for (int first = 0; first < Sums::COLUMNS; first += RUN) {
         const int column = column_tile * TILE_COLUMNS + warp_column + 4 * first + lane % 4 * RUN;
         int rows[Sums::ROWS];
         Floats<RUN> values[Sums::ROWS];
+        // A load cannot pass a store, so the whole epilogue comes first.
 #pragma unroll
         for (int i = 0; i < Sums::ROWS; ++i) {
             rows[i] = output_row(lane_position + 8 * i);
             values[i] = sums.run<RUN>(i, first);
             values[i] = values[i] + load<8>(bias + column);
-            values[i] = values[i] + load<8>(residual + (max(rows[i], 0)) * 64 + column);
+            values[i] = values[i] + load<8>(residual + max(rows[i], 0) * RESIDUAL_X_STRIDE + column);
             values[i] = relu(values[i]);
         }
 #pragma unroll
         for (int i = 0; i < Sums::ROWS; ++i)
-            if (const int row = rows[i]; row >= 0) store(output + row * 64 + column, values[i]);
+            if (rows[i] >= 0) store(output + rows[i] * OUTPUT_X_STRIDE + column, values[i]);
     }
 }
 
@@ -602,7 +584,7 @@ template <int N> bool are_usable(const Span (&spans)[N]) {
 }
 
 size_t ceil_div(size_t count, size_t divisor) { return (count + divisor - 1) / divisor; }
-size_t least(size_t a, size_t b) { return a < b ? a : b; }
+size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
 // A kernel that `overlaps` may start before the one ahead of it ends, and waits for that one itself.
 struct Geometry { size_t blocks; unsigned threads; size_t shared_bytes; bool overlaps; };
@@ -639,6 +621,7 @@ struct Queue {
 // Kernels index with 32 bits, so a larger batch than this runs in chunks.
 constexpr size_t MAX_BATCH = 5349;
 size_t samples_of(int batch) { return batch > 0 ? batch : 0; }
+size_t chunk_of(size_t samples) { return min(samples, MAX_BATCH); }
 
 // Each device has its own limits, and a reset forgets them. Raising them on every call needs no state.
 void raise_shared_memory_limits(Queue &queue) {
@@ -658,12 +641,12 @@ struct Chunk {
 void Chunk::run(Queue &queue) const {
     // "conv1"
     queue.launch(block_implicit_gemm_0_scope::block_implicit_gemm_0,
-                 {ceil_div(3136 * batch, 64) * 2, 128, 49152, false},
+                 {batch * 98, 128, 49152, false},
                  input, weights, weights + 73728, workspace, batch);
 
     // "conv2", "sum"
     queue.launch(block_implicit_gemm_1_scope::block_implicit_gemm_1,
-                 {ceil_div(3136 * batch, 64) * 2, 128, 49152, false},
+                 {batch * 98, 128, 49152, false},
                  workspace, weights + 73984, weights + 147712, input, output, batch);
 }
 
@@ -673,11 +656,11 @@ size_t block_weights_bytes(void) { return 147968; }
 
 size_t block_workspace_bytes(int batch) {
     using namespace block_kernels::host;
-    return 401408 * least(samples_of(batch), MAX_BATCH);
+    return chunk_of(samples_of(batch)) * 401408;
 }
 
-size_t block_input_bytes(int batch) { return 401408 * block_kernels::host::samples_of(batch); }
-size_t block_output_bytes(int batch) { return 401408 * block_kernels::host::samples_of(batch); }
+size_t block_input_bytes(int batch) { return block_kernels::host::samples_of(batch) * 401408; }
+size_t block_output_bytes(int batch) { return block_kernels::host::samples_of(batch) * 401408; }
 
 cudaError_t block_run(const void *weights, const void *input, void *output,
                       void *workspace, int batch, cudaStream_t stream) {
@@ -697,11 +680,11 @@ cudaError_t block_run(const void *weights, const void *input, void *output,
     for (size_t first = 0; first < samples && queue.ok(); first += MAX_BATCH) {
         const Chunk chunk = {
             Address(weights),
-            Address(input) + 401408 * first,
-            Address(output) + 401408 * first,
+            Address(input) + first * 401408,
+            Address(output) + first * 401408,
             Address(workspace),
-            least(samples, MAX_BATCH),
-            least(samples - first, MAX_BATCH),
+            chunk_of(samples),
+            chunk_of(samples - first),
         };
         chunk.run(queue);
     }

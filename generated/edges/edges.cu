@@ -11,8 +11,6 @@
 //   edges_implicit_gemm_0: "gradients"
 //   edges_direct_1: "strength"
 
-#pragma nv_diag_suppress 177  // a kernel names all of its sizes, whether or not it needs each
-
 namespace edges_kernels {
 
 // ---- Numbers. Arithmetic is in float; a value is rounded once, when it is stored.
@@ -35,9 +33,6 @@ template <int N, class F> __device__ __forceinline__ Floats<N> each(F element) {
     return v;
 }
 
-template <int N> __device__ __forceinline__ Floats<N> splat(float x) {
-    return each<N>([&](int) { return x; });
-}
 template <int N> __device__ __forceinline__ Floats<N> operator+(Floats<N> a, Floats<N> b) {
     return each<N>([&](int i) { return a[i] + b[i]; });
 }
@@ -86,61 +81,23 @@ template <int N, class T> __device__ __forceinline__ void store(T *to, Floats<N>
     else *reinterpret_cast<Words<N * sizeof(T) / 4> *>(to) = pack<T>(v);
 }
 
-// The same for elements that are not adjacent, or not aligned.
-template <int N, class T> __device__ __forceinline__ Floats<N> gather(const T *from, int stride) {
-    return each<N>([&](int i) { return to_float(from[i * stride]); });
-}
+// ---- Comparisons that keep a NaN, unlike fmaxf and fminf.
 
-template <int N, class T> __device__ __forceinline__ void scatter(T *to, int stride, Floats<N> v) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) to[i * stride] = from_float<T>(v[i]);
-}
-
-// Unlike fmaxf and fminf, these keep a NaN.
 __device__ __forceinline__ float larger(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-__device__ __forceinline__ float smaller(float a, float b) {
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
 
-// ---- Activations.
+// ---- Activations and arithmetic, element by element.
 
-template <int N> __device__ __forceinline__ Floats<N> relu(Floats<N> v) {
-    return each<N>([&](int i) { const float x = v[i]; return larger(x, 0.0f); });
-}
-
-// ---- Shared memory, by 32-bit byte addresses.
-
-// Where the block's dynamic shared memory starts.
-__device__ __forceinline__ unsigned shared_start() {
-    extern __shared__ __align__(1024) unsigned char shared_memory[];
-    return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory));
-}
-
-template <class T> __device__ __forceinline__ T *shared_pointer(unsigned address) {
-    return static_cast<T *>(__cvta_shared_to_generic(address));
-}
-
-// The offset of a 16-byte chunk in a tile with rows of 32, 64 or 128 bytes. The chunks of a row are
-// permuted so that one chunk of eight adjacent rows covers all the banks.
-template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, int chunk) {
-    return row * ROW_BYTES + (chunk ^ (row * ROW_BYTES >> 7 & ROW_BYTES / 16 - 1)) * 16;
+template <int N> __device__ __forceinline__ Floats<N> relu(Floats<N> x) {
+    return each<N>([&](int i) { return larger(x[i], 0.0f); });
 }
 
 // ---- Copies from global to shared memory that land later.
 
-// Copies the first `valid` of BYTES bytes and fills the rest with zeros. BYTES is 4, 8 or 16.
-template <int BYTES> __device__ __forceinline__ void copy_async(unsigned to, const void *from, int valid = BYTES) {
-    if constexpr (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(valid) : "memory");
-}
-
-// The same under a predicate, which keeps the compiler from branching around a run of copies.
+// Copies the first `valid` of BYTES bytes and fills the rest with zeros, under a predicate, which keeps the
+// compiler from branching around a run of copies.
 template <int BYTES> __device__ __forceinline__ void copy_async_if(bool wanted, unsigned to, const void *from, int valid = BYTES) {
     if constexpr (BYTES == 16)
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
@@ -155,16 +112,6 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 // Waits until at most PENDING of this thread's committed groups are still in flight.
 template <int PENDING> __device__ __forceinline__ void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-// ---- Padding modes. Each maps a cell of a padded axis to the real cell that it repeats.
-
-__device__ __forceinline__ int reflect(int cell, int size) {
-    return cell < 0 ? -cell : cell < size ? cell : 2 * (size - 1) - cell;
-}
-__device__ __forceinline__ int replicate(int cell, int size) { return min(max(cell, 0), size - 1); }
-__device__ __forceinline__ int circular(int cell, int size) {
-    return cell < 0 ? cell + size : cell < size ? cell : cell - size;
 }
 
 // ---- One lane's share of a warp's tile of sums.
@@ -184,6 +131,24 @@ __device__ __forceinline__ void pin(unsigned &value) { asm volatile("" : "+r"(va
 template <class T> __device__ __forceinline__ void pin(const T *&pointer) {
     asm volatile("" : "+l"(pointer));
     __builtin_assume(__isGlobal(pointer));
+}
+
+// ---- Shared memory, by 32-bit byte addresses.
+
+// Where the block's dynamic shared memory starts.
+__device__ __forceinline__ unsigned shared_start() {
+    extern __shared__ __align__(1024) unsigned char shared_memory[];
+    return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory));
+}
+
+template <class T> __device__ __forceinline__ T *shared_pointer(unsigned address) {
+    return static_cast<T *>(__cvta_shared_to_generic(address));
+}
+
+// The offset of a 16-byte chunk in a tile with rows of 32, 64 or 128 bytes. The chunks of a row are
+// permuted so that one chunk of eight adjacent rows covers all the banks.
+template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, int chunk) {
+    return row * ROW_BYTES + (chunk ^ (row * ROW_BYTES >> 7 & ROW_BYTES / 16 - 1)) * 16;
 }
 
 // ---- One slice of a stage, four elements deep, in the registers from which a lane multiplies in float32.
@@ -217,6 +182,10 @@ template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES> struct 
     }
 };
 
+// ---- Padding modes. Each maps a cell of a padded axis to the real cell that it repeats.
+
+__device__ __forceinline__ int replicate(int cell, int size) { return min(max(cell, 0), size - 1); }
+
 // ===========================================================================================================
 // conv 3x3, padding 1x1 (replicate), then relu
 // in:  3x256x256 float32 channels_first
@@ -226,15 +195,18 @@ template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES> struct 
 // and a column of the right one is a filter. A block sums one tile of their product, TILE_DEPTH deep at each
 // step, with float32 multiply-adds. Its rows are gathered into shared memory ahead of their use.
 //
-// Launch: ceil(65536 * batch / 128) blocks of 128 threads, 18432 bytes of shared memory.
+// Launch: batch * 512 blocks of 128 threads, 18432 bytes of shared memory.
 namespace edges_implicit_gemm_0_scope {
 
 constexpr int THREADS = 128;
+constexpr int COLUMN_TILES = 1;
+constexpr int INPUT_SAMPLE_STRIDE = 196608, INPUT_CHANNEL_STRIDE = 65536, INPUT_Y_STRIDE = 256;
+constexpr int OUTPUT_X_STRIDE = 4;
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 16, TILE_DEPTH = 16, STAGES = 2;
 constexpr int WARP_ROWS = 32, WARP_COLUMNS = 16, WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
 constexpr int POSITIONS = 65536;  // rows for each sample
 constexpr int CHANNELS = 3;  // the depth of one tap
-constexpr int COLUMNS = 4, COLUMN_TILES = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
+constexpr int COLUMNS = 4;
 constexpr int PIECE = 1;  // channels in one copy
 constexpr int RUN = 4;  // channels in one store
 
@@ -254,12 +226,10 @@ edges_implicit_gemm_0(
     float *__restrict__ output,
     int batch)
 {
-    // Neighbouring blocks read the same input, and so find it in L2.
-    const unsigned tile = blockIdx.x;
-    const int column_tile = tile % COLUMN_TILES;
-    const int row_tile = tile / COLUMN_TILES;
+    const int column_tile = blockIdx.x % COLUMN_TILES;
+    const int row_tile = blockIdx.x / COLUMN_TILES;
     const int positions = batch * POSITIONS, first_position = row_tile * TILE_ROWS;
-    const unsigned depth = 9 * CHANNELS, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
+    const unsigned depth = CHANNELS * 9, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
 
     // ---- What this thread copies.
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -278,7 +248,7 @@ edges_implicit_gemm_0(
         const int sample = position / 65536;
         corners_y[pass] = y - 1;
         corners_x[pass] = x - 1;
-        origin[pass] = input + (sample * 196608);
+        origin[pass] = input + (sample * INPUT_SAMPLE_STRIDE);
         pin(origin[pass]);
     }
 
@@ -292,12 +262,12 @@ edges_implicit_gemm_0(
             const int channel = (step * TILE_DEPTH + in_step) % CHANNELS;
             const int tap_x = tap % 3;
             const int tap_y = tap / 3;
-            const int offset = channel * 65536;
+            const int offset = channel * INPUT_CHANNEL_STRIDE;
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
                 const int y = replicate(corners_y[pass] + tap_y, 256);
                 const int x = replicate(corners_x[pass] + tap_x, 256);
-                const Element *cell = origin[pass] + (offset + y * 256 + x);
+                const Element *cell = origin[pass] + (offset + y * INPUT_Y_STRIDE + x);
                 const bool real = step * TILE_DEPTH + in_step < depth;
                 const unsigned to = rows_to + stage + pass * THREADS * 16 + piece * PIECE * sizeof(Element);
                 copy_async_if<PIECE * sizeof(Element)>(wanted, to, cell, real ? PIECE * sizeof(Element) : 0);
@@ -312,8 +282,10 @@ edges_implicit_gemm_0(
 
     // ---- Fill the stages.
 #pragma unroll 1
-    for (int ahead = 0; ahead < STAGES; ++ahead) request(ahead, ahead * STAGE_BYTES);
-    commit_copies();
+    for (int stage = 0; stage < STAGES; ++stage) {
+        request(stage, stage * STAGE_BYTES);
+    }
+    commit_copies();  // the ring holds every step, so they are one group
     wait_for_copies<0>();
     __syncthreads();
 
@@ -339,7 +311,7 @@ edges_implicit_gemm_0(
     }
     const int lane_position = first_position + warp_row + lane / 4;  // of this lane's first row of sums
 
-    // ---- The epilogue, straight from registers. A run's loads all come before its stores, so that they overlap.
+    // ---- The epilogue, straight from registers.
     const auto output_row = [&](int position) { return position < positions ? position : -1; };
 #pragma unroll
     for (int first = 0; first < Sums::COLUMNS; first += RUN) {
@@ -355,7 +327,7 @@ edges_implicit_gemm_0(
         }
 #pragma unroll
         for (int i = 0; i < Sums::ROWS; ++i)
-            if (const int row = rows[i]; row >= 0) store(output + row * 4 + column, values[i]);
+            if (rows[i] >= 0) store(output + rows[i] * OUTPUT_X_STRIDE + column, values[i]);
     }
 }
 
@@ -368,12 +340,12 @@ edges_implicit_gemm_0(
 //
 // Direct: each thread sums one output, tap by tap and channel by channel.
 //
-// Launch: ceil(65536 * batch / 256) blocks of 256 threads.
+// Launch: batch * 256 blocks of 256 threads.
 namespace edges_direct_1_scope {
 
 constexpr int THREADS = 256;
-constexpr int PIXELS = 65536, OUT_CHANNELS = 1, TAPS = 1;
-constexpr int INPUTS = 4;  // the input channels that one output reads
+constexpr int INPUT_X_STRIDE = 4;
+constexpr int PIXELS = 65536, OUT_CHANNELS = 1;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 edges_direct_1(
@@ -385,14 +357,14 @@ edges_direct_1(
     const int index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= batch * PIXELS * OUT_CHANNELS) return;
     const int row = index / OUT_CHANNELS, channel = index % OUT_CHANNELS;
-
+    constexpr int TAPS = 1, INPUTS = 4;  // the input channels that one output reads
     Floats<1> sum = {0.0f};
 #pragma unroll 1
     for (int tap = 0; tap < TAPS; ++tap) {
         for (int c = 0; c < INPUTS; ++c) {
-            const float value = to_float(input[row * 4 + c]);
-            const float weight = to_float(weights[(tap * INPUTS + c) * OUT_CHANNELS + channel]);
-            sum[0] = fmaf(value, weight, sum[0]);
+            const float value = to_float(input[row * INPUT_X_STRIDE + c]);
+            const auto weight = load<1>(weights + (c + channel));
+            sum = each<1>([&](int i) { return fmaf(value, weight[i], sum[i]); });
         }
     }
     store(output + row, sum);
@@ -438,7 +410,7 @@ template <int N> bool are_usable(const Span (&spans)[N]) {
 }
 
 size_t ceil_div(size_t count, size_t divisor) { return (count + divisor - 1) / divisor; }
-size_t least(size_t a, size_t b) { return a < b ? a : b; }
+size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
 // A kernel that `overlaps` may start before the one ahead of it ends, and waits for that one itself.
 struct Geometry { size_t blocks; unsigned threads; size_t shared_bytes; bool overlaps; };
@@ -475,6 +447,7 @@ struct Queue {
 // Kernels index with 32 bits, so a larger batch than this runs in chunks.
 constexpr size_t MAX_BATCH = 4096;
 size_t samples_of(int batch) { return batch > 0 ? batch : 0; }
+size_t chunk_of(size_t samples) { return min(samples, MAX_BATCH); }
 
 // Each device has its own limits, and a reset forgets them. Raising them on every call needs no state.
 void raise_shared_memory_limits(Queue &queue) {
@@ -493,12 +466,12 @@ struct Chunk {
 void Chunk::run(Queue &queue) const {
     // "gradients"
     queue.launch(edges_implicit_gemm_0_scope::edges_implicit_gemm_0,
-                 {ceil_div(65536 * batch, 128), 128, 18432, false},
+                 {batch * 512, 128, 18432, false},
                  input, weights, workspace, batch);
 
     // "strength"
     queue.launch(edges_direct_1_scope::edges_direct_1,
-                 {ceil_div(65536 * batch, 256), 256, 0, false},
+                 {batch * 256, 256, 0, false},
                  workspace, weights + 2048, output, batch);
 }
 
@@ -508,11 +481,11 @@ size_t edges_weights_bytes(void) { return 2064; }
 
 size_t edges_workspace_bytes(int batch) {
     using namespace edges_kernels::host;
-    return 1048576 * least(samples_of(batch), MAX_BATCH);
+    return chunk_of(samples_of(batch)) * 1048576;
 }
 
-size_t edges_input_bytes(int batch) { return 786432 * edges_kernels::host::samples_of(batch); }
-size_t edges_output_bytes(int batch) { return 262144 * edges_kernels::host::samples_of(batch); }
+size_t edges_input_bytes(int batch) { return edges_kernels::host::samples_of(batch) * 786432; }
+size_t edges_output_bytes(int batch) { return edges_kernels::host::samples_of(batch) * 262144; }
 
 cudaError_t edges_run(const void *weights, const void *input, void *output,
                       void *workspace, int batch, cudaStream_t stream) {
@@ -532,11 +505,11 @@ cudaError_t edges_run(const void *weights, const void *input, void *output,
     for (size_t first = 0; first < samples && queue.ok(); first += MAX_BATCH) {
         const Chunk chunk = {
             Address(weights),
-            Address(input) + 786432 * first,
-            Address(output) + 262144 * first,
+            Address(input) + first * 786432,
+            Address(output) + first * 262144,
             Address(workspace),
-            least(samples, MAX_BATCH),
-            least(samples - first, MAX_BATCH),
+            chunk_of(samples),
+            chunk_of(samples - first),
         };
         chunk.run(queue);
     }

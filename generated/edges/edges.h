@@ -25,7 +25,7 @@ size_t edges_output_bytes(int batch);  // "strength": batch x 1 x 256 x 256, flo
 // nothing and keeps no state, so any thread may call it, and a CUDA graph may capture it.
 //
 // Every pointer is device memory, aligned to 256 bytes. It may be null only where its size is 0. An output
-// and the workspace overlap nothing else. The batch may be any number from 0 up.
+// and the workspace overlap nothing else. It takes any batch, and does nothing at 0.
 // A call that breaks these rules returns cudaErrorInvalidValue and starts no work. Any other failure is
 // the status of the first CUDA call that failed.
 cudaError_t edges_run(const void *weights, const void *input, void *output,

@@ -10,8 +10,6 @@
 // Launches, in order. Each kernel opens with its shapes, tiling and geometry.
 //   hopper_conv_wgmma_0: "conv"
 
-#pragma nv_diag_suppress 177  // a kernel names all of its sizes, whether or not it needs each
-
 namespace hopper_conv_kernels {
 
 // ---- Numbers. Arithmetic is in float; a value is rounded once, when it is stored.
@@ -54,9 +52,6 @@ template <int N, class F> __device__ __forceinline__ Floats<N> each(F element) {
     return v;
 }
 
-template <int N> __device__ __forceinline__ Floats<N> splat(float x) {
-    return each<N>([&](int) { return x; });
-}
 template <int N> __device__ __forceinline__ Floats<N> operator+(Floats<N> a, Floats<N> b) {
     return each<N>([&](int i) { return a[i] + b[i]; });
 }
@@ -105,25 +100,14 @@ template <int N, class T> __device__ __forceinline__ void store(T *to, Floats<N>
     else *reinterpret_cast<Words<N * sizeof(T) / 4> *>(to) = pack<T>(v);
 }
 
-// The same for elements that are not adjacent, or not aligned.
-template <int N, class T> __device__ __forceinline__ Floats<N> gather(const T *from, int stride) {
-    return each<N>([&](int i) { return to_float(from[i * stride]); });
-}
+// ---- Comparisons that keep a NaN, unlike fmaxf and fminf.
 
-template <int N, class T> __device__ __forceinline__ void scatter(T *to, int stride, Floats<N> v) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) to[i * stride] = from_float<T>(v[i]);
-}
-
-// Unlike fmaxf and fminf, these keep a NaN.
 __device__ __forceinline__ float larger(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-__device__ __forceinline__ float smaller(float a, float b) {
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
+
+// ---- Kernels that overlap.
 
 // A kernel may start while the one before it still runs. It calls this before it touches an activation,
 // and so lets the one after it start too.
@@ -132,13 +116,10 @@ __device__ __forceinline__ void follow_previous_kernel() {
     asm volatile("griddepcontrol.launch_dependents;");
 }
 
-// The 128 opaque bytes that describe a tensor to the Tensor Memory Accelerator.
-struct alignas(128) TensorMap { unsigned long long opaque[16]; };
+// ---- Activations and arithmetic, element by element.
 
-// ---- Activations.
-
-template <int N> __device__ __forceinline__ Floats<N> relu(Floats<N> v) {
-    return each<N>([&](int i) { const float x = v[i]; return larger(x, 0.0f); });
+template <int N> __device__ __forceinline__ Floats<N> relu(Floats<N> x) {
+    return each<N>([&](int i) { return larger(x[i], 0.0f); });
 }
 
 // ---- Shared memory, by 32-bit byte addresses.
@@ -157,6 +138,40 @@ template <class T> __device__ __forceinline__ T *shared_pointer(unsigned address
 // permuted so that one chunk of eight adjacent rows covers all the banks.
 template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, int chunk) {
     return row * ROW_BYTES + (chunk ^ (row * ROW_BYTES >> 7 & ROW_BYTES / 16 - 1)) * 16;
+}
+
+// ---- A fragment is a warp's 16x16 piece of a product. A lane holds four pairs of adjacent columns.
+
+// The fragment whose pairs are pair(row, column).
+template <class F> __device__ __forceinline__ Floats<8> fragment_of(F pair) {
+    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+    const Floats<2> pairs[] = {pair(row, column), pair(row + 8, column), pair(row, column + 8), pair(row + 8, column + 8)};
+    return each<8>([&](int i) { return pairs[i / 2][i % 2]; });
+}
+
+// These move the fragment that starts at a row and a column of a swizzled tile in shared memory.
+template <int ROW_BYTES> __device__ __forceinline__ unsigned fragment_row(unsigned tile, int row, int column) {
+    const int lane = threadIdx.x % 32;
+    return tile + swizzled<ROW_BYTES>(row + lane % 16, column / 8 + lane / 16);
+}
+
+template <class T, int ROW_BYTES> __device__ __forceinline__ T *tile_cell(unsigned tile, int row, int column) {
+    return shared_pointer<T>(tile + swizzled<ROW_BYTES>(row, column / 4) + column % 4 * 4);
+}
+
+template <class T, int ROW_BYTES> __device__ __forceinline__ void write_fragment(unsigned tile, int row, int column, Floats<8> v) {
+    if constexpr (sizeof(T) == 2) {
+        const Words<4> m = pack<T>(v);
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };"
+                     ::"r"(fragment_row<ROW_BYTES>(tile, row, column)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+    } else {
+        const int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            T *to = tile_cell<T, ROW_BYTES>(tile, row + lane / 4 + pair % 2 * 8, column + lane % 4 * 2 + pair / 2 * 8);
+            store(to, Floats<2>{v[2 * pair], v[2 * pair + 1]});
+        }
+    }
 }
 
 // ---- Warps with different jobs, which hand buffers to each other through barriers in shared memory.
@@ -233,6 +248,9 @@ __device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.
 // ---- The Tensor Memory Accelerator. One thread starts a copy; coordinates run from the innermost axis out.
 // Outside the tensor a load gives zeros and a store does nothing.
 
+// The 128 opaque bytes that describe a tensor to it.
+struct alignas(128) TensorMap { unsigned long long opaque[16]; };
+
 __device__ __forceinline__ void prefetch(const TensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
@@ -257,11 +275,6 @@ __device__ __forceinline__ void load_pixels(
                  " [%1], [%0, {%3, %4, %5, %6}], [%2], {%7, %8};"
                  ::"l"(map), "r"(to), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(sample),
                    "h"(dx), "h"(dy) : "memory");
-}
-
-__device__ __forceinline__ void store_pixels(const TensorMap *map, unsigned from, int channel, int x, int y, int sample) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.im2col_no_offs.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
-                 ::"l"(map), "r"(from), "r"(channel), "r"(x), "r"(y), "r"(sample) : "memory");
 }
 
 // Shows what this thread wrote in shared memory to the stores that follow.
@@ -299,58 +312,28 @@ template <int BLOCKS, int N> __device__ __forceinline__ void wait_for_sums(Float
     for (int i = 0; i < BLOCKS * N; ++i) asm volatile("" : "+f"(sums[i / N][i % N])::"memory");
 }
 
-// Two warpgroups take turns at the tensor cores, on barriers 1 and 2.
-__device__ __forceinline__ void wait_for_turn(int consumer) {
-    asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
-}
-__device__ __forceinline__ void pass_turn(int consumer) {
-    asm volatile("bar.arrive %0, 256;" ::"r"(2 - consumer) : "memory");
-}
+// ---- The main loop of a product on Hopper.
 
-// ---- Tensor cores, a warp at a time.
-
-// Four 8x8 matrices of 16-bit cells. Lane 8j + i gives the address of row i of matrix j.
-__device__ __forceinline__ Words<4> load_matrices(unsigned address) {
-    Words<4> m;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
-    return m;
-}
-
-// sum (16x8) += a (16 rows of 32 bytes) times b (32 bytes by 8 columns).
-// A lane's sum[i] is at row lane / 4 + 8 * (i / 2), column 2 * (lane % 4) + i % 2.
-// Volatile, since the whole warp must run it: it may not move into a branch that only some lanes take.
-__device__ __forceinline__ void mma(Floats<4> &sum, Words<4> a, unsigned b0, unsigned b1) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-        " { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, { %8, %9 }, { %0, %1, %2, %3 };"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-// ---- A fragment is a warp's 16x16 piece of a product. A lane holds four pairs of adjacent columns.
-
-// The fragment whose pairs are pair(row, column).
-template <class F> __device__ __forceinline__ Floats<8> fragment_of(F pair) {
-    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-    const Floats<2> pairs[] = {pair(row, column), pair(row + 8, column), pair(row, column + 8), pair(row + 8, column + 8)};
-    return each<8>([&](int i) { return pairs[i / 2][i % 2]; });
-}
-
-// These move the fragment that starts at a row and a column of a swizzled tile in shared memory.
-template <int ROW_BYTES> __device__ __forceinline__ unsigned fragment_row(unsigned tile, int row, int column) {
-    const int lane = threadIdx.x % 32;
-    return tile + swizzled<ROW_BYTES>(row + lane % 16, column / 8 + lane / 16);
-}
-
-template <int ROW_BYTES> __device__ __forceinline__ Floats<8> read_fragment(unsigned tile, int row, int column) {
-    return unpack<f16>(load_matrices(fragment_row<ROW_BYTES>(tile, row, column)));
-}
-
-template <int ROW_BYTES> __device__ __forceinline__ void write_fragment(unsigned tile, int row, int column, Floats<8> v) {
-    const Words<4> m = pack<f16>(v);
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };"
-                 ::"r"(fragment_row<ROW_BYTES>(tile, row, column)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+// Sums `steps` fillings of a ring, from number `n` on. A stage holds rows of input, of which ours start at
+// `first_row`, and then the weights. The last step still runs on return, and its stage is not yet given back.
+template <auto MULTIPLY, int ROW_BYTES, int INPUT_BYTES, class Stages, int BLOCKS, int N>
+__device__ __forceinline__ void multiply_steps(Floats<N> (&sums)[BLOCKS], const Stages &stages, unsigned &n, int steps, int first_row = 0) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++n) {
+        const auto a = describe_matrix<ROW_BYTES>(stages.slot(n) + first_row * ROW_BYTES);
+        const auto b = describe_matrix<ROW_BYTES>(stages.slot(n) + INPUT_BYTES);
+        stages.wait_until_full(n);
+        begin_products();
+#pragma unroll
+        for (int byte = 0; byte < ROW_BYTES; byte += 32)
+#pragma unroll
+            for (int block = 0; block < BLOCKS; ++block)
+                MULTIPLY(sums[block], a + (block * 64 * ROW_BYTES + byte) / 16, b + byte / 16, step > 0 || byte > 0);
+        commit_products();
+        // This step runs on, so the tensor cores stay busy. The one before is done with its stage.
+        wait_for_products<1>();
+        if (step > 0 && elected()) arrive(stages.empty(n - 1));
+    }
 }
 
 // ===========================================================================================================
@@ -364,7 +347,7 @@ template <int ROW_BYTES> __device__ __forceinline__ void write_fragment(unsigned
 //   Warps 1 and 2 send each consumer's results out.
 //   Warps 4-7 and 8-11 are the consumers. Each multiplies and finishes half of the tile's rows.
 //
-// Launch: min(ceil(196 * batch / 128), 1 * SMs) blocks of 384 threads, 230400 bytes of shared memory.
+// Launch: min(ceil_div(batch * 49, 32), sm_count) blocks of 384 threads, 230400 bytes of shared memory.
 namespace hopper_conv_wgmma_0_scope {
 
 constexpr int THREADS = 384;
@@ -513,22 +496,7 @@ hopper_conv_wgmma_0(
         unsigned n = 0, slab_n = 0;
         for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
             const Tile tile = tile_at(index);
-            #pragma unroll 1
-            for (int step = 0; step < tile.steps; ++step, ++n) {
-                const auto a = describe_matrix<ROW_BYTES>(stages.slot(n) + first_row * ROW_BYTES);
-                const auto b = describe_matrix<ROW_BYTES>(stages.slot(n) + INPUT_BYTES);
-                stages.wait_until_full(n);
-                begin_products();
-                #pragma unroll
-                for (int byte = 0; byte < ROW_BYTES; byte += 32)
-                    #pragma unroll
-                    for (int block = 0; block < BLOCKS; ++block)
-                        multiply(sums[block], a + (block * 64 * ROW_BYTES + byte) / 16, b + byte / 16, step > 0 || byte > 0);
-                commit_products();
-                // This step runs on, so the tensor cores stay busy. The one before is done with its stage.
-                wait_for_products<1>();
-                if (step > 0 && elected()) arrive(stages.empty(n - 1));
-            }
+            multiply_steps<multiply, ROW_BYTES, INPUT_BYTES>(sums, stages, n, tile.steps, first_row);
             wait_for_sums(sums);
             if (elected()) arrive(stages.empty(n - 1));
 
@@ -552,7 +520,7 @@ hopper_conv_wgmma_0(
                         Floats<8> value = each<8>([&](int i) { return sums[block][(slab * SLAB_CHANNELS + column) / 2 + i]; });
                         value = value + bias_at[column / 16];
                         value = relu(value);
-                        write_fragment<SLAB_ROW_BYTES>(slot, row, column, value);
+                        write_fragment<f16, SLAB_ROW_BYTES>(slot, row, column, value);
                     }
                 }
                 publish_to_stores();
@@ -603,7 +571,7 @@ template <int N> bool are_usable(const Span (&spans)[N]) {
 }
 
 size_t ceil_div(size_t count, size_t divisor) { return (count + divisor - 1) / divisor; }
-size_t least(size_t a, size_t b) { return a < b ? a : b; }
+size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
 // A kernel that `overlaps` may start before the one ahead of it ends, and waits for that one itself.
 struct Geometry { size_t blocks; unsigned threads; size_t shared_bytes; bool overlaps; };
@@ -703,6 +671,7 @@ class Maps {
 // Kernels index with 32 bits, so a larger batch than this runs in chunks.
 constexpr size_t MAX_BATCH = 21399;
 size_t samples_of(int batch) { return batch > 0 ? batch : 0; }
+size_t chunk_of(size_t samples) { return min(samples, MAX_BATCH); }
 
 // Each device has its own limits, and a reset forgets them. Raising them on every call needs no state.
 void raise_shared_memory_limits(Queue &queue) {
@@ -719,9 +688,11 @@ struct Chunk {
 
 // Each launch gives its geometry, then the kernel's arguments.
 void Chunk::run(Queue &queue, Maps &maps) const {
+    const size_t sm_count = queue.sm_count;
+
     // "conv"
     queue.launch(hopper_conv_wgmma_0_scope::hopper_conv_wgmma_0,
-                 {least(ceil_div(196 * batch, 128), queue.sm_count), 384, 230400, false},
+                 {min(ceil_div(batch * 49, 32), sm_count), 384, 230400, false},
                  maps.im2col(input,
                      {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                       4, {256, 14, 14, batch}, {512, 7168, 100352}, {64, 128}, {1, 1, 1, 1}}, {{-1, -1}, {-1, -1}}),
@@ -731,7 +702,7 @@ void Chunk::run(Queue &queue, Maps &maps) const {
                  weights + 1179648,
                  maps.tiled(output,
                      {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                      2, {256, 196 * batch}, {512}, {64, 64}, {1, 1}}),
+                      2, {256, batch * 196}, {512}, {64, 64}, {1, 1}}),
                  batch);
 }
 
@@ -739,13 +710,12 @@ void Chunk::run(Queue &queue, Maps &maps) const {
 
 size_t hopper_conv_weights_bytes(void) { return 1180672; }
 
-size_t hopper_conv_workspace_bytes(int batch) {
-    using namespace hopper_conv_kernels::host;
-    return 0 * least(samples_of(batch), MAX_BATCH);
+size_t hopper_conv_workspace_bytes(int) {
+    return 0;
 }
 
-size_t hopper_conv_input_bytes(int batch) { return 100352 * hopper_conv_kernels::host::samples_of(batch); }
-size_t hopper_conv_output_bytes(int batch) { return 100352 * hopper_conv_kernels::host::samples_of(batch); }
+size_t hopper_conv_input_bytes(int batch) { return hopper_conv_kernels::host::samples_of(batch) * 100352; }
+size_t hopper_conv_output_bytes(int batch) { return hopper_conv_kernels::host::samples_of(batch) * 100352; }
 
 cudaError_t hopper_conv_run(const void *weights, const void *input, void *output,
                             void *workspace, int batch, cudaStream_t stream) {
@@ -766,11 +736,11 @@ cudaError_t hopper_conv_run(const void *weights, const void *input, void *output
     for (size_t first = 0; first < samples && queue.ok(); first += MAX_BATCH) {
         const Chunk chunk = {
             Address(weights),
-            Address(input) + 100352 * first,
-            Address(output) + 100352 * first,
+            Address(input) + first * 100352,
+            Address(output) + first * 100352,
             Address(workspace),
-            least(samples, MAX_BATCH),
-            least(samples - first, MAX_BATCH),
+            chunk_of(samples),
+            chunk_of(samples - first),
         };
         chunk.run(queue, maps);
     }

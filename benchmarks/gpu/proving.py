@@ -75,7 +75,7 @@ def _checks(run: Run) -> Iterator[Check]:
     yield Check("torch.compile", partial(_with_pytorch, libraries.with_torch_compile), patience=4)
     yield Check("pytorch", partial(_with_pytorch, libraries.with_pytorch), patience=2)
     yield Check("cupy", _with_cupy, patience=2)
-    for arch in set(linked.ARCHES).intersection(arches):
+    for arch in (arch for arch in arches if arch in linked.ARCHES):
         yield Check(f"linked program for {arch}", partial(linked.run, arch), patience=3)
     for sample in crowded.samples(run.rows, run.target, run.gpu.sm_count):
         yield Check(sample.name, partial(crowded.against_direct, sample), partial(set, [sample.family]))

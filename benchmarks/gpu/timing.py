@@ -4,7 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -109,24 +109,28 @@ def _pytorch_versions() -> dict[str, str]:
     return versions()
 
 
+@contextmanager
+def _doing_without(figure: str) -> Iterator[None]:
+    try:
+        yield
+    except (Error, RuntimeError) as error:
+        print(f"not measured: {figure}: {text_of(error)}", flush=True)
+
+
 class _Timer:
     def __init__(self, run: Run, worker: Worker) -> None:
         self.run, self.worker = run, worker
         self.pytorch, self.ceilings = False, Ceilings(**run.results["ceilings"] or {})
         call = self._calling(2)
-        try:
-            if not self.ceilings.copy_gb_per_s:
+        if not self.ceilings.copy_gb_per_s:
+            with _doing_without("the memory's rates"):
                 self.ceilings = call(memory_rates, run.gpu.ordinal)
-        except (Error, RuntimeError) as error:
-            print(f"the memory's rates were not measured: {text_of(error)}")
-        try:
+        with _doing_without("PyTorch's matrix rates"):
             self.pytorch = call(bench.has_pytorch)
             if self.pytorch:
                 run.results.add("versions", call(_pytorch_versions))
             if self.pytorch and not self.ceilings.float16_tflops:
                 self.ceilings = call(with_matrix_rates, run.gpu.ordinal, self.ceilings)
-        except (Error, RuntimeError) as error:
-            print(f"PyTorch gave no matrix rates: {text_of(error)}")
         run.results.put("ceilings", asdict(self.ceilings))
 
     def measurements(self, job: Job, compiling: Future[tuple[Subject, Net | None]]) -> Iterator[Measurement]:
@@ -157,7 +161,8 @@ class _Timer:
             and self.run.wants("call_us_with_driver")
             and not self.run.results["call_us_with_driver"]
         ):
-            self.run.results.put("call_us_with_driver", self._calling(2)(call_overhead.on_gpu))
+            with _doing_without("the time of a call"):
+                self.run.results.put("call_us_with_driver", self._calling(2)(call_overhead.on_gpu))
 
     def _alone(
         self, job: Job, prepared: tuple[Subject, Net | None], failed: dict[str, str]

@@ -55,6 +55,21 @@ def test_what_follows_from_boxes_stays_float32():
     assert [node.dtype for node in graph] == ["float16", "float32", "float32", "float32"]
 
 
+def test_boxes_and_a_16_bit_tensor_give_the_type_of_the_first():
+    layers = [
+        {"name": "boxes", "op": "yolo_decode", "from": "grid", "boxes_per_cell": 1, "classes": 3},
+        {"name": "two", "op": "constant", "value": 2},
+    ]
+    types = {"mul two boxes": "float32"}
+    for op in ("add", "div", "matmul"):
+        types |= {f"{op} other boxes": "float16", f"{op} boxes other": "float32"}
+    layers += [{"name": name, "op": name.split()[0], "from": name.split()[1:]} for name in types]
+    inputs = {"grid": [1, 8, 2, 3], "other": [1, 6, 6]}
+    spec = {"inputs": inputs, "dtype": "float16", "layers": layers, "outputs": list(types)}
+    assert {name: y.dtype for name, y in verify(spec).outputs().items()} == types
+    assert "boxes" in build_spec(spec).graph["matmul other boxes"].inputs
+
+
 @pytest.mark.parametrize(
     ("spec", "complaint"),
     [

@@ -62,6 +62,9 @@ class ConstantLayer(_OfAnyType):
 class BinaryLayer(_Arithmetic):
     arity = range(2, 1000)
 
+    def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
+        return (_start(list(sources)),)
+
     def build(self, scope: Scope) -> Node:
         if self.op in ("sub", "div") and len(scope.inputs) > 2:
             raise BadKey("from", f"{self.op} takes two names")

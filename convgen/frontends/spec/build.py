@@ -119,12 +119,13 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
     dtype = DType.FLOAT32 if is_wide and not shares_type else _result_type(draft, layer, sources)
     scope = Scope(draft, name, layer.weights or name, sources, dtype)
     if layer.casts_inputs:
-        casts = {source.name: scope.cast(source) for source in {s.name: s for s in sources}.values()}
-        scope = replace(scope, inputs=tuple(casts[source.name] for source in sources))
+        others = {s.name: s for s in sources if layer.dtype is not None or s.name not in draft.boxes}
+        casts = {name: scope.cast(source) for name, source in others.items()}
+        scope = replace(scope, inputs=tuple(casts.get(source.name, source) for source in sources))
     if layer.op in ACTIVATIONS and scope.dtype.is_integer:
         return add_elementwise(scope, activation, {X: scope.input})
     node = layer.build(scope)
-    if isinstance(node.op, YoloDecode | Nms) or (layer.dtype is None and _reads_boxes(draft, sources)):
+    if isinstance(node.op, YoloDecode | Nms) or (layer.dtype is None and _follows_boxes(draft, layer, sources)):
         draft.boxes.add(node.name)
     if not activation:
         return node
@@ -182,7 +183,7 @@ def _result_type(draft: Draft, layer: Layer, sources: tuple[Node, ...]) -> DType
             raise BadKey("dtype", f"this {layer.op} cannot give {layer.dtype}; use {choices}, or add a cast")
         return layer.dtype
     if not layer.keeps_type:
-        return DType.FLOAT32 if _reads_boxes(draft, sources) else draft.dtype
+        return DType.FLOAT32 if _follows_boxes(draft, layer, sources) else draft.dtype
     types = [source.dtype for source in sources]
     if common := next((each for each in types if all(map(each.holds, types))), None):
         return common if common in layer.result_types else draft.dtype
@@ -191,6 +192,6 @@ def _result_type(draft: Draft, layer: Layer, sources: tuple[Node, ...]) -> DType
     )
 
 
-def _reads_boxes(draft: Draft, sources: tuple[Node, ...]) -> bool:
+def _follows_boxes(draft: Draft, layer: Layer, sources: tuple[Node, ...]) -> bool:
     """Corners need more than 16 bits, so what follows from boxes stays float32."""
-    return any(source.name in draft.boxes for source in sources)
+    return any(source.name in draft.boxes for source in layer.leading(sources))

@@ -109,6 +109,9 @@ class MatmulLayer(Layer):
     arity = range(2, 3)
     casts_inputs = True
 
+    def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
+        return sources[:1]
+
     def build(self, scope: Scope) -> Node:
         return scope.add(Matmul(), *scope.inputs)
 

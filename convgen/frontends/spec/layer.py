@@ -147,6 +147,10 @@ class Layer(Table):
         """Those that its `dtype` may name."""
         return FLOATS
 
+    def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
+        """If boxes are among these, its result is float32 too."""
+        return sources
+
     @abstractmethod
     def build(self, scope: Scope) -> Node:
         """Add the layer's nodes, and return the one that the next layer reads by default."""

@@ -104,9 +104,12 @@ class Net:
         arrays = self._on_host(inputs)
         net = self._for_shapes({name: array.shape for name, array in arrays.items()})
         batch = len(next(iter(arrays.values())))
+        outs = self._outs(out)
+        if not self.spec.named_outputs:  # a twin's last layer may have another name
+            outs = dict(zip(net.program.outputs, outs.values(), strict=False))
         targets = {
             name: writable(f"out for {name!r}", array, *net._result_type(name, batch))
-            for name, array in self._outs(out).items()
+            for name, array in outs.items()
         }
         if any(np.shares_memory(*pair) for pair in combinations(targets.values(), 2)):
             raise SpecError("two arrays of out share memory; give each result an array of its own")
@@ -115,7 +118,7 @@ class Net:
             np.copyto(target, results[name])
         example = next(iter(inputs.values()))
         return self._returned(
-            {name: in_library_of(example, y) for name, y in results.items()} | self._outs(out)
+            {name: in_library_of(example, y) for name, y in results.items()} | outs
         )
 
     def reference(self, /, *arrays: Any, **named: Any) -> Any:
@@ -296,7 +299,8 @@ class Net:
             if twin := self._twins.get(tuple(wanted.values())):
                 return twin
             twin = specialiser(wanted)
-            if list(twin.program.outputs) != list(self.program.outputs):
+            is_named = twin.spec.named_outputs or self.spec.named_outputs
+            if is_named and list(twin.program.outputs) != list(self.program.outputs):
                 raise SpecError(f"its outputs would be {list(twin.program.outputs)}")
             self._twins.add(tuple(wanted.values()), twin)
             # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.

@@ -49,6 +49,13 @@ def test_outside_its_bounds_a_net_is_planned_again(caplog):
     assert caplog.text.count("its layers hold for") == 2
 
 
+def test_another_plan_may_end_with_a_layer_of_another_name():
+    net = convgen.compile(model_of(ROWS, "f = Gather(x, zero) y = Sub(x, f)", **NUMBERS), device="emulator")
+    x, out = random(3, 6), np.empty((3, 6), np.float32)
+    assert net(x, out=out) is out
+    assert np.array_equal(out, x - x[0]) and np.array_equal(net(x), out)
+
+
 def test_an_imported_spec_and_its_folder_refuse_a_batch_outside_the_bounds(cli, tmp_path):
     onnx.save(model_of(ROWS, QUARTERS, **NUMBERS), tmp_path / "quarters.onnx")
     assert "for a batch from 4 to 7" in cli("import", "quarters.onnx", "--input-shape", "5,6").out

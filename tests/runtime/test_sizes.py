@@ -90,3 +90,14 @@ def test_no_launch_gets_arrays_of_another_shape_than_its_own():
             with pytest.raises(convgen.SpecError, match=r"give \(2, 4, 3, 2\)"):
                 net(array)
     assert not system.calls["cuLaunchKernelEx"]
+
+
+def test_out_serves_a_plan_whose_last_layer_has_another_name():
+    from tests.frontends.graphs import model_of
+
+    model = model_of("(float[N, 6] x) => (float[] y)", "f = Gather(x, zero) y = Sub(x, f)", zero=[0])
+    lib, net, x = library("torch"), convgen.compile(model), np.arange(18, dtype=np.float32).reshape(3, 6)
+    out = lib.array(np.zeros_like(x))
+    assert net(lib.array(x), out=out) is out
+    synchronize()
+    assert np.array_equal(out.get(), x - x[0])

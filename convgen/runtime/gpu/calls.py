@@ -103,6 +103,8 @@ class _Call:
         self.executor = find(shapes, *ordinals)
         program = self.executor.program
         self._batch = launch_batch(program, shapes)
+        if outs and len(program.outputs) == 1:  # the plan for these shapes may call it otherwise
+            outs = list(program.outputs)
 
         def edge(name: str, region: Region, given: int | None) -> _Edge:
             shape = region.shape if program.fixed_batch else (self._batch, *region.shape[1:])

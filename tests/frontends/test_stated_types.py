@@ -102,3 +102,28 @@ def test_a_models_integers_wrap_as_in_its_framework():
     model = model_of("(int32[N,4] x) => (int32[N,4] y)", body, three=np.array([3, -3, 1, 7], np.int32))
     x = np.array([[2**31 - 1, 2**24 + 1, -200, -20]], np.int32)
     assert np.array_equal(compiled(model)(x), *run_onnxruntime(model, [x]))
+
+
+@pytest.mark.parametrize("body", ["y = Neg(x)", "a = Abs(x) y = Pow(a, root)", "y = Pow(x, square)"])
+def test_signs_and_negative_powers_of_integers(body):
+    model = model_of("(int32[N,4] x) => (int32[N,4] y)", body, root=-0.5, square=-2.0)
+    x = np.array([[-(2**31) if "Neg" in body else 2**16, -1, 2, 3]], np.int32)
+    assert np.array_equal(compiled(model)(x), *run_onnxruntime(model, [x]))
+
+
+def test_pixels_wrap_when_they_are_negated():
+    class Negative(torch.nn.Module):
+        def forward(self, x):
+            return -x
+
+    x = torch.tensor([[0, 1, 128, 255]], dtype=torch.uint8)
+    assert torch.equal(compiled(Negative(), input=x.shape, input_dtype=x.dtype)(x), -x)
+
+
+@pytest.mark.parametrize("body", ["y = Max(x, n)", "y = Clip(x, n)", "y = Pad(x, pads, n)"])
+def test_an_int64_that_a_key_would_round_is_refused(body):
+    signature, x = "(int64[N,2] x) => (int64[] y)", np.array([[5, -(2**60) - 1]])
+    with pytest.raises(SpecError, match=r"past 2\*\*53"):
+        read_source(model_of(signature, body, n=2**60 + 1, pads=[0, 1, 0, 0]))
+    largest = model_of(signature, body, n=2**63 - 1, pads=[0, 1, 0, 0])
+    assert np.array_equal(compiled(largest)(x), *run_onnxruntime(largest, [x]))

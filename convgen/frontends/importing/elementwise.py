@@ -9,7 +9,7 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import broadcast
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, same_rows
-from convgen.ir.dtypes import Array
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape
 
 
@@ -53,7 +53,9 @@ def scaled(writer: SpecWriter, x: Value, factor: float) -> Value:
 
 def power(writer: SpecWriter, x: Value, exponent: float) -> Value:
     if exponent < 0:
-        return binary(writer, "div", 1.0, power(writer, x, -exponent))
+        with writer.giving(DType.FLOAT32 if writer.dtype.is_integer else writer.dtype):
+            divisor = power(writer, x, -exponent)
+        return binary(writer, "div", 1.0, divisor)
     if exponent == 0.5:
         return activation(writer, "sqrt", x)
     if exponent not in (1, 2, 3, 4):

@@ -27,14 +27,14 @@ def _bound(node: Node) -> Value:
     for limit in limits:
         if isinstance(limit, Tensor) or limit.size != 1 or limit.ndim > x.ndim:
             raise SpecError("only a tensor and a number are supported")
-        bound = float(limit.item())
+        bound = limit.item()
         x = clip(node.writer, x, *((bound, None) if node.op == "Max" else (None, bound)))
     return x
 
 
 @converts("Neg")
 def _neg(node: Node) -> Value:
-    return scaled(node.writer, node.x, -1.0)
+    return scaled(node.writer, node.x, -1)
 
 
 @converts("Reciprocal")

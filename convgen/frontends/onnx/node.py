@@ -51,7 +51,7 @@ class Node:
 
     def number(self, name: str) -> float | None:
         value = self.get(name)
-        return None if value is None else float(np.reshape(value, ()))
+        return None if value is None else np.asarray(value).item()
 
     def as_exported(self, shape: Extents) -> Extents:
         return at_batch(shape, self.exported_batch) if self.exported_batch else shape

@@ -118,6 +118,8 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
     is_wide, shares_type = name in draft.wide, layer.keeps_type or layer.casts_inputs
     dtype = DType.FLOAT32 if is_wide and not shares_type else _result_type(draft, layer, sources)
     scope = Scope(draft, name, layer.weights or name, sources, dtype)
+    if dtype is DType.INT64:
+        _refuse_rounded_numbers(table)
     if layer.casts_inputs:
         others = {s.name: s for s in sources if layer.dtype is not None or s.name not in draft.boxes}
         casts = {name: scope.cast(source) for name, source in others.items()}
@@ -158,6 +160,14 @@ def _parse_layer(table: dict[str, Any]) -> tuple[Layer, Expr]:
         raise BadKey("op", f"{op!r:.80} is unknown; {suggestion(op, [*LAYERS, *ACTIVATIONS])}")
     layer = parse(LAYERS[op], table)
     return layer, own if layer.activation is None else own.then(activation_of(layer.activation))
+
+
+def _refuse_rounded_numbers(table: Mapping[str, Any]) -> None:
+    """These keys are read as float64. The ends of int64 come back from that, since they saturate."""
+    for key in ("value", "min", "max"):
+        number = table.get(key)
+        if isinstance(number, int) and abs(number) < DType.INT64.limits[1] and float(number) != number:
+            raise BadKey(key, f"{number} would be rounded, as it is past 2**53")
 
 
 def _sources(draft: Draft, layer: Layer, previous: Node | None) -> tuple[Node, ...]:

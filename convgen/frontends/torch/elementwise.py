@@ -24,7 +24,7 @@ def _multiply(call: Call, left: Value, right: Value | float) -> Value:
 
 @converts("neg")
 def _neg(call: Call, x: Value) -> Value:
-    return scaled(call.writer, x, -1.0)
+    return scaled(call.writer, x, -1)
 
 
 @converts("pow.Tensor_Scalar")

@@ -117,9 +117,7 @@ class Net:
         for name, target in targets.items():
             np.copyto(target, results[name])
         example = next(iter(inputs.values()))
-        return self._returned(
-            {name: in_library_of(example, y) for name, y in results.items()} | outs
-        )
+        return self._returned({name: in_library_of(example, y) for name, y in results.items()} | outs)
 
     def reference(self, /, *arrays: Any, **named: Any) -> Any:
         """The float64 oracle's result, from the inputs as their types hold them."""

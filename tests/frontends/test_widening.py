@@ -5,7 +5,7 @@ import pytest
 
 import convgen
 from convgen.frontends.spec.build import build_spec
-from tests.support import conv, layer, lowered, spec_of
+from tests.support import conv, layer, lowered, spec_of, verify
 
 X = (1, 8, 4, 6)
 SQUARE = layer("mul", "input", "input")
@@ -65,3 +65,9 @@ def test_a_gated_activation_still_rides_in_its_convolution():
     layers = [conv(8, 1, name="c"), layer("sigmoid"), layer("mul", "c", "1"), layer("global_avg_pool")]
     first, _ = lowered(spec_of(X, *layers)).program.groups
     assert (first.layers, first.result.dtype) == (("c", "1", "2"), "float16")
+
+
+@pytest.mark.parametrize("op", ["identity", "flatten", "concat"])
+def test_a_move_with_an_activation_does_not_pass_a_widened_type_on(op):
+    spec = spec_of((1, 4, 2, 2), layer("exp"), layer(op, activation="sqrt"))
+    assert [y.dtype for y in verify(spec).outputs().values()] == ["float16"]

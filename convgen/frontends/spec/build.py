@@ -40,7 +40,7 @@ def build_spec(tables: Mapping[str, Any], origin: str = "spec") -> Spec:
         graph = _graph(header)
         # Only its readers show that a layer must be wide, and they are built on its type.
         if wide := widened(graph, _typed_layers(header)):
-            graph = _graph(header, wide)
+            graph = _graph(header, wide, {node.name: node.dtype for node in graph})
         return Spec(dict(tables), graph, header.image, header.outputs is not None)
 
 
@@ -53,7 +53,7 @@ def located(place: str) -> Iterator[None]:
         raise SpecError(f"{place}: {error}") from None
 
 
-def _graph(header: Header, wide: Collection[str] = ()) -> Graph:
+def _graph(header: Header, wide: Collection[str] = (), narrow: Mapping[str, DType] | None = None) -> Graph:
     if not 1 <= len(header.layers) <= limits.LAYERS:
         raise BadKey("layers", f"there are {len(header.layers):,}; give from 1 to {limits.LAYERS:,}")
     tables = [lower_keys(table) for table in header.layers]
@@ -65,7 +65,7 @@ def _graph(header: Header, wide: Collection[str] = ()) -> Graph:
     batch, batches = next(iter(shapes.values()))[0], Range(header.sizes.batch.min, header.sizes.batch.max)
     if batch not in batches:
         raise BadKey("sizes.batch", f"the layers hold for {batches.of('batch')}, not for {batch}")
-    draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide)
+    draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide, narrow or {})
 
     types = input_types(header.input_dtype, shapes)
     for name, shape in shapes.items():
@@ -127,20 +127,23 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
     if layer.op in ACTIVATIONS and scope.dtype.is_integer:
         return add_elementwise(scope, activation, {X: scope.input})
     node = layer.build(scope)
-    if isinstance(node.op, YoloDecode | Nms) or (layer.dtype is None and _follows_boxes(draft, layer, sources)):
+    if isinstance(node.op, YoloDecode | Nms) or (
+        layer.dtype is None and _follows_boxes(draft, layer, sources)
+    ):
         draft.boxes.add(node.name)
     if not activation:
         return node
     if node.dtype.is_integer:
         raise BadKey("activation", "this layer gives integers; make the activation a layer of its own")
+    # A layer that moves a widened value gives the type that it had before, once it has an activation.
+    result = DType.FLOAT32 if is_wide else draft.narrow.get(name, node.dtype)
     # A cast stays a node of its own, so that the passes see where the spec asks for a rounding.
-    if node.op.takes_epilogue and not (is_wide and shares_type) and layer.op != "cast":
+    if node.op.takes_epilogue and result is node.dtype and layer.op != "cast":
         draft.nodes[name] = replace(node, epilogue=node.epilogue.then(activation))
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)
     draft.nodes[inner_name] = inner = replace(draft.nodes.pop(name), name=inner_name, layers=(inner_name,))
-    scope = replace(scope, dtype=DType.FLOAT32 if is_wide else node.dtype)
-    return scope.add(Elementwise(node.shape), inner, epilogue=activation)
+    return replace(scope, dtype=result).add(Elementwise(node.shape), inner, epilogue=activation)
 
 
 def _parse_layer(table: dict[str, Any]) -> tuple[Layer, Expr]:

@@ -1,7 +1,7 @@
 """The keys that every layer has, and what a layer sees while it adds its nodes."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar, TypeVar
@@ -32,6 +32,7 @@ class Draft:
     nodes: dict[str, Node]
     weight_shapes: dict[str, Shape]
     wide: Collection[str] = ()  # the layers that give float32, though they name no type
+    narrow: Mapping[str, DType] = field(default_factory=dict)  # each layer's type, had none been widened
     boxes: set[str] = field(default_factory=set)  # boxes, and the layers that take their type
 
     def node(self, key: str, name: str) -> Node:

@@ -143,13 +143,13 @@ class Size:
         return self.bounds[1]
 
     def __add__(self, other: "Size | int") -> "Size":
-        return Size([*self._terms.items(), *Size.of(other)._terms.items()]) if other else self
+        return Size([*self._terms.items(), *Size.of(other)._terms.items()]) if other else +self
 
     def __mul__(self, other: "Size | int") -> "Size":
         if not isinstance(other, Size) or other.is_constant:
             by = operator.index(int(other) if isinstance(other, Size) else other)
             return (
-                self if by == 1 else Size([(product, times * by) for product, times in self._terms.items()])
+                +self if by == 1 else Size([(product, times * by) for product, times in self._terms.items()])
             )
         return Size(
             (tuple(sorted(first + second, key=_constants_last)), a * b)
@@ -158,6 +158,10 @@ class Size:
         )
 
     __radd__, __rmul__ = __add__, __mul__
+
+    def __pos__(self) -> "Size":
+        """The number alone, as all arithmetic gives it. A subclass drops here whatever else it knows."""
+        return self
 
     def __neg__(self) -> "Size":
         return self * -1
@@ -170,7 +174,7 @@ class Size:
 
     def __floordiv__(self, other: "Size | int") -> "Size":
         if other == 1:
-            return self
+            return +self
         divisor = Size.of(other)
         factors = [times for product, times in self._terms.items() if product]
         if divisor.is_constant and factors and max(factors) < 0:

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import convgen
+from convgen.frontends.importing.extents import BatchAxis, plain
 from convgen.frontends.source import read_source
+from convgen.ir.size import Size
 from tests.frontends.graphs import assert_close, evaluate, model_of, onnx, random, run_onnxruntime
 
 ROWS = "(float[N, 6] x) => (float[] y)"
@@ -130,3 +132,9 @@ def test_an_open_batch_with_a_reshape_for_one_sample_takes_any(body, planned):
     assert "sizes" not in imported.tables
     expected = np.concatenate([run_onnxruntime(model, [sample[None]])[0] for sample in x])
     assert_close(evaluate(imported, x), [expected])
+
+
+def test_arithmetic_that_changes_nothing_still_forgets_where_the_batch_lay():
+    axis = BatchAxis(3, 2)
+    results = [plain(axis), axis + 0, 0 + axis, axis - 0, axis * 1, 1 * axis, axis // 1]
+    assert all(type(size) is Size and size == axis for size in results)

@@ -25,6 +25,9 @@ class BatchAxis(Size):
         super().__init__((BATCH * (outer * inner))._terms.items())
         self.outer = outer
 
+    def __pos__(self) -> Size:
+        return Size(self._terms.items())
+
 
 def batch_axis(shape: Sequence[Any]) -> int | None:
     axes = [axis for axis, size in enumerate(shape) if isinstance(size, Size)]
@@ -55,7 +58,7 @@ def plain(size: Any) -> Any:
     """As a graph's own arithmetic sees it: a number if it is one, and with no order of cells."""
     if not isinstance(size, Size):
         return size
-    return int(size) if size.is_constant else size + 0
+    return int(size) if size.is_constant else +size
 
 
 def reshaped(old: Extents, wanted: Iterable[Any]) -> Extents:

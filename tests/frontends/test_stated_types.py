@@ -111,13 +111,13 @@ def test_signs_and_negative_powers_of_integers(body):
     assert np.array_equal(compiled(model)(x), *run_onnxruntime(model, [x]))
 
 
-def test_pixels_wrap_when_they_are_negated():
+def test_pixels_wrap_when_they_are_negated_or_scaled():
     class Negative(torch.nn.Module):
         def forward(self, x):
-            return -x
+            return torch.add(-x, torch.tensor([0, 1, 100, 200], dtype=torch.uint8), alpha=3)
 
     x = torch.tensor([[0, 1, 128, 255]], dtype=torch.uint8)
-    assert torch.equal(compiled(Negative(), input=x.shape, input_dtype=x.dtype)(x), -x)
+    assert torch.equal(compiled(Negative(), input=x.shape, input_dtype=x.dtype)(x), Negative()(x))
 
 
 @pytest.mark.parametrize("body", ["y = Max(x, n)", "y = Clip(x, n)", "y = Pad(x, pads, n)"])

@@ -48,7 +48,9 @@ def binary(writer: SpecWriter, op: str, left: Value | float, right: Value | floa
 def scaled(writer: SpecWriter, x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return binary(writer, "mul", x, factor) if isinstance(x, Tensor) else x.astype(np.float64) * factor
+    if isinstance(x, Tensor):
+        return binary(writer, "mul", x, factor)
+    return x.astype(np.int64 if writer.dtype.is_integer and x.dtype.kind in "biu" else np.float64) * factor
 
 
 def power(writer: SpecWriter, x: Value, exponent: float) -> Value:

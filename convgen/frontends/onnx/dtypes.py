@@ -25,8 +25,10 @@ def declared_type(role: str, info: onnx.ValueInfoProto) -> DType:
     )
 
 
-def cast_type(element: int) -> DType:
-    """Kernels compute in float32, so that stands for a double."""
+def cast_type(element: int, source: DType) -> DType:
+    """Kernels compute in float32, so that stands for a double if it holds every value of the source."""
+    if element == TensorProto.DOUBLE and source in (DType.INT32, DType.INT64):
+        raise SpecError(f"a cast from {source} to float64 is not supported, since float32 would round it")
     if element not in (*DTYPES, TensorProto.DOUBLE):
         raise SpecError(f"a cast to {TensorProto.DataType.Name(element)} is not supported")
     return DTYPES.get(element, DType.FLOAT32)

@@ -111,6 +111,6 @@ def _dropout(node: Node) -> Value:
 # The two attributes concern 8-bit floats alone.
 @converts("Cast CastLike", "to saturate round_mode")
 def _cast(node: Node) -> Value:
-    writer = node.writer
-    writer.dtype = cast_type(node.get("to")) if node.op == "Cast" else writer.type_of(node.value(1))
+    writer, source = node.writer, node.writer.type_of(node.x)
+    writer.dtype = cast_type(node.get("to"), source) if node.op == "Cast" else writer.type_of(node.value(1))
     return writer.cast(node.x)

@@ -84,6 +84,21 @@ SAMPLES = [
     ),
     Sample("elementwise", [2, 16, 9, 7], [{"op": "batch_norm", "activation": "silu"}]),
     Sample("elementwise_flat", [3, 5, 7, 7], [{"op": "batch_norm"}], layout="channels_first"),
+    Sample(
+        "expression",
+        [2, 16, 9, 7],
+        [{"op": "elementwise", "expr": "where(x > 0.5, sin(x) ** 2, x * sigmoid(x))"}],
+    ),
+    Sample(
+        "cast_uint8",
+        [2, 3, 9, 16],
+        [{"op": "cast", "dtype": "uint8"}, {"op": "elementwise", "expr": "(x / 255 - 0.45) / 0.22"}],
+    ),
+    Sample(
+        "integers",
+        [2, 5, 7],
+        [{"op": "cast", "dtype": "int32"}, {"op": "elementwise", "expr": "x * x - 3 * x", "dtype": "int64"}],
+    ),
     Sample("pixel_shuffle", [2, 32, 5, 6], [{"op": "pixel_shuffle", "upscale_factor": 2}]),
     Sample("transpose", [2, 72, 88], [{"op": "transpose", "dim0": 1, "dim1": 2}]),
     Sample("max_pool", [2, 16, 9, 8], [{"op": "max_pool", "kernel_size": 3, "stride": 2, "padding": 1}]),

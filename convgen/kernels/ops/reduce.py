@@ -27,6 +27,8 @@ FEW_LOADS = 4
 # The oracle's bound counts on no thread summing more than this in turn.
 MOST_LOADS = 256
 LINE_BYTES = 128
+# Cells in one access. The summaries of 16 sets of bytes for each thread would not fit in shared memory.
+MOST_WIDTH = 8
 
 # Each op's struct in device/summaries.cuh.j2, and its size in words.
 SUMMARIES = {
@@ -67,7 +69,7 @@ class Sets:
 
     @property
     def width(self) -> int:
-        return self.seen.input.width
+        return min(self.seen.input.width, MOST_WIDTH)
 
     @property
     def loads(self) -> int:

@@ -85,3 +85,8 @@ def test_argmax_takes_the_first_nan_or_the_first_of_the_largest(layout):
     x[0, 2, 2], x[0, [301, 599], 2] = np.inf, np.nan
     x[0, 599, 3] = 1
     assert run(spec_of(x.shape, layer("argmax"), layout=layout), input=x).tolist() == [[70, 0, 301, 599]]
+
+
+def test_a_norm_of_bytes_whose_sets_lie_side_by_side():
+    norm = layer("layer_norm", axis=1)
+    verify(spec_of([3, 32, 2, 6, 4], norm, layout="channels_first", input_dtype="uint8"))

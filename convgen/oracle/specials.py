@@ -130,11 +130,14 @@ def of_mean(
 
 
 def _doubts_of_power(base: Expected, exponent: Expected) -> list[list[Expected]]:
-    """A negative base gives a number only under a whole exponent. Rounding may decide an infinity too."""
+    """A negative base gives a number only under a whole exponent, and zero gives 1 only under zero.
+
+    Rounding may decide an infinity too.
+    """
     bases, exponents = sides_of(0.0, base), []
     whole = np.round(exponent.value)
     near = (exponent.bound > 0) & (np.abs(exponent.value - whole) <= exponent.bound)
-    if near.any() and (base.value - base.bound < 0).any():
+    if near.any() and (base.value - base.bound <= 0).any():
         other = near & (exponent.bound >= 0.5)
         exponents += [_planted(exponent, near, whole + step) for step in (0, 2.0**-30)]
         exponents.append(_planted(exponent, other, whole + 1))

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+import convgen
 from convgen import oracle
 from convgen.check import seeded_inputs
 from convgen.checkpoint import seeded_checkpoint
@@ -114,3 +115,10 @@ def test_weights_that_round_when_packed_or_folded_pass(dtype):
     weights = {key: random.uniform(0.1, 1, weight.shape) for key, weight in stored.items()}
     weights |= {"1.weight": np.array([1e-6, -2, 0, 1, -1e-7, 300]), "1.bias": np.zeros(6)}
     verify(spec, weights={**weights, "1.running_mean": np.zeros(6)})
+
+
+def test_zero_under_an_exponent_that_may_round_to_zero_may_be_one():
+    spec = {"input": [1, 3], "layers": [{"op": "elementwise", "expr": "0 ** gelu(x)"}]}
+    net, x = convgen.compile(spec, device="emulator"), np.float32([[-9, 0, 2]])
+    np.testing.assert_array_equal(net(x), [[1, 1, 0]])
+    assert net.check(x)

@@ -101,7 +101,7 @@ def difference(original: Array, edited: Array) -> str:
     a, b = original.astype(np.float64), edited.astype(np.float64)
     if np.array_equal(a, b, equal_nan=True):
         return SAME
-    step = 0 if original.dtype == np.int32 else float(ml_dtypes.finfo(original.dtype).eps)
+    step = 0 if original.dtype.kind in "biu" else float(ml_dtypes.finfo(original.dtype).eps)
     typical = np.abs(a[np.isfinite(a)]).mean()
     return ROUNDING if np.allclose(b, a, 2 * step, 1e-5 * typical, equal_nan=True) else CHANGED
 

@@ -1,12 +1,12 @@
 """What to try on each distinct kernel: how many samples, of what kinds, and on how many SMs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from convgen.check.known import ancestry
 from convgen.check.values import EVERY_KIND, FEW_KINDS, Mixture
-from convgen.ir.conv import ConvTranspose
+from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.graph import Graph, Node
 from convgen.ir.resampling import Upsample
 from convgen.ir.shapes import ceil_div
@@ -23,6 +23,7 @@ ENOUGH_RESULTS, MOST_SAMPLES = 2**12, 64
 ROUND_ELEMENTS = 2**25
 # Tiles for each block of a persistent kernel: enough for its rings and their phases to wrap.
 LAPS = 9
+MOST_RIMS = 6
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,13 @@ def _multiplies_by_zeros(group: Group, graph: Graph) -> bool:
     return group.family in ("banded", "grouped", "stem", *("implicit_gemm", "im2col") * transposed)
 
 
+def _rims(layers: list[Node]) -> tuple[int, ...]:
+    """How far from an edge the cell may lie that follows a window which overhangs it."""
+    windows = [node.op.window for node in layers if isinstance(node.op, Conv | ConvTranspose)]
+    reach = max((size for window in windows for size in window.reach), default=0)
+    return tuple(range(reach - 1, 0, -1))[:MOST_RIMS]
+
+
 def _signature(group: Group) -> object:
     return tuple(
         (launch.kernel, launch.grid, *(each for each in launch.arguments if isinstance(each, Size)))
@@ -91,13 +99,17 @@ def _signature(group: Group) -> object:
 def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Diet:
     layers = [graph[name] for name in group.layers]
     mixture = Mixture.suiting(graph, layers)
+    if _multiplies_by_zeros(group, graph):
+        mixture = replace(mixture, rims=_rims(layers))
     elements = max(
         *(prod(node.shape[1:]) for node in nodes),
         *(program.buffers[name].size(batch=1) // graph[group.holds].dtype.bytes for name in group.buffers),
     )
     multiply_adds = sum(graph.multiply_adds(node) // node.shape[0] for node in layers)
     affordable = min(MOST_MULTIPLY_ADDS // max(multiply_adds, 1), MOST_ELEMENTS // elements)
-    desired = min(max(EVERY_KIND, ENOUGH_RESULTS // prod(group.result.shape[1:])), MOST_SAMPLES)
+    desired = min(
+        max(EVERY_KIND + len(mixture.rims), ENOUGH_RESULTS // prod(group.result.shape[1:])), MOST_SAMPLES
+    )
     if mixture.score_threshold is not None:  # only a rare pair of boxes lies near a threshold
         desired = MOST_SAMPLES
     samples = max(min(desired, affordable), FEWEST_FOR_PRODUCTS if multiply_adds else FEW_KINDS)

@@ -77,6 +77,7 @@ class Mixture:
     terms: int  # about how many cells one output reads
     thresholds: tuple[float, ...]
     score_threshold: float | None  # if the samples are boxes
+    rims: tuple[int, ...] = ()  # distances from the edges, each for a sample with NaNs there
 
     @classmethod
     def suiting(cls, graph: Graph, layers: list[Node]) -> "Mixture":
@@ -105,6 +106,7 @@ class Mixture:
         kinds += [] if self.convolves else [_masked]
         ladder = np.linspace(self.lowest, self.highest, max(count // 4, 2) + 1)[1:]
         kinds += [partial(_scaled, exponent) for exponent in ladder]
+        kinds += [partial(_rimmed, distance) for distance in self.rims]
         return kinds[: count - 1] + [self._plain] * max(count - len(kinds), 1)
 
     def _all_in_one(self, random: np.random.Generator, x: Array) -> Array:
@@ -173,6 +175,17 @@ def _scaled(exponent: float, random: np.random.Generator, x: Array) -> Array:
 
 def _negative(exponent: float, random: np.random.Generator, x: Array) -> Array:
     return np.asarray(-(1 + np.abs(x)) * 2.0**exponent)
+
+
+def _rimmed(distance: int, random: np.random.Generator, x: Array) -> Array:
+    """A pixel of NaNs near each edge. Just beside a window that overhangs, it has that one mended."""
+    holed = np.array(x)
+    for axis, size in enumerate(x.shape[1:]):
+        for cell in (distance % size, ~distance % size):
+            pixel = random.integers(x.shape[1:])
+            pixel[axis] = cell
+            holed[:, *pixel] = np.nan
+    return holed
 
 
 def _masked(random: np.random.Generator, x: Array) -> Array:

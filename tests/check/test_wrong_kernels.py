@@ -55,6 +55,11 @@ EDITS = {
         "index < other.index",
         "index > other.index",
     ),
+    "a guard in mending": (
+        spec_of((2, 3, 24, 32), conv(8, 7, stride=2, padding=3, algorithm="stem")),
+        r"in_x < 0 \|\| in_x >= 32",
+        "in_x < 0",
+    ),
     "a lost NaN": (spec_of(SMALL, direct("relu")), r"larger\(x\[i\], 0", "fmaxf(x[i], 0"),
     "a narrow branch": (
         spec_of(SMALL, layer("elementwise", expr="where(abs(x / 3 - 700) < 0.01, 5.5, x)"), dtype="float32"),

@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from benchmarks.first_contact import DEVICE
+from benchmarks.first_contact import DEVICE, convolution_of
 from benchmarks.layers import Row, spec_of
 from convgen.compiler.lowering.choice import Choice, choose, offered
-from convgen.compiler.lowering.lower import Piece, lower_piece, pieces_of
-from convgen.frontends.spec.build import build_spec
+from convgen.compiler.lowering.lower import Piece, lower_piece
 from convgen.measure.agreement import compare
 from convgen.measure.bench import WrongResult
-from convgen.measure.trial import DIRECT, convolutions, trial_of
+from convgen.measure.trial import DIRECT, trial_of
 from convgen.program.records import Launch
 from convgen.program.target import Target
 from convgen.runtime.selection import gpu_named
@@ -34,7 +33,7 @@ class Crowded:
     batch: int = 1
 
     def planned(self) -> tuple[Piece, Choice]:
-        piece = _piece(self.spec, self.target)
+        piece = convolution_of(self.spec, self.target)
         choice = offered(piece.task, self.family, self.schedule)
         assert choice, "a residual takes no schedule away"
         return piece, choice
@@ -46,7 +45,7 @@ class Crowded:
 def samples(rows: Iterable[Row], target: Target, sm_count: int) -> Iterator[Crowded]:
     seen = set()
     for row in rows:
-        task = (piece := _piece(spec := spec_of(row), target)).task
+        task = (piece := convolution_of(spec := spec_of(row), target)).task
         choice = choose(task)
         shape = choice.family.name, str(choice.schedule)
         if shape in seen or not next(lower_piece(piece, choice)[0].launches).is_persistent:
@@ -71,7 +70,3 @@ def against_direct(sample: Crowded) -> None:
         gpu.ordinal, trial_of(piece, choice, gpu), trial_of(piece, DIRECT, gpu), sample.batch
     ):
         raise WrongResult(cause)
-
-
-def _piece(spec: dict[str, Any], target: Target) -> Piece:
-    return convolutions(pieces_of(build_spec(spec).graph, target))[0]

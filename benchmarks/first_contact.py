@@ -14,9 +14,12 @@ from benchmarks.families import SAMPLES, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
 from convgen.compiler.driver import lower_model
+from convgen.compiler.lowering.lower import Piece, pieces_of
+from convgen.frontends.spec.build import build_spec
 from convgen.measure.bench import WrongResult, against_the_oracle
+from convgen.measure.trial import convolutions
 from convgen.net.net import Net
-from convgen.program.target import target_named
+from convgen.program.target import Target, target_named
 from convgen.runtime.selection import default_target
 
 DEVICE = "cuda:0"
@@ -29,6 +32,11 @@ def unvetted(spec: object, arch: str | None = None, distrusted: Collection[str] 
     """As `compile` gives, but a kernel that is wrong on this GPU stays in, to be found and reported."""
     target = target_named(arch) if arch else default_target(DEVICE)
     return Net(lower_model(read_model(spec), None, target, distrusted), DEVICE, None)
+
+
+def convolution_of(spec: dict[str, Any], target: Target) -> Piece:
+    """That of a row of the suite, ready to be lowered alone."""
+    return convolutions(pieces_of(build_spec(spec).graph, target))[0]
 
 
 def on_integers(spec: object, arch: str) -> None:

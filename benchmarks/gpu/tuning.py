@@ -2,12 +2,9 @@
 
 from statistics import geometric_mean
 
+from benchmarks.first_contact import convolution_of
 from benchmarks.gpu.run import Run, one_of_each_first
 from benchmarks.layers import spec_of
-from convgen.api import read_model
-from convgen.compiler.driver import spec_of as spec_of_model
-from convgen.compiler.lowering.lower import pieces_of
-from convgen.measure.trial import convolutions
 from convgen.measure.tune import tune
 from convgen.measure.worker import Worker
 
@@ -18,20 +15,21 @@ def main(run: Run) -> bool:
     done = {outcome["layer"] for outcome in run.results["tuning"]}
     wanted = [row for row in run.rows if run.wants(row["name"], row["family"]) and row["name"] not in done]
     firsts, rest = one_of_each_first(wanted, lambda row: row["family"])
-    graphs = [spec_of_model(read_model(spec_of(row))).graph for row in firsts + rest]
-    pieces = [convolutions(pieces_of(graph, run.target))[0] for graph in graphs]
+    rows = firsts + rest
+    pieces = [convolution_of(spec_of(row), run.target) for row in rows]
     with Worker() as worker:
         outcomes = tune(
             pieces, run.gpu, 0.85 * run.left(), worker, run.results.left_out, run.options.row_seconds
         )
-        for graph, outcome in zip(graphs, outcomes, strict=True):
+        for row, outcome in zip(rows, outcomes, strict=True):
+            name = row["name"]
             entry = outcome.entry and outcome.entry.model_dump(mode="json", exclude={"task"})
             run.results.put(
-                "tuning", [*run.results["tuning"], {**vars(outcome), "layer": graph.name, "entry": entry}]
+                "tuning", [*run.results["tuning"], {**vars(outcome), "layer": name, "entry": entry}]
             )
-            print(f"{graph.name}: {outcome.timed} of {outcome.offered} timed", flush=True)
+            print(f"{name}: {outcome.timed} of {outcome.offered} timed", flush=True)
             for family, cause in outcome.faulty.items():
-                run.leave_out([family], f"{graph.name}: {cause}")
+                run.leave_out([family], f"{name}: {cause}")
             try:
                 run.left()
             except TimeoutError:

@@ -11,6 +11,7 @@ from math import prod, sqrt
 import ml_dtypes
 import numpy as np
 
+from convgen.base import limits
 from convgen.measure.probes import probe
 from convgen.measure.rig import Result, Rig
 from convgen.measure.trial import Trial
@@ -19,7 +20,6 @@ from convgen.runtime.gpu.device import Gpu, open_gpu
 # What the order of a sum may change, as a share of the results' root mean square. Tensor cores truncate, and
 # over 18,000 terms that can come to 3e-4. One missing term of as many is 7e-3.
 SUM_ERROR = 1e-3
-_MOST_AXES = 8
 _TALLY = struct.Struct("<QQf4x")
 
 
@@ -54,9 +54,9 @@ def disagreement(gpu: Gpu, actual: Result, expected: Result) -> str | None:
 def _tally(gpu: Gpu, actual: Result, expected: Result, slack: float) -> _Tally:
     elements, dtype = prod(expected.shape), expected.dtype
     axes = sorted(zip(expected.strides, expected.shape, strict=True))
-    strides, sizes = zip(*axes, *[(0, 1)] * (_MOST_AXES - len(axes)), strict=True)
+    strides, sizes = zip(*axes, *[(0, 1)] * (limits.RANK - len(axes)), strict=True)
     rounding = float(ml_dtypes.finfo(dtype.numpy).eps)  # type: ignore[no-untyped-call]
-    shape = struct.pack(f"<{2 + 2 * _MOST_AXES}q", elements, len(axes), *sizes, *strides)
+    shape = struct.pack(f"<{2 + 2 * limits.RANK}q", elements, len(axes), *sizes, *strides)
     start = gpu.reserve(len(shape) + _TALLY.size)
     try:
         gpu.write(start, np.frombuffer(shape + _TALLY.pack(0, 2**64 - 1, 0), np.uint8))
@@ -65,8 +65,8 @@ def _tally(gpu: Gpu, actual: Result, expected: Result, slack: float) -> _Tally:
             *(struct.pack("<Q", address) for address in (actual.address, expected.address, start, tally)),
             *(struct.pack("<f", bound) for bound in (slack, rounding)),
         ]
-        values = {"dtype": dtype, "element_types": {dtype.cuda}, "has_tensor_maps": False}
-        with probe(gpu, "compare", elements, parameters, most_axes=_MOST_AXES, **values) as enqueue:
+        values = {"dtype": dtype, "element_types": {dtype.cuda}}
+        with probe(gpu, "compare", elements, parameters, most_axes=limits.RANK, **values) as enqueue:
             enqueue()
             return _Tally(*_TALLY.unpack(gpu.read(tally, _TALLY.size).tobytes()))
     finally:

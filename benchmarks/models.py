@@ -26,8 +26,8 @@ import skimage
 import torch
 
 import convgen
-from benchmarks import networks
-from benchmarks.networks import seeded
+from benchmarks.zoo import audio, detection, generation, segmentation
+from benchmarks.zoo.seeding import seeded
 from convgen.ir.dtypes import Array
 
 # The largest error of any element, as a share of the largest element.
@@ -75,10 +75,10 @@ NETWORKS = {
     "mobilenetv2": classifier("mobilenetv2_100.ra_in1k"),
     "mobilenetv3": classifier("mobilenetv3_small_100.lamb_in1k"),
     "convnext": classifier("convnext_atto.d2_in1k"),
-    "detector": Network(lambda: seeded(networks.Detector()), 224, splits=(4,)),
-    "unet": Network(lambda: seeded(networks.UNet()), 100),
-    "vae_decoder": Network(lambda: seeded(networks.vae_decoder(width=64)), 8, _as_latents),
-    "whisper_front": Network(lambda: seeded(networks.whisper_front()), 3000, _as_spectrogram),
+    "detector": Network(lambda: seeded(detection.Detector()), 224, splits=(4,)),
+    "unet": Network(lambda: seeded(segmentation.UNet()), 100),
+    "vae_decoder": Network(lambda: seeded(generation.vae_decoder(width=64)), 8, _as_latents),
+    "whisper_front": Network(lambda: seeded(audio.whisper_front()), 3000, _as_spectrogram),
 }
 
 

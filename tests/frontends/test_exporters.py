@@ -8,7 +8,8 @@ from tests.frontends.graphs import assert_close, evaluate, ops_of, random
 
 torch = pytest.importorskip("torch")
 
-from benchmarks import networks  # noqa: E402
+from benchmarks.zoo import audio, detection, generation, segmentation  # noqa: E402
+from benchmarks.zoo.seeding import seeded  # noqa: E402
 
 nn = torch.nn
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -34,17 +35,17 @@ class Classifier(nn.Module):
 
 NETWORKS = {
     "classifier": (Classifier, (3, 10, 10)),
-    "detector": (lambda: networks.Detector(width=2, classes=3), (3, 32, 64)),
-    "unet": (lambda: networks.UNet(width=4, depth=1), (3, 7, 9)),
-    "vae_decoder": (lambda: networks.vae_decoder(4, (2, 1), blocks=1, groups=2), (4, 3, 3)),
-    "whisper_front": (lambda: networks.whisper_front(8), (80, 20)),
+    "detector": (lambda: detection.Detector(width=2, classes=3), (3, 32, 64)),
+    "unet": (lambda: segmentation.UNet(width=4, depth=1), (3, 7, 9)),
+    "vae_decoder": (lambda: generation.vae_decoder(4, (2, 1), blocks=1, groups=2), (4, 3, 3)),
+    "whisper_front": (lambda: audio.whisper_front(8), (80, 20)),
 }
 
 
 def example(name):
     """The module, an input at the batch to export with, and an input and its result at another batch."""
     build, shape = NETWORKS[name]
-    module, x = networks.seeded(build()), random(3, *shape)
+    module, x = seeded(build()), random(3, *shape)
     return module, torch.tensor(x[:1]), x, module(torch.tensor(x)).detach().numpy()
 
 

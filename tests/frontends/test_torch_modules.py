@@ -10,7 +10,7 @@ from tests.frontends.graphs import assert_close, evaluate, ops_of, random
 
 torch = pytest.importorskip("torch")
 
-from benchmarks.networks import seeded  # noqa: E402
+from benchmarks.zoo.seeding import seeded  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 

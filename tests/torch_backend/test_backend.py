@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import convgen  # noqa: E402
-from benchmarks.networks import seeded  # noqa: E402
+from benchmarks.zoo.seeding import seeded  # noqa: E402
 from convgen.frontends.torch.contents import Contents  # noqa: E402
 from convgen.torch_backend import placements  # noqa: E402
 from convgen.torch_backend.segment import Segment  # noqa: E402

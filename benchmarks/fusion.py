@@ -1,0 +1,162 @@
+"""What fusion leaves of whole networks: launches and bytes, counted in float16, channels-last, for sm_90.
+
+    python -m benchmarks.fusion [NAME ...]            the table, at deployed sizes
+    python -m benchmarks.fusion --groups NAME ...     each group, with its bytes
+    python -m benchmarks.fusion --agree [NAME ...]    at a small size, in the emulator, against PyTorch
+
+A name is any in benchmarks/zoo. One that has no deployed size there is counted at its small one.
+"""
+
+import argparse
+import json
+import sys
+import warnings
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import convgen
+from convgen.base import cache
+from convgen.compiler.driver import lower_model
+from convgen.compiler.lowering.lower import Compilation
+from convgen.frontends.model import Model
+from convgen.frontends.source import read_source
+from convgen.kernels.core import cost
+from convgen.kernels.core.task import Task
+from convgen.program.target import target_named
+
+# Launches and megabytes, worked out on paper.
+AIMS = {
+    "resnet50": (45, 4900),
+    "mobilenetv2": (24, 200),
+    "efficientnet_b0": (64, 700),
+    "convnext_tiny": (60, 1400),
+    "densenet121": (135, 1600),
+    "sd_vae_decoder": (75, 3300),
+    "nnunet3d": (28, 1200),
+    "esrgan": (20, 470),
+    "hifigan": (60, 120),
+}
+ARCHS = ("sm_80", "sm_90")
+# The largest error of any element, as a share of the largest element.
+TOLERANCE = 2e-2
+
+_ROOT = Path(__file__).parents[1]
+_TRACED_BY = ("benchmarks/zoo", "convgen/frontends/torch", "convgen/frontends/importing")
+
+
+def traced(name: str) -> Model:
+    """Without weights. Tracing is slow, so a spec is kept for as long as the code that wrote it stands."""
+    sources = [path.read_text() for folder in _TRACED_BY for path in sorted((_ROOT / folder).glob("*.py"))]
+    key = cache.key_of("traced", name, sources)
+    if (stored := cache.read(key)) is None:
+        from benchmarks import zoo
+
+        entry = (zoo.SMALL | zoo.FULL)[name]
+        with warnings.catch_warnings(action="ignore"):
+            stored = json.dumps(read_source(entry.build().eval(), entry.input).tables).encode()
+        cache.write(key, stored)
+    return Model(json.loads(stored), None, name, None)
+
+
+def lowered(name: str, arch: str = "sm_90") -> Compilation:
+    return lower_model(traced(name).with_layout("channels_last"), "float16", target_named(arch))
+
+
+@dataclass(frozen=True)
+class Figures:
+    launches: int
+    megabytes: float
+    estimated_us: float
+
+
+def _tensor_bytes(task: Task[Any]) -> int:
+    operands = sum(
+        prod(size for size, stride in zip(each.shape, each.strides, strict=True) if stride) * each.dtype.bytes
+        for each in task.operands.values()
+    )
+    return cost.least_bytes(task) + operands
+
+
+def figures(compilation: Compilation) -> list[Figures]:
+    """Of each group."""
+    return [
+        Figures(len(group.launches), _tensor_bytes(task) / 1e6, cost.floor_us(task))
+        for group, task in zip(compilation.program.groups, compilation.tasks, strict=True)
+    ]
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(*titles: str) -> None:
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def print_table(names: list[str], arch: str) -> None:
+    print_head("net", "launches", "aim", "MB", "aim", "estimated us")
+    for name in names:
+        groups = figures(lowered(name, arch))
+        launches, megabytes = (f"{aim:,}" for aim in AIMS[name]) if name in AIMS else ("", "")
+        print_row(
+            name,
+            sum(each.launches for each in groups),
+            launches,
+            f"{sum(each.megabytes for each in groups):,.0f}",
+            megabytes,
+            f"{sum(each.estimated_us for each in groups):,.0f}",
+        )
+
+
+def print_groups(name: str, arch: str) -> None:
+    compilation = lowered(name, arch)
+    print_head(name, "op", "result", "family", "launches", "MB", "estimated us")
+    rows = zip(compilation.program.groups, compilation.tasks, figures(compilation), strict=True)
+    for group, task, each in rows:
+        op = ", ".join([str(task.op), *(call.function for call in task.epilogue.calls)])
+        numbers = each.launches, f"{each.megabytes:,.2f}", f"{each.estimated_us:,.1f}"
+        print_row(group.name, op, task.output, group.family, *numbers)
+
+
+def agrees(name: str, arch: str) -> bool:
+    import torch
+
+    from benchmarks import zoo
+    from benchmarks.zoo.seeding import example, flattened, responsive
+
+    entry = zoo.SMALL[name]
+    module, inputs = responsive(entry), example(entry)
+    with torch.no_grad():
+        expected = flattened(module(*inputs))
+    net = convgen.compile(module, input=entry.input, dtype="float16", arch=arch, device="emulator")
+    actual = flattened(net(*inputs))
+    error = float((actual - expected).abs().max() / expected.abs().max())
+    print_row(name, arch, len(net.kernels), f"{error:.1e}", "yes" if error <= TOLERANCE else "NO")
+    return error <= TOLERANCE
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(AIMS))
+    parser.add_argument("--arch", help="default: sm_90, and sm_80 too with --agree")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--groups", action="store_true")
+    mode.add_argument("--agree", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.agree:
+        print_head("net", "arch", "launches", "error", "agrees")
+        archs = [arguments.arch] if arguments.arch else ARCHS
+        verdicts = [agrees(name, arch) for name in arguments.names for arch in archs]
+        sys.exit(0 if all(verdicts) else 1)
+    if arguments.groups:
+        for name in arguments.names:
+            print_groups(name, arguments.arch or "sm_90")
+    else:
+        print_table(arguments.names, arguments.arch or "sm_90")
+
+
+if __name__ == "__main__":
+    main()

@@ -71,16 +71,30 @@ class Verified:
 
 
 def verify(
-    spec, arch="sm_80", *, schedule=None, batch=None, sm_count=4, inputs=None, weights=None, passes=None
+    spec,
+    arch="sm_80",
+    *,
+    schedule=None,
+    batch=None,
+    sm_count=4,
+    inputs=None,
+    weights=None,
+    passes=None,
+    sizes=None,
 ):
-    """Assert that every element of every group agrees with the oracle, with every emulator check on."""
-    graph = build_spec(spec).graph
+    """Assert that every element of every group agrees with the oracle, with every emulator check on.
+
+    `sizes` lists the values of the named sizes at which the net runs; by default, the typical ones.
+    """
     result = lowered(spec, arch, schedule, passes)
+    graph = result.spec.graph
     binary = compile_cuda(result.device_code, arch)
     weights = weights or seeded_checkpoint(graph.stored_weights, graph.dtype)
     device = EmulatedDevice(sm_count)
     executor = Executor(result.program, binary, pack_weights(result.program, weights), device)
-    inputs = inputs or seeded_inputs(graph, batch)
-    report = check(graph, executor, weights, inputs)
-    assert report.ok, str(report)
-    return Verified(result, binary, device.counters, lambda: executor.run_host(inputs))
+    for values in sizes or [graph.sizes.typical]:
+        sized = result.spec.at(values).graph
+        arrays = inputs or seeded_inputs(sized, batch)
+        report = check(sized, executor.at(values), weights, arrays)
+        assert report.ok, f"{values or ''}{report}"
+    return Verified(result, binary, device.counters, lambda: executor.run_host(arrays))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from convgen.emit.render import render
 from convgen.ir.size import Size
-from convgen.program.records import ALIGNMENT, Pointer, Program, Region, Role, TensorMap
+from convgen.program.records import ALIGNMENT, Divisor, Pointer, Program, Region, Role, TensorMap
 from convgen.program.target import target_named
 
 
@@ -79,8 +79,10 @@ class _Host:
     def is_map(argument: object) -> bool:
         return isinstance(argument, TensorMap)
 
-    def expression(self, value: Pointer | Size) -> str:
+    def expression(self, value: Pointer | Divisor | Size) -> str:
         """In terms of `sm_count`, a chunk's `batch` and edges, and the `slots` of the workspace."""
+        if isinstance(value, Divisor):
+            return f"divisor_of({value.divisor})"
         return self._address(value) if isinstance(value, Pointer) else str(value)
 
     def in_slots(self, size: Size) -> Size:

@@ -15,7 +15,8 @@ from convgen.emit.expressions import statements
 from convgen.emit.integers import integer_statements
 from convgen.emit.literals import float_literal, integer_literal
 from convgen.ir.formulas import keeps_nan
-from convgen.ir.shapes import show
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import common_factor, is_open, least, most, show
 
 # A wheel carries the templates inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).parents[1]
@@ -61,7 +62,9 @@ def _environment() -> jinja2.Environment:
     )
     # `quoted` is how a user's text enters a comment: on one line, in ASCII, and never ending in a backslash.
     environment.filters.update(literal=float_literal, integer=integer_literal, quoted=json.dumps, shape=show)
-    environment.globals.update(zip=zip, prod=math.prod, gcd=math.gcd)
+    environment.globals.update(zip=zip, prod=math.prod, gcd=common_factor)
+    environment.filters.update(least=least, most=most, typical=typical)
+    environment.tests.update(open=is_open)
     environment.globals.update(total=indices.total, digits_of=indices.digits)
     environment.globals.update(
         statements=statements, integer_statements=integer_statements, keeps_nan=keeps_nan

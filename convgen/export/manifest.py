@@ -11,6 +11,7 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.export import version_1
 from convgen.export.geometry import Geometry
+from convgen.ir.named_sizes import NamedSize
 from convgen.program.records import Program
 
 FILE_NAME = "manifest.json"
@@ -45,7 +46,9 @@ def read_manifest(folder: Path) -> Manifest:
             raise SpecError(f"{path}: " + ("a newer convgen wrote it; upgrade" if newer else "not convgen's"))
         if content.pop("checksum", None) != _checksum(content):
             raise SpecError(f"{path}: edited or damaged; restore it, or build the folder again from its spec")
-        return Manifest.model_validate(version_1.migrated(content) if version == 1 else content)
+        content = version_1.migrated(content) if version == 1 else content
+        names = content["program"].get("sizes", {}).get("names", [])
+        return Manifest.model_validate(content, context=[NamedSize(**each).size for each in names])
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}; name a folder that `convgen build` wrote") from None
     except (ValueError, TypeError, LookupError, RecursionError) as error:

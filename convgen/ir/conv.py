@@ -6,7 +6,7 @@ from typing import Literal
 
 from convgen.errors import SpecError
 from convgen.ir.op import Op
-from convgen.ir.shapes import Shape, show
+from convgen.ir.shapes import Shape, most, show
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
 
@@ -39,7 +39,7 @@ class Conv(Op):
     def output_shape(self, *inputs: Shape) -> Shape:
         batch, _, *sizes = inputs[0]
         positions = self.window.positions(tuple(sizes))
-        if min(positions) < 1:
+        if min(map(most, positions)) < 1:
             raise SpecError(
                 f"the kernel spans {show(self.window.reach)}, more than the padded input of "
                 f"{show(tuple(sizes))}; lower kernel_size or dilation, or raise padding"
@@ -85,7 +85,7 @@ class ConvTranspose(Op):
         batch, _, *sizes = inputs[0]
         axes = zip(sizes, self.window.stride, self.window.reach, self.window.padding, strict=True)
         grown = [(size - 1) * stride + reach - sum(crop) for size, stride, reach, crop in axes]
-        if min(grown) < 1:
+        if min(map(most, grown)) < 1:
             raise SpecError("the padding crops the whole output away; lower padding")
         return (batch, self.out_channels, *grown)
 

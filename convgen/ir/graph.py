@@ -9,6 +9,7 @@ import networkx as nx
 
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X
+from convgen.ir.named_sizes import NO_NAMES, NamedSizes
 from convgen.ir.op import Elementwise, Input, Op
 from convgen.ir.shapes import UNBOUNDED, Layout, Order, Range, Shape
 from convgen.ir.views import Reshape, View
@@ -56,6 +57,7 @@ class Graph:
     outputs: Mapping[str, str]  # the name that the caller sees, and its node
     unfolded: frozenset[str] = frozenset()  # layers on whose weights no pass may do arithmetic
     batches: Range = UNBOUNDED  # for which it means what its source does
+    sizes: NamedSizes = NO_NAMES
 
     def __getitem__(self, name: str) -> Node:
         return self.nodes[name]

@@ -1,10 +1,18 @@
 """Shapes, and the order in which their axes lie in memory.
 
 A shape is always (batch, channels, spatial...). An order lists the axes from outermost to innermost.
+
+In a net with named sizes, an *open* extent or stride is a `Size`. That does an int's arithmetic, so it is
+annotated as one. `==` then means "at every call", and `<` raises unless every call gives one answer.
 """
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import reduce
+from math import gcd
+from typing import cast
+
+from convgen.ir.size import Size, maximum, minimum
 
 Shape = tuple[int, ...]
 Order = tuple[int, ...]
@@ -49,7 +57,7 @@ class Layout(StrEnum):
 
 def same_memory(shape: Shape, first: Order, second: Order) -> bool:
     """Whether two orders put every element in the same place. An axis of size 1 can lie anywhere."""
-    return [a for a in first[1:] if shape[a] > 1] == [a for a in second[1:] if shape[a] > 1]
+    return [a for a in first[1:] if shape[a] != 1] == [a for a in second[1:] if shape[a] != 1]
 
 
 def strides_of(shape: Shape, order: Order, multiple: int = 1) -> Shape:
@@ -63,7 +71,9 @@ def strides_of(shape: Shape, order: Order, multiple: int = 1) -> Shape:
 
 
 def ceil_div(count: int, divisor: int) -> int:
-    return -(-count // divisor)
+    if is_open(divisor):
+        return extent(Size.of(count).tiles(divisor))
+    return extent(-(-count // divisor)) if is_open(count) else -(-count // divisor)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -71,4 +81,42 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def show(shape: Shape) -> str:
-    return "x".join(map(str, shape))
+    if not any(map(is_open, shape)):
+        return "x".join(map(str, shape))
+    return " x ".join(
+        text if (text := str(size)).isidentifier() or text.isdigit() else f"({text})" for size in shape
+    )
+
+
+def extent(value: Size | int) -> int:
+    """As shapes hold it: a plain int unless a call decides it."""
+    if isinstance(value, Size) and value.expanded.is_constant:
+        return int(value.expanded)
+    return cast(int, value)
+
+
+def is_open(value: Size | int) -> bool:
+    return isinstance(value, Size) and value.is_open
+
+
+def least(value: Size | int) -> float:
+    """No call gives less."""
+    return value.least if isinstance(value, Size) else value
+
+
+def most(value: Size | int) -> float:
+    """No call gives more."""
+    return value.most if isinstance(value, Size) else value
+
+
+def smaller(*values: int) -> int:
+    return extent(reduce(minimum, map(Size.of, values))) if any(map(is_open, values)) else min(values)
+
+
+def larger(*values: int) -> int:
+    return extent(reduce(maximum, map(Size.of, values))) if any(map(is_open, values)) else max(values)
+
+
+def common_factor(*values: int) -> int:
+    """`gcd`, for every call."""
+    return gcd(*(value.factor if isinstance(value, Size) else value for value in values))

@@ -6,27 +6,38 @@ sum of products in lowest terms, so two ways to one size are equal: `(h - 1) // 
 
 import ast
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property, lru_cache
-from math import gcd, inf
+from math import ceil, floor, gcd, inf
 from typing import Any
 
 Bounds = tuple[float, float]  # both included; whole numbers, or infinite
 
 
+class Undecided(Exception):
+    """Code asked for the order of two sizes that only a call decides. That is a bug in convgen."""
+
+
 @dataclass(frozen=True)
 class _Name:
+    """It counts in `unit`s, so that a multiple of 16 is 16 times something, and halves exactly."""
+
     text: str
     bounds: Bounds
+    unit: int = 1
+    typical: int | None = None
+    meaning: "Size | None" = None  # of an alias
 
     def value(self, values: Mapping[str, Any]) -> Any:
-        return values[self.text]
+        return values[self.text] // self.unit
 
 
 @dataclass(frozen=True)
 class _Operation:
-    """What sums and products cannot say: "/", "%", "min" or "max". Nothing negative is divided."""
+    """What sums and products cannot say: "/", "%", "min" or "max". No kernel divides what is negative."""
 
     symbol: str
     left: "Size"
@@ -39,7 +50,8 @@ class _Operation:
     def bounds(self) -> Bounds:
         (a, b), (c, d) = self.left.bounds, self.right.bounds
         if self.symbol == "/":
-            return (0 if d == inf else a // max(d, 1)), (inf if b == inf else b // max(c, 1))
+            least = (0 if d == inf else a // max(d, 1)) if a >= 0 else a if a == -inf else a // max(c, 1)
+            return least, (inf if b == inf else max(b, 0) // max(c, 1))
         if self.symbol == "%":
             return 0, min(b, d - 1)
         return (min(a, c), min(b, d)) if self.symbol == "min" else (max(a, c), max(b, d))
@@ -66,7 +78,7 @@ _Product = tuple[_Factor, ...]  # sorted; empty for the constant term
 
 
 class Size:
-    """Use it as an int: + - * // and %. It has no order; ask `least` and `most`."""
+    """Use it as an int: + - * // and %. An order is given only where it holds at every call."""
 
     def __init__(self, terms: Iterable[tuple[_Product, int]]) -> None:
         sums: dict[_Product, int] = {}
@@ -79,9 +91,18 @@ class Size:
         return value if isinstance(value, Size) else _constant(operator.index(value))
 
     @staticmethod
-    def named(name: str, least: float = 0, most: float = inf) -> "Size":
-        """The bounds are promises, which simplify what is built on it. They are part of its identity."""
-        return Size([((_Name(_grouped(name), (least, most)),), 1)])
+    def named(
+        name: str, least: float = 0, most: float = inf, multiple_of: int = 1, typical: int | None = None
+    ) -> "Size":
+        """The promises simplify what is built on it. They are part of its identity."""
+        bounds = _whole(least, most, Fraction(1, multiple_of))
+        return Size([((_Name(_grouped(name), bounds, multiple_of, typical),), multiple_of)])
+
+    def alias(self, name: str, least: float = -inf) -> "Size":
+        """The same number as one name, which keeps all that is known about it."""
+        meaning, unit = self.expanded, self.factor
+        bounds = _whole(max(self.least, least), self.most, Fraction(1, unit))
+        return Size([((_Name(name, bounds, unit, int(meaning.typical), meaning),), unit)])
 
     @staticmethod
     def parse(text: str, names: Iterable["Size"]) -> "Size":
@@ -98,23 +119,42 @@ class Size:
 
     def given(self, **values: "Size | int") -> "Size":
         """With some of its names replaced."""
-        if self.is_constant:
-            return self
-        kept = {name.text: Size([((name,), 1)]) for name in self._factors() if isinstance(name, _Name)}
-        return Size.of(self._value(kept | values))
+        return Size.of(self._value(self.names | values)) if values.keys() & self.names.keys() else self
+
+    @cached_property
+    def expanded(self) -> "Size":
+        """With what each alias stands for."""
+        return self.given(**{name.text: name.meaning for name in self._names if name.meaning})
+
+    @cached_property
+    def typical(self) -> "Size":
+        """With the typical value of each name that has one."""
+        return self.given(**{name.text: name.typical for name in self._names if name.typical is not None})
+
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether it depends on a named size of the net. The batch and a kernel's variables do not count."""
+        return any(name.typical is not None for name in self._names)
+
+    @property
+    def factor(self) -> int:
+        """It is always a multiple of this."""
+        return gcd(*self._terms.values())
 
     def __int__(self) -> int:
         if not self.is_constant:
             raise ValueError(f"{self} is known only at a call")
         return self._terms.get((), 0)
 
+    __index__ = __int__
+
     @property
     def is_constant(self) -> bool:
         return not any(self._terms)
 
-    @property
-    def names(self) -> set[str]:
-        return {factor.text for factor in self._factors() if isinstance(factor, _Name)}
+    @cached_property
+    def names(self) -> dict[str, "Size"]:
+        return {name.text: Size([((name,), name.unit)]) for name in self._names}
 
     @property
     def tilings(self) -> list[tuple["Size", "Size"]]:
@@ -125,14 +165,12 @@ class Size:
     @cached_property
     def bounds(self) -> Bounds:
         """No value lies outside them. Where a name occurs twice they may be wider than need be."""
-        least: float = 0
-        most: float = 0
-        for product, times in self._terms.items():
-            ends: list[float] = [times]
-            for factor in product:
-                ends = [end * other if end and other else 0 for end in ends for other in factor.bounds]
-            least, most = least + min(ends), most + max(ends)
-        return least, most
+        found = [_span(self._terms)]
+        if self._names and all(name.typical is not None for name in self._names):
+            terms, (low, high) = self.expanded._without_rounding()
+            least, most = _span(terms)
+            found += [_span(self.expanded._terms), _whole(least + low, most + high)]
+        return max(least for least, _ in found), min(most for _, most in found)
 
     @property
     def least(self) -> float:
@@ -176,9 +214,15 @@ class Size:
         if other == 1:
             return +self
         divisor = Size.of(other)
-        factors = [times for product, times in self._terms.items() if product]
-        if divisor.is_constant and factors and max(factors) < 0:
-            return -(-self).tiles(divisor)
+        if divisor.is_constant and int(divisor) < 0:
+            return -self // -divisor
+        if divisor.is_constant and (step := int(divisor)):
+            exact = Size(
+                (product, n // step) for product, n in self._terms.items() if not n % step and product
+            )
+            rest = self - exact * step
+            if max((times for product, times in rest._terms.items() if product), default=1) < 0:
+                return exact - (-rest).tiles(step)
         whole, rest = self._divided(divisor)
         if divisor.is_constant:
             common = gcd(int(divisor), *(times for product, times in rest._terms.items() if product))
@@ -191,6 +235,8 @@ class Size:
 
     def __mod__(self, other: "Size | int") -> "Size":
         divisor = Size.of(other)
+        if self._is_for_the_host:  # so that `h + -h % 16` is seen to be a multiple of 16
+            return self - self // divisor * divisor
         _, rest = self._divided(divisor)
         return rest if rest.most < divisor.least else _operation("%", rest, divisor)
 
@@ -208,7 +254,29 @@ class Size:
         """Whether they are written alike, and so agree at every call. A constant equals its int."""
         return self._terms == Size.of(other)._terms if isinstance(other, Size | int) else NotImplemented
 
+    def __le__(self, other: "Size | int") -> bool:
+        least, most = (self - other).bounds
+        if least <= 0 < most:
+            raise Undecided(f"only a call decides whether {self} <= {other}")
+        return most <= 0
+
+    def __lt__(self, other: "Size | int") -> bool:
+        return self + 1 <= other
+
+    def __ge__(self, other: "Size | int") -> bool:
+        return not self < other
+
+    def __gt__(self, other: "Size | int") -> bool:
+        return not self <= other
+
     def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (list(self._terms.items()),)  # a hash holds only in its own process
+
+    @cached_property
+    def _hash(self) -> int:
         return hash(int(self) if self.is_constant else frozenset(self._terms.items()))
 
     def __bool__(self) -> bool:
@@ -218,7 +286,7 @@ class Size:
         """C, for a scope that has the names, `ceil_div`, `min` and `max`. Terms keep their order."""
         text = ""
         for product, times in sorted(self._terms.items(), key=lambda term: (term[1] < 0, not term[0])):
-            parts = [factor.text for factor in product] + [str(abs(times))] * (abs(times) > 1 or not product)
+            parts = _printed(product, abs(times))
             term = " * ".join([parts[0], *map(_grouped, parts[1:])])
             text += (f" - {term}" if text else f"-{_grouped(term)}") if times < 0 else f" + {term}"
         return text.removeprefix(" + ") or "0"
@@ -233,6 +301,32 @@ class Size:
                 term = term * factor.value(values)
             total = total + term
         return total
+
+    @property
+    def _is_for_the_host(self) -> bool:
+        """No kernel sees a net's own names. The host divides downwards, and only by what is positive."""
+        return any(name.typical is not None and name.meaning is None for name in self._names)
+
+    @cached_property
+    def _names(self) -> list[_Name]:
+        return list(dict.fromkeys(factor for factor in self._factors() if isinstance(factor, _Name)))
+
+    def _without_rounding(self) -> tuple[dict[_Product, Fraction], tuple[Fraction, Fraction]]:
+        """Its terms if quotients were exact, and how far off that can be. So `h - h / 2 * 2` has bounds."""
+        terms: dict[_Product, Fraction] = defaultdict(Fraction)
+        low = high = Fraction()
+        for product, times in self._terms.items():
+            match product:
+                case (_Operation("/", left, right),) if right.is_constant:
+                    inner, (below, above) = left._without_rounding()
+                    share = Fraction(times, int(right))
+                    for each, count in inner.items():
+                        terms[each] += count * share
+                    ends = ((below - int(right) + 1) * share, above * share)
+                    low, high = low + min(ends), high + max(ends)
+                case _:
+                    terms[product] += times
+        return terms, (low, high)
 
     def _factors(self) -> Iterator[_Factor]:
         for product in self._terms:
@@ -256,7 +350,7 @@ class Size:
             if times % step == 0 or times < 0 or not product
         )
         rest = self - whole * divisor
-        if rest.least < 0 or divisor.least < 0:
+        if (rest.least < 0 or divisor.least < 0) and not (self._is_for_the_host or divisor._is_for_the_host):
             raise ValueError(f"cannot divide {self} by {divisor}: one of them may be negative")
         return whole, rest
 
@@ -273,6 +367,32 @@ def maximum(first: Size | int, second: Size | int) -> Size:
     if gap.most <= 0 or gap.least >= 0:
         return Size.of(second if gap.most <= 0 else first)
     return _operation("max", *sorted(map(Size.of, (first, second)), key=_operand_order))
+
+
+def _span(terms: Mapping[_Product, Any]) -> Bounds:
+    least: float = 0
+    most: float = 0
+    for product, times in terms.items():
+        ends: list[float] = [times]
+        for factor in product:
+            ends = [end * other if end and other else 0 for end in ends for other in factor.bounds]
+        least, most = least + min(ends), most + max(ends)
+    return least, most
+
+
+def _whole(least: Any, most: Any, scale: Fraction | int = 1) -> Bounds:
+    """The whole numbers within scaled bounds."""
+    return least if least == -inf else ceil(least * scale), most if most == inf else floor(most * scale)
+
+
+def _printed(product: _Product, times: int) -> list[str]:
+    parts = []
+    for factor in product:
+        unit = factor.unit if isinstance(factor, _Name) else 1
+        common = gcd(unit, times)
+        times //= common
+        parts.append(factor.text if common == unit else f"{factor.text} / {unit // common}")
+    return parts + [str(times)] * (times > 1 or not product)
 
 
 @lru_cache(1024)

@@ -2,6 +2,7 @@
 
 from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat
 
@@ -23,7 +24,8 @@ def verify(graph: Graph) -> None:
 
 
 def _fault(graph: Graph, node: Node) -> str | None:
-    if node.op.output_shape(*(graph[name].shape for name in node.inputs)) != node.shape:
+    # A rule may say that two open extents are equal, and the node then has the simpler one.
+    if typical(node.op.output_shape(*(graph[name].shape for name in node.inputs))) != typical(node.shape):
         return "has a shape that its op does not give"
     if not node.op.reads_any_type and any(
         graph[name].dtype.numpy != node.dtype.numpy for name in node.inputs

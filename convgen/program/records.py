@@ -3,21 +3,22 @@
 The Python launcher, the C launcher, the manifest and the reports all read this one record.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from functools import cached_property, reduce
-from typing import Annotated, Generic, TypeVar
-
-from pydantic import PlainSerializer, PlainValidator
+from typing import Generic, TypeVar
 
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import UNBOUNDED, Layout, Range, Shape
-from convgen.ir.size import BATCH, Size, maximum, minimum
+from convgen.ir.named_sizes import NO_NAMES, SM_COUNT, NamedSizes, StoredExtent, StoredSize, Values
+from convgen.ir.open_extents import with_extents
+from convgen.ir.shapes import UNBOUNDED, Layout, Range, Shape, is_open
+from convgen.ir.size import Size, maximum, minimum
 from convgen.ir.weight import Weight
 
 ALIGNMENT = 256
-SM_COUNT = Size.named("sm_count", least=1)  # of the GPU that runs the net
+
+StoredShape = tuple[StoredExtent, ...]
 
 
 def persistent_grid(tiles: Size, blocks_per_sm: int) -> Size:
@@ -25,22 +26,23 @@ def persistent_grid(tiles: Size, blocks_per_sm: int) -> Size:
     return minimum(tiles, SM_COUNT * blocks_per_sm)
 
 
-def _read_size(stored: object) -> Size:
-    return Size.parse(str(stored), (BATCH, SM_COUNT))
-
-
-def _stored_size(size: Size) -> int | str:
-    return int(size) if size.is_constant else str(size)
-
-
-# In a manifest, a size is a number or its text.
-_Size = Annotated[Size, PlainValidator(_read_size), PlainSerializer(_stored_size)]
-
-
 @dataclass(frozen=True)
 class Pointer:
     buffer: str
-    offset: int = 0  # in bytes
+    offset: StoredExtent = 0  # in bytes
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """An int by which a kernel divides. See templates/device/divisor.cuh.j2."""
+
+    divisor: StoredSize
+
+    @staticmethod
+    def fields(value: int) -> tuple[int, int, int]:
+        """The value, the multiplier and the shift."""
+        shift = max(value - 1, 0).bit_length()
+        return value, (2**32 * (2**shift - value) // value + 1 if value > 0 else 0), shift
 
 
 class MapType(IntEnum):
@@ -53,6 +55,7 @@ class MapType(IntEnum):
 
 
 Base = TypeVar("Base")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -64,23 +67,23 @@ class TensorMap(Generic[Base]):
 
     base: Base
     data_type: MapType
-    sizes: tuple[_Size, ...]
-    strides: Shape  # in bytes, for every axis but the innermost
+    sizes: tuple[StoredSize, ...]
+    strides: StoredShape  # in bytes, for every axis but the innermost
     box: Shape  # im2col: channels per pixel, then pixels per column
     element_strides: Shape
     swizzle: int  # CUtensorMapSwizzle: 0 for none, then 32, 64 and 128 bytes
     l2_promotion: int = 2  # CUtensorMapL2promotion: 0 for none, then 64, 128 and 256 bytes
-    lower_corner: Shape = ()
-    upper_corner: Shape = ()
+    lower_corner: StoredShape = ()
+    upper_corner: StoredShape = ()
 
 
-Argument = Pointer | TensorMap[Pointer] | _Size  # passed as 8, 128 and 4 bytes
+Argument = Pointer | TensorMap[Pointer] | Divisor | StoredSize  # passed as 8, 128, 12 and 4 bytes
 
 
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    grid: _Size  # all on x, the only axis that can pass 65,535
+    grid: StoredSize  # all on x, the only axis that can pass 65,535
     threads: int
     shared_bytes: int  # dynamic
     arguments: tuple[Argument, ...]
@@ -107,8 +110,8 @@ class Role(StrEnum):
 class Buffer:
     name: str
     role: Role
-    size: _Size  # in bytes
-    offset: _Size  # in bytes, into the workspace or the packed weights
+    size: StoredSize  # in bytes
+    offset: StoredSize  # in bytes, into the workspace or the packed weights
     last_group: int  # the last that touches it; its memory may then be given to another
 
 
@@ -117,8 +120,8 @@ class Region:
     """Where a tensor lies."""
 
     start: Pointer
-    shape: Shape
-    strides: Shape  # in elements
+    shape: StoredShape
+    strides: StoredShape  # in elements
     dtype: DType
 
 
@@ -148,9 +151,8 @@ class Group:
     def buffers(self) -> set[str]:
         """Those that its launches point into."""
         arguments = (argument for launch in self.launches for argument in launch.arguments)
-        return {
-            (a if isinstance(a, Pointer) else a.base).buffer for a in arguments if not isinstance(a, Size)
-        }
+        places = (a.base if isinstance(a, TensorMap) else a for a in arguments)
+        return {place.buffer for place in places if isinstance(place, Pointer)}
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ class Program:
     layout: Layout
     batch: int  # the spec's; it chose the schedules
     fixed_batch: bool  # then shapes are final, and every Size is taken at a batch of 1
-    max_batch: int  # a larger batch runs in chunks of this size
+    max_batch: StoredExtent  # a larger batch runs in chunks of this size
     inputs: dict[str, Region]
     outputs: dict[str, Region]
     buffers: dict[str, Buffer]
@@ -168,6 +170,48 @@ class Program:
     groups: tuple[Group, ...]
     batches: Range = UNBOUNDED  # that a call may have, unless the batch is fixed
     spreads_nans: bool = False  # as kernels of 0.1.0 do, where they multiply a cell by zero
+    sizes: NamedSizes = NO_NAMES
+
+    def at(self, values: Values) -> "Program":
+        """With a number for each named size. Only the batch and the GPU's SM count stay open."""
+        if not self.sizes:
+            return self
+        self.sizes.require(values)
+
+        def given(size: Size) -> Size:
+            return size.given(**values)
+
+        def fixed(record: T) -> T:
+            return with_extents(record, lambda size: int(given(size)))
+
+        def argument(a: Argument) -> Argument:
+            if isinstance(a, TensorMap):
+                return fixed(replace(a, sizes=tuple(map(given, a.sizes))))
+            return fixed(a) if isinstance(a, Pointer) else with_extents(a, given)
+
+        def launch(old: Launch) -> Launch:
+            return replace(old, grid=given(old.grid), arguments=tuple(map(argument, old.arguments)))
+
+        return replace(
+            self,
+            max_batch=fixed(self.max_batch),
+            inputs={name: fixed(region) for name, region in self.inputs.items()},
+            outputs={name: fixed(region) for name, region in self.outputs.items()},
+            buffers={name: with_extents(buffer, given) for name, buffer in self.buffers.items()},
+            groups=tuple(
+                replace(g, result=fixed(g.result), launches=tuple(map(launch, g.launches)))
+                for g in self.groups
+            ),
+            sizes=NO_NAMES,
+        )
+
+    @cached_property
+    def typical(self) -> "Program":
+        return self.at(self.sizes.typical)
+
+    def sizes_in(self, shapes: Mapping[str, Shape]) -> Values:
+        """What such inputs give the named sizes. A SpecError if they break a promise or a rule."""
+        return self.sizes.values_in({name: region.shape for name, region in self.inputs.items()}, shapes)
 
     @property
     def launches(self) -> Iterator[Launch]:
@@ -175,8 +219,10 @@ class Program:
             yield from group.launches
 
     def takes(self, name: str, shape: Shape) -> bool:
-        """Whether an input may have this shape. With a batch of 0, nothing runs."""
-        wanted = self.inputs[name].shape
+        """Whether an input may have this shape, open axes aside. With a batch of 0, nothing runs."""
+        if len(shape) != len(axes := self.inputs[name].shape):
+            return False
+        wanted = tuple(have if is_open(want) else want for have, want in zip(shape, axes, strict=True))
         if self.fixed_batch or not shape:
             return shape == wanted
         return shape[1:] == wanted[1:] and (shape[0] in self.batches or not shape[0])
@@ -208,5 +254,5 @@ class Program:
 
     def _extent(self, *roles: Role) -> Size:
         """The bytes from offset 0 to the end of the last buffer in these roles."""
-        ends = {buffer.offset + buffer.size for buffer in self.buffers.values() if buffer.role in roles}
+        ends = dict.fromkeys(b.offset + b.size for b in self.buffers.values() if b.role in roles)
         return reduce(maximum, ends, Size.of(0))

@@ -1,20 +1,23 @@
 """Running a program's launches on a device."""
 
+import copy
 import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
+from convgen.ir.named_sizes import Values
 from convgen.ir.shapes import Shape
 from convgen.ir.size import Size
 from convgen.nvrtc import Binary
-from convgen.program.records import Argument, Buffer, Group, Pointer, Program, Region, Role
+from convgen.program.records import Argument, Buffer, Divisor, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
 from convgen.runtime.rows import Rows
 from convgen.runtime.sharing import Upload, uploaded
@@ -41,7 +44,8 @@ class Executor:
     def __init__(self, program: Program, binary: Binary, weights: PackedWeights, device: Device) -> None:
         self.program, self.device = program, device
         self._weights = {}
-        self._dying: dict[int, list[Buffer]] = defaultdict(list)
+        self._dying = _by_last_group(program)
+        self._owner: Executor | None = None  # of the kernels and weights, if not this one
         with ExitStack() as owned:
             self._module = device.load(binary)
             owned.callback(device.unload, self._module)
@@ -51,16 +55,26 @@ class Executor:
                 if buffer.role is Role.WEIGHTS:
                     uploads.append(uploaded(_bytes_of(buffer, weights), device))
                     self._weights[buffer.name] = uploads[-1].address
-                elif buffer.role is Role.WORKSPACE:
-                    self._dying[buffer.last_group].append(buffer)
             self._owned = owned.pop_all()
         # At exit the driver frees everything itself, and may already be gone.
         weakref.finalize(self, self._owned.close).atexit = False
 
+    def at(self, values: Values) -> Self:
+        """The same kernels and weights, with a number for each named size."""
+        if not self.program.sizes:
+            return self
+        sized = copy.copy(self)
+        sized.program, sized._owner = self.program.at(values), self
+        sized._dying = _by_last_group(sized.program)
+        return sized
+
     def run_host(self, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[str, Array]:
         """Host arrays in, and new host arrays out."""
+        shapes = {name: array.shape for name, array in inputs.items()}
+        if self.program.sizes:
+            return self.at(self.program.sizes_in(shapes)).run_host(inputs, observe)
         program, device = self.program, self.device
-        batch = launch_batch(program, {name: array.shape for name, array in inputs.items()})
+        batch = launch_batch(program, shapes)
         with ExitStack() as cleanup:
             edges = {}
             for region in (*program.inputs.values(), *program.outputs.values()):
@@ -131,6 +145,10 @@ class Executor:
     def _encode(self, argument: Argument, chunk: Chunk, sm_count: int) -> bytes:
         if isinstance(argument, Size):
             return struct.pack("<i", argument(batch=chunk.batch, sm_count=sm_count))
+        if isinstance(argument, Divisor):
+            return struct.pack(
+                "<iII", *Divisor.fields(argument.divisor(batch=chunk.batch, sm_count=sm_count))
+            )
         if isinstance(argument, Pointer):
             return struct.pack("<Q", chunk.addresses[argument.buffer] + argument.offset)
         sizes = [size(batch=chunk.batch, sm_count=sm_count) for size in argument.sizes]
@@ -147,6 +165,14 @@ def launch_batch(program: Program, shapes: Mapping[str, Shape]) -> int:
         if shapes[name] != wanted:
             raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
     return batch
+
+
+def _by_last_group(program: Program) -> dict[int, list[Buffer]]:
+    dying = defaultdict(list)
+    for buffer in program.buffers.values():
+        if buffer.role is Role.WORKSPACE:
+            dying[buffer.last_group].append(buffer)
+    return dying
 
 
 def _bytes_of(buffer: Buffer, weights: PackedWeights) -> Array:

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from convgen.base import limits
-from convgen.compiler.lowering.workspace import Lifetime, assign_offsets
+from convgen.compiler.lowering.workspace import Lifetime, assign_offsets, largest_of
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Graph
-from convgen.ir.shapes import round_up
+from convgen.ir.named_sizes import Rule
+from convgen.ir.shapes import extent, larger, round_up
 from convgen.ir.size import BATCH, Size
 from convgen.kernels.core.family import Memory
 from convgen.kernels.core.tensor import Scratch, Tensor
@@ -63,8 +64,12 @@ class Buffers:
         return {entry.name: key for key, entry in self._entries.items() if isinstance(key, Packed)}
 
     def max_batch(self) -> int:
-        largest = max(entry.elements for entry in self._entries.values() if entry.role is not Role.WEIGHTS)
-        return 1 if self._graph.fixed_batch else max(limits.LAUNCH_ELEMENTS // largest, 1)
+        return 1 if self._graph.fixed_batch else larger(limits.LAUNCH_ELEMENTS // self._largest(), 1)
+
+    def rules(self) -> list[Rule]:
+        """With fixed sizes, the spec was held to this limit."""
+        largest, limit = Size.of(self._largest()), Size.of(limits.LAUNCH_ELEMENTS)
+        return [Rule(largest, "<=", limit, "a sample's buffers must fit 32-bit indices")] * largest.is_open
 
     def lay_out(self) -> dict[str, Buffer]:
         offsets: dict[str, int] = {}
@@ -74,7 +79,7 @@ class Buffers:
                 offsets[entry.name] = ends[entry.role]
                 ends[entry.role] += entry.slot
         lifetimes = {
-            entry.name: Lifetime(entry.slot, range(entry.first_group, entry.last_group + 1))
+            entry.name: Lifetime(entry.bytes, range(entry.first_group, entry.last_group + 1))
             for entry in self._entries.values()
             if entry.role is Role.WORKSPACE
         }
@@ -87,6 +92,11 @@ class Buffers:
 
         return {entry.name: buffer(entry) for entry in self._entries.values()}
 
+    def _largest(self) -> int:
+        return largest_of(
+            entry.elements for entry in self._entries.values() if entry.role is not Role.WEIGHTS
+        )
+
     def _elements_of(self, node: str) -> int:
         tensor = self._tensors[node]
         return tensor.strides[0] * (tensor.shape[0] if self._graph.fixed_batch else 1)
@@ -94,6 +104,8 @@ class Buffers:
     def _touch(self, key: object, role: Role, dtype: DType, elements: int) -> str:
         if key not in self._entries:
             name = f"{role}{len(self._entries)}"
-            self._entries[key] = _Entry(name, role, dtype, elements, self.group, self.group)
+            self._entries[key] = _Entry(
+                name, role, dtype, extent(Size.of(elements).expanded), self.group, self.group
+            )
         self._entries[key].last_group = self.group
         return self._entries[key].name

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from convgen.compiler.lowering.aliases import with_aliases, with_local_names
 from convgen.compiler.lowering.buffers import Buffers
 from convgen.compiler.lowering.choice import Choice, Chooser, choose
 from convgen.compiler.lowering.placement import place
@@ -15,13 +16,17 @@ from convgen.errors import SpecError
 from convgen.frontends.spec.build import Spec
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Input
+from convgen.ir.open_extents import with_extents
+from convgen.ir.shapes import extent
 from convgen.ir.size import Size
 from convgen.ir.views import Concat, View
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.program.records import Argument, Group, Launch, Program, Region, TensorMap
+from convgen.program.records import Argument, Divisor, Group, Launch, Program, Region, TensorMap
 from convgen.program.target import Target
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Compilation:
 def lower(
     spec: Spec, target: Target, chooser: Chooser = choose, passes: tuple[Pass, ...] | None = None
 ) -> Compilation:
-    graph = run_passes(spec.graph, all_passes(target) if passes is None else passes)
+    graph = with_aliases(run_passes(spec.graph, all_passes(target) if passes is None else passes))
     lowering = _Lowering(graph, target, chooser, [node.name for node in graph.inputs], graph.outputs)
     pieces = _pieces(graph, lowering.tensors, target)
     program, device_code = lowering.result(pieces)
@@ -68,7 +73,7 @@ def lower(
 
 def pieces_of(graph: Graph, target: Target) -> tuple[Piece, ...]:
     """The passes alone, with no schedule chosen and no text written."""
-    rewritten = run_passes(graph, all_passes(target))
+    rewritten = with_aliases(run_passes(graph, all_passes(target)))
     return _pieces(rewritten, place(rewritten), target)
 
 
@@ -85,7 +90,8 @@ def lower_piece(piece: Piece, choice: Choice) -> tuple[Program, str]:
 
 def _pieces(graph: Graph, tensors: dict[str, Tensor], target: Target) -> tuple[Piece, ...]:
     computed = (node for node in graph if not isinstance(node.op, Input | Constant | View | Concat))
-    return tuple(Piece(graph, node.name, task_of(graph, node, tensors, target)) for node in computed)
+    tasks = {node.name: task_of(graph, node, tensors, target) for node in computed}
+    return tuple(Piece(graph, name, with_local_names(t) if graph.sizes else t) for name, t in tasks.items())
 
 
 class _Lowering:
@@ -115,6 +121,7 @@ class _Lowering:
             buffers=self.buffers.lay_out(),
             weights=self.buffers.weights(),
             groups=groups,
+            sizes=graph.sizes.with_rules(self.buffers.rules()),
         )
         return program, self.kernels.device_code(program, self.target)
 
@@ -144,23 +151,30 @@ class _Lowering:
             f"{plan.template} does not fit {self.target.name}"
         )
         samples = plan.task.samples
-        parameters = (*plan.reads.values(), *plan.writes.values(), samples)
+        kernel, sizes = self.kernels.add(plan)
+        parameters = (*plan.reads.values(), *plan.writes.values(), *sizes, samples)
         arguments = tuple(self._argument(parameter, samples(batch=1)) for parameter in parameters)
         # The first launch follows the caller's work, which may be what writes our weights.
         overlaps = self.target.features.dependent_launch and self.launch_count > 0
         self.launch_count += 1
-        return Launch(
-            self.kernels.name_of(plan), plan.blocks, plan.threads, plan.shared_bytes, arguments, overlaps
-        )
+        return Launch(kernel, plan.blocks.expanded, plan.threads, plan.shared_bytes, arguments, overlaps)
 
-    def _argument(self, parameter: Parameter, samples: int) -> Argument:
+    def _argument(self, parameter: Parameter | Divisor, samples: int) -> Argument:
         if isinstance(parameter, Size):
-            return parameter
+            return parameter.expanded
+        if isinstance(parameter, Divisor):
+            return Divisor(parameter.divisor.expanded)
         if isinstance(parameter, TensorMap):
             mapped: TensorMap[Any] = parameter
-            return replace(mapped, base=self.buffers.pointer(parameter.base, samples))
-        return self.buffers.pointer(parameter, samples)
+            in_net = _in_net_sizes(replace(mapped, base=self.buffers.pointer(parameter.base, samples)))
+            return replace(in_net, sizes=tuple(Size.of(size).expanded for size in mapped.sizes))
+        return _in_net_sizes(self.buffers.pointer(parameter, samples))
 
     def _region(self, node: str) -> Region:
         tensor = self.tensors[node]
-        return Region(self.buffers.pointer(tensor), tensor.shape, tensor.strides, tensor.dtype)
+        return _in_net_sizes(Region(self.buffers.pointer(tensor), tensor.shape, tensor.strides, tensor.dtype))
+
+
+def _in_net_sizes(record: T) -> T:
+    """A program holds no aliases."""
+    return with_extents(record, lambda size: extent(size.expanded))

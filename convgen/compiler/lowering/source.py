@@ -6,11 +6,12 @@ from convgen.emit.constants import without_unread_constants
 from convgen.emit.expressions import functions
 from convgen.emit.helpers import helpers_for
 from convgen.emit.render import render
+from convgen.emit.size_parameters import Constants
 from convgen.ir.size import Size
 from convgen.kernels.core.cost import on_tensor_cores
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.tensor import Scratch, Tensor
-from convgen.program.records import Packed, Program, TensorMap
+from convgen.program.records import Divisor, Packed, Program, TensorMap
 from convgen.program.target import Target
 
 _UNNAMED = "\0"  # stands for a kernel's name, until its text is known to be new
@@ -24,12 +25,14 @@ class Kernels:
         self._names: dict[str, str] = {}  # by text
         self._plans: list[Plan] = []
 
-    def name_of(self, plan: Plan) -> str:
-        text = without_unread_constants(_render_kernel(plan))
+    def add(self, plan: Plan) -> tuple[str, list[Size | Divisor]]:
+        """Its kernel's name, and the arguments for the open sizes that this reads."""
+        constants = Constants(plan.task.open_sizes)
+        text, sizes = constants.passed_to(without_unread_constants(_render_kernel(plan, constants)))
         if text not in self._names:
             self._names[text] = f"{self._net_name}_{plan.template.split('/')[-1]}_{len(self._names)}"
             self._plans.append(plan)
-        return self._names[text]
+        return self._names[text], sizes
 
     def device_code(self, program: Program, target: Target) -> str:
         plans = self._plans
@@ -52,11 +55,12 @@ class Kernels:
         return render("device_code.cu.j2", program=program, helpers=helpers, kernels=kernels)
 
 
-def _render_kernel(plan: Plan) -> str:
+def _render_kernel(plan: Plan, constants: Constants) -> str:
     return render(
         f"kernels/{plan.template}.cu.j2",
         name=_UNNAMED,
         plan=plan,
+        constants=constants,
         task=plan.task,
         target=plan.task.target,
         parameters=list(_declarations(plan)),

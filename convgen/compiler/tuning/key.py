@@ -73,6 +73,7 @@ class TaskKey(NamedTuple):
 
 def key_of(task: Task[Any]) -> TaskKey:
     """For a task whose op is one of TUNED_OPS."""
+    task = task.typical
     op, window = task.op, task.op.window
     data = TaskData(
         op="conv" if isinstance(op, Conv) else "conv_transpose",

@@ -14,14 +14,16 @@ from convgen.frontends.spec.arithmetic import add_elementwise
 from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
+from convgen.frontends.spec.sizes import batches_of, named_sizes_of
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
 from convgen.frontends.spec.widening import widened
 from convgen.ir.detection import Nms, YoloDecode
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, X
 from convgen.ir.graph import Graph, Node
+from convgen.ir.named_sizes import NO_NAMES, NamedSizes, Values
 from convgen.ir.op import Elementwise, Input
-from convgen.ir.shapes import Range, Shape
+from convgen.ir.shapes import Shape, extent
 
 _ACTIVATION_LAYER_KEYS = ("name", "from", "dtype", "activation")
 
@@ -33,14 +35,21 @@ class Spec:
     image: Image
     named_outputs: bool  # a call then returns a dict
 
+    def at(self, values: Values) -> "Spec":
+        """Built afresh with a number for each named size, so that it owes nothing to symbols."""
+        return build_spec(self.tables, at=values) if self.graph.sizes else self
 
-def build_spec(tables: Mapping[str, Any], origin: str = "spec") -> Spec:
+
+def build_spec(tables: Mapping[str, Any], origin: str = "spec", at: Values | None = None) -> Spec:
     with located(origin):
         header = parse(Header, tables)
-        graph = _graph(header)
+        sizes = named_sizes_of(header.sizes, _input_shapes(header).values())
+        values = at or sizes.typical  # numbers come first, for their plain errors
+        graph = _graph(header, values)
         # Only its readers show that a layer must be wide, and they are built on its type.
-        if wide := widened(graph, _typed_layers(header)):
-            graph = _graph(header, wide, {node.name: node.dtype for node in graph})
+        wide, narrow = widened(graph, _typed_layers(header)), {node.name: node.dtype for node in graph}
+        if wide or (sizes and not at):
+            graph = _graph(header, at or sizes, wide, narrow if wide else {})
         return Spec(dict(tables), graph, header.image, header.outputs is not None)
 
 
@@ -53,19 +62,30 @@ def located(place: str) -> Iterator[None]:
         raise SpecError(f"{place}: {error}") from None
 
 
-def _graph(header: Header, wide: Collection[str] = (), narrow: Mapping[str, DType] | None = None) -> Graph:
+def _graph(
+    header: Header,
+    sizes: NamedSizes | Values,
+    wide: Collection[str] = (),
+    narrow: Mapping[str, DType] | None = None,
+) -> Graph:
     if not 1 <= len(header.layers) <= limits.LAYERS:
         raise BadKey("layers", f"there are {len(header.layers):,}; give from 1 to {limits.LAYERS:,}")
     tables = [lower_keys(table) for table in header.layers]
     # In TOML, a key at the end of the file belongs to the last table.
     if strays := [key for key in tables[-1] if key in Header.model_fields and key not in Layer.model_fields]:
         raise BadKey(strays[0], "it belongs to the whole net; move it above the first [[layers]]")
-    shapes = _input_shapes(header)
+    named = sizes if isinstance(sizes, NamedSizes) else NO_NAMES
+    extents = {each.name: extent(each.size) for each in named} if isinstance(sizes, NamedSizes) else sizes
+    shapes = {
+        name: tuple(extents[size] if isinstance(size, str) else size for size in shape)
+        for name, shape in _input_shapes(header).items()
+    }
     names = list(map(_name_of, tables, count()))
-    batch, batches = next(iter(shapes.values()))[0], Range(header.sizes.batch.min, header.sizes.batch.max)
+    batch, batches = next(iter(shapes.values()))[0], batches_of(header.sizes)
     if batch not in batches:
         raise BadKey("sizes.batch", f"the layers hold for {batches.of('batch')}, not for {batch}")
     draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide, narrow or {})
+    draft.sizes.update(extents)
 
     types = input_types(header.input_dtype, shapes)
     for name, shape in shapes.items():
@@ -87,7 +107,15 @@ def _graph(header: Header, wide: Collection[str] = (), narrow: Mapping[str, DTyp
     results = {name: draft.node("outputs", name).name for name in outputs}
     unfolded = frozenset(draft.node("unfolded", name).name for name in header.unfolded)
     return Graph(
-        header.name, draft.dtype, header.layout, header.fixed_batch, draft.nodes, results, unfolded, batches
+        header.name,
+        draft.dtype,
+        header.layout,
+        header.fixed_batch,
+        draft.nodes,
+        results,
+        unfolded,
+        batches,
+        named.with_rules(draft.rules),
     )
 
 

@@ -13,7 +13,8 @@ from convgen.frontends.spec.windows import WrittenPadding, window_of
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode
 from convgen.ir.graph import Node
 from convgen.ir.matmul import Matmul
-from convgen.ir.shapes import Shape, show
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, larger, show
 from convgen.ir.weight import Weight
 from convgen.ir.window import Padding, Window
 
@@ -25,10 +26,10 @@ class _Weighted(Layer):
     algorithm: Keyword[str] = "auto"
 
     def _weights(
-        self, scope: Scope, shape: Shape, outputs: int, depth: float
+        self, scope: Scope, shape: Shape, outputs: int, terms: int, phases: int = 1
     ) -> tuple[Weight, Weight | None]:
         # Seeded weights of this size keep the variance from layer to layer.
-        edge = sqrt(3 / max(depth, 1))
+        edge = sqrt(3 / max(typical(terms) / phases, 1))
         weight = scope.weight("weight", shape, -edge, edge)
         return weight, scope.weight("bias", (outputs,), -0.5, 0.5) if self.bias else None
 
@@ -64,7 +65,7 @@ class ConvLayer(_Convolution):
 
     def build(self, scope: Scope) -> Node:
         window = self._window(scope, transposed=False)
-        check_padding_fits(self.padding_mode, window.padding, scope.shape[2:])
+        check_padding_fits(scope, self.padding_mode, window.padding, scope.shape[2:])
         shape = (self.out_channels, scope.shape[1] // self.groups, *window.kernel)
         weight, bias = self._weights(scope, shape, self.out_channels, prod(shape[1:]))
         mode = self.padding_mode if any(map(any, window.padding)) else "zeros"
@@ -85,8 +86,8 @@ class ConvTransposeLayer(_Convolution):
             raise BadKey("output_padding", f"{self.padding!r} already fixes the output's size; leave it out")
         crop = tuple((before, after - e) for (before, after), e in zip(window.padding, extra, strict=True))
         shape = (scope.shape[1], self.out_channels // self.groups, *window.kernel)
-        depth = shape[0] / self.groups * window.taps / prod(window.stride)
-        weight, bias = self._weights(scope, shape, self.out_channels, depth)
+        terms = shape[0] // self.groups * window.taps
+        weight, bias = self._weights(scope, shape, self.out_channels, terms, prod(window.stride))
         op = ConvTranspose(replace(window, padding=crop), self.groups, weight, bias, self.algorithm)
         return scope.add(op, scope.input)
 
@@ -135,9 +136,9 @@ class BatchNormLayer(Layer):
         return scope.add(op, scope.input)
 
 
-def check_padding_fits(mode: str, padding: Padding, sizes: Shape) -> None:
+def check_padding_fits(scope: Scope, mode: str, padding: Padding, sizes: Shape) -> None:
     """Reflected and circular padding can repeat an axis once, as in PyTorch."""
     for pair, size in zip(padding, sizes, strict=True):
         most = {"reflect": size - 1, "circular": size}.get(mode)
-        if most is not None and max(pair) > most:
+        if most is not None and not scope.require(larger(*pair), "<=", most, f"has {mode} padding"):
             raise BadKey("padding", f"{mode} padding of an axis of {size} can be {most} at most; lower it")

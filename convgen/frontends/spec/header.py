@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from convgen.base import limits
 from convgen.frontends.spec.tables import (
@@ -25,6 +25,8 @@ from convgen.ir.shapes import Layout
 
 # A name becomes a folder, a Python module and the prefix of C symbols.
 _IDENTIFIER = re.compile(rf"[A-Za-z][A-Za-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}")
+_SIZE_NAME = re.compile(rf"[a-z][a-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}")
+_RESERVED_SIZE_NAMES = ("batch", "sm_count", "ceil_div", "min", "max")
 
 
 def identifier_from(text: str) -> str:
@@ -43,7 +45,24 @@ def _identifier(name: str) -> str:
     return name
 
 
+def size_name(name: str) -> str:
+    """It becomes a parameter in C, and a name in expressions."""
+    if not _SIZE_NAME.fullmatch(name) or keyword.iskeyword(name) or name in _RESERVED_SIZE_NAMES:
+        raise ValueError(
+            f"use a number, or a size's name: up to {limits.NAME_LENGTH} ASCII letters, digits and "
+            "underscores, starting with a letter, but no Python keyword and none of "
+            + ", ".join(_RESERVED_SIZE_NAMES)
+        )
+    return name
+
+
+def _number_or_name(value: object, as_number: ValidatorFunctionWrapHandler) -> Any:
+    return size_name(value.lower()) if isinstance(value, str) else as_number(value)
+
+
 def _input_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if shape and isinstance(shape[0], str):
+        raise ValueError("the batch is always open, so give a typical number for it")
     if not 1 <= len(shape) <= limits.RANK:
         raise ValueError("list the batch, the channels, and then the spatial sizes")
     return shape
@@ -61,7 +80,10 @@ def _pixel_mean(mean: float) -> float:
     return mean
 
 
-InputShape = Annotated[tuple[Positive, ...], AfterValidator(_input_shape)]
+# Numbers, and the names of sizes.
+InputShape = Annotated[
+    tuple[Annotated[Positive, WrapValidator(_number_or_name)], ...], AfterValidator(_input_shape)
+]
 
 
 class Image(Table):
@@ -78,17 +100,6 @@ class Image(Table):
     labels: str | None = None
 
 
-class SizeLimits(Table):
-    min: Positive = 1
-    max: Positive | None = None
-
-
-class Sizes(Table):
-    """What a call must keep to."""
-
-    batch: SizeLimits = SizeLimits()
-
-
 class Header(Table):
     name: Annotated[str, AfterValidator(_identifier)] = "net"
     input: InputShape | None = None
@@ -99,7 +110,7 @@ class Header(Table):
     layout: Keyword[Layout] = Layout.CHANNELS_FIRST
     fixed_batch: Flag = False
     fixed_sizes: Flag = False
-    sizes: Sizes = Sizes()
+    sizes: dict[str, Any] = Field(default_factory=dict)  # read by sizes.py
     unfolded: OneOrMore[str] = ()
     image: Image = Image()
     layers: Annotated[list[dict[str, Any]], BeforeValidator(_layer_list)]

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
@@ -14,8 +14,11 @@ from convgen.frontends.spec.tables import BadKey, Keyword, OneOrMore, Table, sug
 from convgen.ir.dtypes import FLOATS, DType
 from convgen.ir.expr import Expr, X
 from convgen.ir.graph import Node, fresh_name
+from convgen.ir.named_sizes import Rule
 from convgen.ir.op import Elementwise, Op
-from convgen.ir.shapes import Shape, show
+from convgen.ir.open_extents import with_extents
+from convgen.ir.shapes import Shape, extent, is_open, least, show
+from convgen.ir.size import Size
 from convgen.ir.weight import Weight
 
 T = TypeVar("T")
@@ -34,6 +37,13 @@ class Draft:
     wide: Collection[str] = ()  # the layers that give float32, though they name no type
     narrow: Mapping[str, DType] = field(default_factory=dict)  # each layer's type, had none been widened
     boxes: set[str] = field(default_factory=set)  # boxes, and the layers that take their type
+    sizes: dict[str, int] = field(default_factory=dict)  # what each named size stands for
+    rules: list[Rule] = field(default_factory=list)
+    equals: dict[Size, int] = field(default_factory=dict)  # open extents that a rule ties to simpler ones
+
+    def simplest(self, value: T) -> T:
+        """With one spelling for the extents that rules make equal."""
+        return with_extents(value, lambda size: extent(self.equals.get(size, size))) if self.sizes else value
 
     def node(self, key: str, name: str) -> Node:
         """The node that a key of the spec names."""
@@ -90,6 +100,10 @@ class Scope:
 
     def weight(self, suffix: str, shape: Shape, low: float, high: float) -> Weight:
         key = f"{self.weight_prefix}.{suffix}"
+        if any(map(is_open, shape)):
+            raise SpecError(
+                f"{key!r} would be {show(shape)}, but no weight's shape may depend on a named size"
+            )
         if prod(shape) > limits.WEIGHT_ELEMENTS:
             raise SpecError(
                 f"{key!r} would be {show(shape)}; the limit is {limits.WEIGHT_ELEMENTS:,} elements"
@@ -103,16 +117,50 @@ class Scope:
         name = self.name if name is None else name
         if name in self.draft.nodes:
             raise BadKey("name", f"{name!r} is taken; give each layer a name of its own")
-        shape = op.output_shape(*(node.shape for node in inputs))
-        if len(shape) > limits.RANK or prod(shape[not self.draft.fixed_batch :]) > limits.LAUNCH_ELEMENTS:
+        op = self.draft.simplest(op)
+        shape = self.draft.simplest(op.output_shape(*(self.draft.simplest(node.shape) for node in inputs)))
+        if (
+            len(shape) > limits.RANK
+            or least(prod(shape[not self.draft.fixed_batch :])) > limits.LAUNCH_ELEMENTS
+        ):
             raise SpecError(
                 f"the result is {show(shape)}; the limits are {limits.RANK} axes and "
                 f"{limits.LAUNCH_ELEMENTS:,} elements in one sample"
             )
+        shape = tuple(map(extent, shape))
+        for size in filter(is_open, shape):
+            self.require(size, ">=", 1, "needs a result that is not empty")
         dtype = op.output_dtype(self.dtype)
         node = Node(name, op, tuple(node.name for node in inputs), shape, dtype, epilogue, layers=(name,))
         self.draft.nodes[name] = node
         return node
+
+    def require(self, left: int, relation: Literal["==", ">=", "<="], right: int, why: str) -> bool:
+        """Whether it holds at the typical sizes. If a call decides it, calls are held to it.
+
+        `why` follows the layer's name, as in "layer 'up' joins tensors that must agree".
+        """
+        rule = Rule(Size.of(left), relation, Size.of(right), f"layer {self.name!r} {why}")
+        if is_open(left) or is_open(right):
+            self.draft.rules.append(rule)
+        return replace(rule, left=rule.left.typical, right=rule.right.typical).holds({})
+
+    def agree(self, first: int, second: int, why: str) -> int | None:
+        """One extent for two that must be equal, or None if they are not. Every node then has that one."""
+        draft = self.draft
+        kept, other = sorted(
+            draft.simplest((first, second)), key=lambda n: (str(n) not in draft.sizes, len(str(n)))
+        )
+        if kept == other:
+            return kept
+        if not (is_open(kept) and is_open(other) and self.require(other, "==", kept, why)):
+            return None
+        if str(other) in draft.sizes:
+            raise SpecError(f"{other} must equal {kept}, since it {why}; give both axes one name")
+        draft.equals = {size: kept if to == other else to for size, to in draft.equals.items()}
+        draft.equals[Size.of(other)] = kept
+        draft.nodes.update({n.name: draft.simplest(n) for n in draft.nodes.values()})
+        return kept
 
     def cast(self, source: Node) -> Node:
         """A node that holds the source's value in the layer's type."""

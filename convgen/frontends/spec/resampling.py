@@ -87,7 +87,7 @@ class PadLayer(Layer):
         padding = tuple(pairs.get(axis, (0, 0)) for axis in range(len(scope.shape)))
         if self.mode != "constant" and (self.value != 0 or min(map(min, padding)) < 0):
             raise BadKey("mode", "only 'constant' takes a value or negative padding")
-        check_padding_fits(self.mode, padding, scope.shape)
+        check_padding_fits(scope, self.mode, padding, scope.shape)
         return scope.add(Pad(padding, self.mode, self.value), scope.input)
 
     def _pairs(self, scope: Scope) -> dict[int, tuple[int, int]]:

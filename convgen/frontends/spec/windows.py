@@ -9,7 +9,7 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.layer import Scope
 from convgen.frontends.spec.tables import BadKey, Keyword, Natural, OneOrMore
-from convgen.ir.shapes import Shape, ceil_div, show
+from convgen.ir.shapes import Shape, ceil_div, extent, larger, show
 from convgen.ir.window import Padding, Window
 
 
@@ -52,8 +52,11 @@ def window_of(
         pairs = tuple((p, p) if isinstance(p, int) else p for p in scope.per_axis("padding", padding))
     # Kernels work out offsets for cells in the padding too, and those must fit 32 bits as well.
     axes = zip(scope.shape[2:], pairs, bare.reach, bare.stride, strict=True)
-    spanned = (scope.shape[1], *(max(size + sum(pair), reach, stride) for size, pair, reach, stride in axes))
-    if prod(spanned) > limits.LAUNCH_ELEMENTS:
+    spanned = (
+        scope.shape[1],
+        *(larger(size + sum(pair), reach, stride) for size, pair, reach, stride in axes),
+    )
+    if not scope.require(prod(spanned), "<=", limits.LAUNCH_ELEMENTS, "must fit 32-bit indices"):
         raise SpecError(
             f"with its padding, stride and dilation the window spans {show(spanned)}; the limit is "
             f"{limits.LAUNCH_ELEMENTS:,} elements in one sample"
@@ -65,9 +68,9 @@ def _same(window: Window, sizes: Shape, causal: bool, transposed: bool) -> Paddi
     pairs = []
     for size, stride, reach in zip(sizes, window.stride, window.reach, strict=True):
         covered = (ceil_div(size, stride) - 1) * stride + reach
-        total = reach - stride if transposed else max(covered - size, 0)
-        before = max(total, 0) // 2
-        pairs.append((before, total - before))
+        total = reach - stride if transposed else larger(covered - size, 0)
+        before = extent(larger(total, 0) // 2)
+        pairs.append((before, extent(total - before)))
     if causal:
         # A transposed layer's padding crops its output, so there it all goes after.
         pairs[0] = (0, sum(pairs[0])) if transposed else (sum(pairs[0]), 0)

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
+from convgen.ir.open_extents import typical
 from convgen.kernels.core.task import OpT, Task
 from convgen.kernels.core.tensor import Tensor
 
 
 def outermost_first(tensor: Tensor, axes: Iterable[int]) -> list[int]:
-    return sorted(axes, key=lambda axis: -abs(tensor.strides[axis]))
+    return sorted(axes, key=lambda axis: -abs(typical(tensor.strides[axis])))
 
 
 def split_axis(tensor: Tensor, axis: int, inner: int) -> Tensor:

@@ -36,7 +36,7 @@ class Plan:
     """One kernel and its launch.
 
     The template extends kernel.cu.j2, and sees `task`, `plan`, `target` and everything in `values`.
-    The kernel's parameters are `reads`, then `writes`, then `int batch`.
+    The kernel's parameters are `reads`, `writes`, the open sizes that its text names, and `int batch`.
     """
 
     template: str  # under templates/kernels/, without ".cu.j2"
@@ -57,7 +57,7 @@ class Plan:
     def strides(self) -> list[dict[str, int]]:
         """For each parameter that is a tensor, the constants that its offsets may name."""
         tensors = (each for each in (*self.reads.values(), *self.writes.values()) if isinstance(each, Tensor))
-        return [{name: stride for stride, name in tensor.stride_names} for tensor in tensors]
+        return [{name: value for value, name in each.stride_names + each.count_names} for each in tensors]
 
 
 class OtherKind(str):

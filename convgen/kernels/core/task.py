@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd
 from typing import Generic, TypeVar
 
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import ARITHMETIC, Call, Expr, Number
 from convgen.ir.op import Op
+from convgen.ir.open_extents import open_extents, typical
 from convgen.ir.size import Size
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.target import Target
@@ -42,6 +44,16 @@ class Task(Generic[OpT]):
     epilogue: Expr
     samples: Size  # the batch at run time
     target: Target
+
+    @cached_property
+    def typical(self) -> "Task[OpT]":
+        """In plain ints, at the typical sizes. It may choose the schedule, which must be right for any."""
+        return typical(self)
+
+    @cached_property
+    def open_sizes(self) -> dict[str, Size]:
+        """By the names that its kernels know them by. Empty if no call changes it, but for the batch."""
+        return {name: size for each in open_extents(self) for name, size in each.names.items()}
 
     @property
     def input(self) -> Tensor:

@@ -7,11 +7,12 @@ over axis 1. Every index fits an int, because a batch that would not runs in chu
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 
 from convgen.emit.indices import Index, digits, total
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import Layout, Order, Shape, show, strides_of
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Layout, Order, Shape, common_factor, is_open, least, show, strides_of
 from convgen.ir.size import Size
 from convgen.program.records import Packed
 
@@ -33,7 +34,9 @@ class Tensor:
     dtype: DType
     strides: Shape  # in elements; 0 where it broadcasts
     offset: int = 0
-    stride_names: tuple[tuple[int, str], ...] = ()  # constants that the kernel's frame declares
+    # Constants that the kernel's frame declares.
+    stride_names: tuple[tuple[int, str], ...] = ()
+    count_names: tuple[tuple[int, str], ...] = ()  # open counts of rows, to divide by
 
     @classmethod
     def dense(cls, storage: str | Packed | Scratch, shape: Shape, dtype: DType, order: Order) -> "Tensor":
@@ -45,7 +48,7 @@ class Tensor:
 
     @property
     def channel_stride(self) -> int:
-        return self.strides[1] if self.channels > 1 else 1
+        return self.strides[1] if self.channels != 1 else 1
 
     @property
     def sizes(self) -> Shape:
@@ -60,7 +63,9 @@ class Tensor:
     def pitch(self) -> int | None:
         """Elements from one row to the next, if channels are adjacent and all rows are evenly spaced."""
         (_, stride), *others = self._row_runs()
-        return stride if self.channel_stride == 1 and not others and stride >= self.channels else None
+        return (
+            stride if self.channel_stride == 1 and not others and least(stride - self.channels) >= 0 else None
+        )
 
     @cached_property
     def alignment(self) -> int:
@@ -70,18 +75,18 @@ class Tensor:
         """
         if self.channel_stride != 1:
             return 1
-        return gcd(self.dtype.lanes, self.offset, *(stride for _, stride in self._row_runs()))
+        return common_factor(self.dtype.lanes, self.offset, *(stride for _, stride in self._row_runs()))
 
     @cached_property
     def width(self) -> int:
         """The most channels that one aligned access can move without passing the end of a row."""
-        return gcd(self.alignment, self.channels)
+        return common_factor(self.alignment, self.channels)
 
     @property
     def innermost_axis(self) -> int:
         """The axis, other than the batch, along which elements lie closest."""
-        long_axes = [axis for axis in range(1, len(self.shape)) if self.shape[axis] > 1]
-        return min(long_axes, key=lambda axis: abs(self.strides[axis]), default=1)
+        long_axes = [axis for axis in range(1, len(self.shape)) if self.shape[axis] != 1]
+        return min(long_axes, key=lambda axis: abs(typical(self.strides[axis])), default=1)
 
     def named(self, parameter: str, first_axis: str = "sample") -> "Tensor":
         """Its offsets, and those of its views, will call its strides after this parameter of a kernel."""
@@ -93,21 +98,25 @@ class Tensor:
         for axis, _, stride in [axes[0], *sorted(axes[1:], key=lambda axis: axis[1] == 1)]:
             if stride not in (0, 1):
                 names.setdefault(stride, f"{parameter}_{axis}_stride".upper())
-        return replace(self, stride_names=tuple(names.items()))
+        counts = ((self.pixels, f"{parameter}_pixels".upper()),) * (rank > 3 and is_open(self.pixels))
+        return replace(self, stride_names=tuple(names.items()), count_names=counts)
 
     def stride(self, elements: int) -> Size:
         """A distance in this tensor, by its name. A view that splits an axis has a multiple of one."""
-        for stride, name in sorted(self.stride_names, key=lambda pair: -abs(pair[0])):
-            if elements % stride == 0:
-                return total((name, elements // stride))
+        for stride, name in sorted(self.stride_names, key=lambda pair: -abs(typical(pair[0]))):
+            if elements == stride * (times := typical(elements) // (typical(stride) or 1)):
+                return total((name, times))
         return Size.of(elements)
 
     def at(self, row: Index = "row", channel: Index = "channel") -> Size:
         """The offset of one element."""
         sizes, strides = zip(*self._row_runs(), strict=True)
-        rows = zip(digits(row, sizes), map(self.stride, strides), strict=True)
+        named = {count: Size.of(count).alias(name) for count, name in self.count_names if is_open(count)}
+        rows = zip(
+            digits(row, (named.get(size, size) for size in sizes)), map(self.stride, strides), strict=True
+        )
         return total(
-            *reversed(list(rows)), (channel, self.stride(self.strides[1]) if self.channels > 1 else 0)
+            *reversed(list(rows)), (channel, self.stride(self.strides[1]) if self.channels != 1 else 0)
         )
 
     def index(self, *coordinates: Index) -> Size:
@@ -140,14 +149,14 @@ class Tensor:
         for layout in Layout:
             if self.strides == strides_of(self.shape, layout.order(len(self.shape))):
                 return f"{show(self.shape[1:]) or 1} {self.dtype} {layout}"
-        return f"{show(self.shape[1:]) or 1} {self.dtype} with strides {self.strides}"
+        return f"{show(self.shape[1:]) or 1} {self.dtype} with strides ({', '.join(map(str, self.strides))})"
 
     def _row_runs(self) -> list[tuple[int, int]]:
         """The size and stride of each evenly spaced run of row axes, innermost first.
 
         The last takes in the batch, so its size is open and given as 0.
         """
-        spatial = [axis for axis in zip(self.sizes, self.strides[2:], strict=True) if axis[0] > 1]
+        spatial = [axis for axis in zip(self.sizes, self.strides[2:], strict=True) if axis[0] != 1]
         runs: list[tuple[int, int]] = []
         for size, stride in [*reversed(spatial), (0, self.strides[0])]:
             if runs and stride == runs[-1][0] * runs[-1][1]:

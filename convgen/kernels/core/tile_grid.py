@@ -3,6 +3,7 @@
 from math import prod
 
 from convgen.emit.indices import digits
+from convgen.ir.shapes import is_open
 from convgen.ir.size import Size
 
 
@@ -26,7 +27,10 @@ class TileGrid:
 
     def coordinates(self, block: str) -> dict[str, Size]:
         """Those of a block, whose index is a C expression."""
-        return dict(zip(self._axes, digits(block, map(_count_of, self._axes)), strict=True))
+        counts = (
+            Size.of(n).alias(_count_of(a)) if is_open(n) else _count_of(a) for a, n in self._axes.items()
+        )
+        return dict(zip(self._axes, digits(block, counts), strict=True))
 
 
 def _count_of(axis: str) -> str:

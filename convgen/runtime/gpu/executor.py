@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from convgen.ir.size import Size
 from convgen.nvrtc import Binary
-from convgen.program.records import Launch, Pointer, Program
+from convgen.program.records import Divisor, Launch, Pointer, Program
 from convgen.runtime.executor import Chunk, Executor, Observer, PackedWeights
 from convgen.runtime.gpu.device import Gpu, workspace_addresses
 from convgen.runtime.gpu.driver import cuda, fail
@@ -106,7 +106,7 @@ class GpuExecutor(Executor):
         step = KernelStep(gpu.function(self._module, launch), launch, blocks, parameters)
         script.steps.append(step)
         for index, argument in enumerate(launch.arguments):
-            if isinstance(argument, Size):
+            if isinstance(argument, Size | Divisor):
                 continue
             pointer = argument if isinstance(argument, Pointer) else argument.base
             if pointer.buffer not in self.edges:

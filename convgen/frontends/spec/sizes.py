@@ -1,0 +1,53 @@
+"""A spec's `[sizes]`: the bounds of its batch, and the sizes that its inputs name."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from convgen.base import limits
+from convgen.errors import SpecError
+from convgen.frontends.spec.tables import BadKey, Positive, Table, lower_keys, parse, suggestion
+from convgen.ir.named_sizes import NamedSize, NamedSizes
+from convgen.ir.shapes import Range
+
+
+class _Bounds(Table):
+    min: Positive = 1
+    max: Positive | None = None
+
+
+class _Promises(_Bounds):
+    typical: Positive
+    multiple_of: Positive = 1
+
+
+def batches_of(table: Mapping[str, Any]) -> Range:
+    bounds = _parsed(_Bounds, "batch", lower_keys(table).get("batch", {}))
+    return Range(bounds.min, bounds.max)
+
+
+def named_sizes_of(table: Mapping[str, Any], shapes: Iterable[Iterable[int | str]]) -> NamedSizes:
+    names = list(dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str)))
+    written = lower_keys(table)
+    if unknown := [name for name in written if name not in ("batch", *names)]:
+        remedy = (
+            suggestion(unknown[0], names) if names else 'name it, as in input = [1, 3, "height", "width"]'
+        )
+        raise BadKey("sizes", f"no input has a size called {unknown[0]!r:.80}; {remedy}")
+    return NamedSizes(tuple(_named_size(name, written.get(name)) for name in names))
+
+
+def _named_size(name: str, written: object) -> NamedSize:
+    if written is None:
+        raise BadKey(f"sizes.{name}", f"missing; give its typical value, as in sizes = {{ {name} = 512 }}")
+    said = _parsed(_Promises, name, written if isinstance(written, Mapping) else {"typical": written})
+    size = NamedSize(name, said.typical, said.min, said.max or limits.LAUNCH_ELEMENTS, said.multiple_of)
+    if broken := size.broken_promise(size.typical):
+        raise BadKey(f"sizes.{name}", f"its typical value is {size.typical}, but {broken}")
+    return size
+
+
+def _parsed(model: type[Table], name: str, written: object) -> Any:
+    try:
+        return parse(model, written)
+    except SpecError as error:
+        raise SpecError(f"sizes.{name}: {error}") from None

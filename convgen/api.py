@@ -15,8 +15,9 @@ from convgen.compiler.tuning import Tuning, read_tuning
 from convgen.errors import SpecError
 from convgen.export.folder import read_folder, read_packed_weights, unedited_digest
 from convgen.export.manifest import read_manifest
-from convgen.frontends.model import InputShapes, Model
-from convgen.frontends.source import read_source, with_input
+from convgen.frontends.model import InputShapes, Model, Sizes
+from convgen.frontends.overrides import with_input
+from convgen.frontends.source import read_source
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.shapes import Shape
 from convgen.measure.vetting import vetted
@@ -33,6 +34,7 @@ def compile(
     weights: WeightSource | None = None,
     *,
     input: InputShapes | None = None,
+    sizes: Sizes | None = None,
     dtype: object = None,
     input_dtype: object = None,
     layout: object = None,
@@ -41,11 +43,12 @@ def compile(
 ) -> Net:
     """Compile a .toml or .onnx path, a spec as a dict, an onnx.ModelProto or a torch.nn.Module.
 
-    `input`, `dtype`, `input_dtype` and `layout` override the source's.
+    `input`, `sizes`, `dtype`, `input_dtype` and `layout` override the source's. An axis of `input` may be a
+    name, whose typical value, or table of promises, is in `sizes`.
     `arch` defaults to the GPU's, or sm_80 with none.
     `device` is "auto", "cuda", "cuda:1" or "emulator".
     """
-    read = partial(read_source, source, input_dtype=_input_type_names(input_dtype))
+    read = partial(read_source, source, input_dtype=_input_type_names(input_dtype), sizes=sizes)
     model = read(input, weights)
     device = resolve_device(str(device).lower())
     target = default_target(device) if arch is None else target_named(arch)
@@ -100,13 +103,16 @@ def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *,
 
 
 def read_model(
-    source: object, input: InputShapes | None = None, weights: WeightSource | None = None
+    source: object,
+    input: InputShapes | None = None,
+    weights: WeightSource | None = None,
+    sizes: Sizes | None = None,
 ) -> Model:
     """A source as a model. A generated folder stands for the spec in its manifest."""
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):
-        tables = with_input(read_manifest(Path(source)).spec, input)
+        tables = with_input(read_manifest(Path(source)).spec, input, sizes)
         return Model(tables, weights, str(source), Path(source), is_generated=True)
-    return read_source(source, input, weights)
+    return read_source(source, input, weights, sizes=sizes)
 
 
 def dtype_name(dtype: object) -> str | None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from convgen.checkpoint import WeightSource
 
-InputShapes = Sequence[int] | Mapping[str, Sequence[int]]
+InputShapes = Sequence[int | str] | Mapping[str, Sequence[int | str]]
+Sizes = Mapping[str, int | Mapping[str, int]]  # as a spec's [sizes]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ import numpy as np
 from convgen.base.files import path_of
 from convgen.checkpoint import WeightSource
 from convgen.errors import SpecError
-from convgen.frontends.model import InputShapes, Model
+from convgen.frontends.model import InputShapes, Model, Sizes
+from convgen.frontends.overrides import with_input
 from convgen.frontends.spec.file import read_tables
 from convgen.frontends.spec.tables import lower_keys
 
@@ -22,10 +23,12 @@ def read_source(
     input: InputShapes | None = None,
     weights: WeightSource | None = None,
     input_dtype: object = None,
+    sizes: Sizes | None = None,
 ) -> Model:
     shapes = input.values() if isinstance(input, Mapping) else [input]
     if any(getattr(shape, "ndim", 1) > 1 for shape in shapes):
         raise SpecError("input= takes a shape, not an array; write input=x.shape")
+    sizes = _plain(sizes)
     if is_path := isinstance(source, str | os.PathLike):
         source = path_of("source", source)
     if _is_instance(source, "onnx", "ModelProto") or (is_path and str(source).lower().endswith(".onnx")):
@@ -33,38 +36,27 @@ def read_source(
             raise SpecError("input_dtype: an ONNX model states its own; leave it out")
         with _extra("onnx"):
             from convgen.frontends.onnx import read_onnx
-        return read_onnx(source, input, weights)
+        return read_onnx(source, input, weights, sizes)
     if _is_instance(source, "torch.nn", "Module"):
         from convgen.frontends.torch import read_module
 
-        return read_module(source, input, weights, input_dtype)
+        return read_module(source, input, weights, input_dtype, sizes)
     typed = {} if input_dtype is None else {"input_dtype": input_dtype}
     if isinstance(source, Path):
         if os.path.isdir(source):
             raise SpecError(f"{source} is a folder; open a generated one with convgen.load")
         return Model(
-            with_input(read_tables(source) | typed, input), weights, str(source), source.absolute().parent
+            with_input(read_tables(source) | typed, input, sizes),
+            weights,
+            str(source),
+            source.absolute().parent,
         )
     if isinstance(source, Mapping):
-        return Model(with_input(lower_keys(_plain(source)) | typed, input), weights, "spec", None)
+        return Model(with_input(lower_keys(_plain(source)) | typed, input, sizes), weights, "spec", None)
     raise SpecError(
         f"cannot compile a {type(source).__name__}; give a .toml or .onnx path, a spec as a dict, "
         "an onnx.ModelProto or a torch.nn.Module"
     )
-
-
-def with_input(tables: dict[str, Any], input: InputShapes | None) -> dict[str, Any]:
-    """A spec's tables with other input shapes."""
-    if input is None:
-        return tables
-    named = tables.get("inputs")
-    names = list(named) if isinstance(named, Mapping) else ["input"]
-    if not isinstance(input, Mapping) and len(names) != 1:
-        raise SpecError(f"the spec has the inputs {names}; give each shape under its name")
-    shapes: Mapping[str, Sequence[int]] = input if isinstance(input, Mapping) else {names[0]: input}
-    if unknown := [name for name in shapes if name not in names]:
-        raise SpecError(f"the spec has no input {unknown[0]!r}; it has {names}")
-    return {**tables, "inputs": {**named, **shapes}} if isinstance(named, Mapping) else {**tables, **shapes}
 
 
 def _plain(value: Any, depth: int = 6) -> Any:

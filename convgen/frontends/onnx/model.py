@@ -19,7 +19,7 @@ from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.inputs import given_shapes
 from convgen.frontends.importing.refusals import TooLarge
 from convgen.frontends.importing.writer import SpecWriter
-from convgen.frontends.model import InputShapes, Model
+from convgen.frontends.model import InputShapes, Model, Sizes
 from convgen.frontends.onnx.dtypes import declared_type
 from convgen.frontends.onnx.file import (
     embed_external_data,
@@ -36,11 +36,18 @@ from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape
 
 
-def read_onnx(source: Any, input: InputShapes | None = None, weights: WeightSource | None = None) -> Model:
+def read_onnx(
+    source: Any,
+    input: InputShapes | None = None,
+    weights: WeightSource | None = None,
+    sizes: Sizes | None = None,
+) -> Model:
     """`source` is a path or a ModelProto. `weights` binds graph inputs and replaces initializers, by name."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     origin, folder = (str(path), path.parent) if path else ("the ONNX model", None)
     with located(origin):
+        if sizes:
+            raise SpecError("only a spec can name its sizes")
         model = load_model(path) if path else source
         opset, graph = opset_of(model), without_functions(model).graph
         constants = _constants(graph, path, weights)

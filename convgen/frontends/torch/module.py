@@ -16,7 +16,7 @@ from convgen.frontends.importing.batch import FreeBatch
 from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.inputs import given_shapes
 from convgen.frontends.importing.writer import SpecWriter
-from convgen.frontends.model import InputShapes, Model
+from convgen.frontends.model import InputShapes, Model, Sizes
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from, input_types
 from convgen.frontends.torch.eager import TRACING
@@ -30,11 +30,17 @@ from convgen.runtime.host_arrays import in_library_of
 
 
 def read_module(
-    module: Any, input: InputShapes | None, weights: WeightSource | None = None, input_dtype: object = None
+    module: Any,
+    input: InputShapes | None,
+    weights: WeightSource | None = None,
+    input_dtype: object = None,
+    sizes: Sizes | None = None,
 ) -> Model:
     """Several inputs go under the names of `forward`'s parameters. `weights` replace the module's own."""
     origin = type(module).__name__
     with located(origin):
+        if sizes:
+            raise SpecError("only a spec can name its sizes")
         shapes = given_shapes(input, list(input) if isinstance(input, Mapping) else ["input"])
         if not shapes:
             raise SpecError("a module does not know its input's shape; give it, as in input=(1, 3, 224, 224)")

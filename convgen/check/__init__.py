@@ -2,7 +2,8 @@
 
 from convgen.check.examination import examine
 from convgen.check.report import GroupReport, Report
+from convgen.check.sizes import sizes_to_try
 from convgen.check.values import seeded_inputs
 from convgen.check.whole_net import check, require_memory
 
-__all__ = ["GroupReport", "Report", "check", "examine", "require_memory", "seeded_inputs"]
+__all__ = ["GroupReport", "Report", "check", "examine", "require_memory", "seeded_inputs", "sizes_to_try"]

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from convgen.check.overflow import agrees_and_fits, fits, overflowing_inputs
 from convgen.check.probes import probes_of
 from convgen.check.probing import failed_probes
 from convgen.check.report import Progress, Report
+from convgen.check.sizes import sizes_to_try
 from convgen.check.values import probing_checkpoint, seeded_inputs
-from convgen.check.whole_net import agrees, check
+from convgen.check.whole_net import agrees, check, require_memory
 from convgen.checkpoint import Checkpoint, pack_weights, seeded_checkpoint
+from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph
+from convgen.ir.named_sizes import Values
 from convgen.program.records import Program
 from convgen.runtime.executor import Executor
 
 
 def examine(
-    graph: Graph,
+    graph_at: Callable[[Values], Graph],
     program: Program,
     load: Callable[[Array], Executor],
     weights: Checkpoint | Array | None = None,
@@ -26,11 +29,44 @@ def examine(
     batch: int | None = None,
     progress: Progress = lambda group: None,
 ) -> Report:
-    """`load` puts the program on a device with packed weights. `progress` hears of each group twice.
+    """`graph_at` gives the spec's graph in plain numbers. `load` puts the program and weights on a device.
 
+    `progress` hears of each group twice at each size: those of the inputs, or else `sizes_to_try`.
     `weights` and `inputs` are the user's own, and a folder's weights are packed. What is missing is seeded.
     """
-    graph = _as_stored(graph, program)
+    if inputs:
+        batch = len(next(iter(inputs.values())))
+        tried = [program.sizes_in({name: array.shape for name, array in inputs.items()})]
+    else:
+        tried = sizes_to_try(program)
+    if batch == 0:
+        raise SpecError("a batch of 0 checks nothing; give at least one sample")
+    sized = [(values, graph_at(values), program.at(values)) for values in tried]
+    for _, graph, fixed in sized:
+        require_memory(graph, min(batch or 1, fixed.max_batch) if inputs else batch or graph.batch)
+    reports = []
+    for values, graph, fixed in sized:
+        load_sized = partial(_load_at, load, values)
+        report = _examine(_as_stored(graph, fixed), fixed, load_sized, weights, inputs, batch, progress)
+        reports.append(report.at(values))
+        if not report.ok:
+            break
+    return reduce(Report.followed_by, reports)
+
+
+def _load_at(load: Callable[[Array], Executor], values: Values, packed: Array) -> Executor:
+    return load(packed).at(values)
+
+
+def _examine(
+    graph: Graph,
+    program: Program,
+    load: Callable[[Array], Executor],
+    weights: Checkpoint | Array | None,
+    inputs: Mapping[str, Array] | None,
+    batch: int | None,
+    progress: Progress,
+) -> Report:
     checkpoint = (
         weights if isinstance(weights, Mapping) else seeded_checkpoint(graph.stored_weights, graph.dtype)
     )

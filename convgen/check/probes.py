@@ -11,7 +11,7 @@ from convgen.ir.graph import Graph, Node
 from convgen.ir.resampling import Upsample
 from convgen.ir.shapes import ceil_div
 from convgen.ir.size import Size
-from convgen.program.records import Group, Program
+from convgen.program.records import Divisor, Group, Program
 
 # A large sum of products gets every scale in one sample, and an ordinary one.
 FEWEST_FOR_PRODUCTS = 2
@@ -91,7 +91,7 @@ def _rims(layers: list[Node]) -> tuple[int, ...]:
 
 def _signature(group: Group) -> object:
     return tuple(
-        (launch.kernel, launch.grid, *(each for each in launch.arguments if isinstance(each, Size)))
+        (launch.kernel, launch.grid, *(each for each in launch.arguments if isinstance(each, Size | Divisor)))
         for launch in group.launches
     )
 

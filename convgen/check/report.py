@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from convgen.ir.named_sizes import Values
 from convgen.oracle import Comparison
 from convgen.program.records import Group
 
@@ -30,7 +31,8 @@ class GroupReport:
 @dataclass(frozen=True)
 class Report:
     device: str
-    groups: tuple[GroupReport, ...]
+    groups: tuple[GroupReport, ...]  # each at the size where it fared worst
+    sizes: tuple[dict[str, int], ...] = ()  # the named sizes that were tried; a failure ends the list
 
     @property
     def first_failure(self) -> GroupReport | None:
@@ -48,7 +50,23 @@ class Report:
         where = "in the emulator" if self.device == "emulator" else f"on a GPU ({self.device})"
         if failure := self.first_failure:
             return f"FAILED {where}; the first group to go wrong is {failure.name!r}: {failure.detail}"
-        return f"passed {where}: every element of every group agrees with the oracle"
+        tried = f", at {'; '.join(map(_spelt, self.sizes))}" if self.sizes else ""
+        return f"passed {where}: every element of every group agrees with the oracle{tried}"
+
+    def at(self, values: Values) -> "Report":
+        """As the report of one run at these named sizes."""
+        if not values:
+            return self
+        groups = (replace(group, detail=f"at {_spelt(values)}: {group.detail}") for group in self.groups)
+        return Report(self.device, tuple(groups), (dict(values),))
+
+    def followed_by(self, later: "Report") -> "Report":
+        """This one has passed."""
+        groups = later.groups
+        if later.ok:
+            pairs = zip(self.groups, later.groups, strict=True)
+            groups = tuple(max(pair, key=lambda group: group.error_over_bound or 0) for pair in pairs)
+        return Report(self.device, groups, self.sizes + later.sizes)
 
     def amended(self, failures: Iterable[GroupReport]) -> "Report":
         """A group that had failed already keeps that cause."""
@@ -58,3 +76,7 @@ class Report:
     def __str__(self) -> str:
         lines = (f"{'ok' if g.ok else 'FAILED':6} {g.name} ({g.family}): {g.detail}" for g in self.groups)
         return "\n".join([*lines, self.verdict])
+
+
+def _spelt(values: Values) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())

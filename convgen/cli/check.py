@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from convgen.check import sizes_to_try
 from convgen.cli import options
 from convgen.cli.nets import open_net
 from convgen.cli.pictures import Picture
@@ -33,7 +34,8 @@ def command(
     paths = input_paths(net, input) if input else {}
     given = (read_input(net, name, paths[name]) for name in net.program.inputs if name in paths)
     arrays = [each.tensor if isinstance(each, Picture) else each for each in given]
-    with progress_bar("checking", 2 * len(net.program.groups)) as advance:
+    sizes = 1 if arrays else len(sizes_to_try(net.program))
+    with progress_bar("checking", 2 * sizes * len(net.program.groups)) as advance:
         report = net.check(*arrays, batch=batch, progress=advance)
     if json:
         print_json({"ok": report.ok, "verdict": report.verdict, **asdict(report)})

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from convgen.check import Report
-from convgen.net.net import Net, Specialiser, why_unpicklable
+from convgen.net.net import Net
+from convgen.net.pickling import why_unpicklable
+from convgen.net.twins import Specialiser, as_written
 
 
 @dataclass
 class SourceWatch:
     look: Callable[[], object]  # changes whenever the source does
-    rebuild: Specialiser
+    rebuild: Specialiser[Net]
     seen: object
 
 
@@ -63,7 +65,7 @@ class LiveNet(Net):
         with self._looking:
             watch = self._watch
             if watch and (now := watch.look()) != watch.seen:
-                net = watch.rebuild({name: region.shape for name, region in self.program.inputs.items()})
+                net = watch.rebuild(as_written(self.program))
                 net._calls.captured = self._net._calls.captured  # the caller's graphs still replay those
                 self._net, watch.seen = net, now
             return self._net

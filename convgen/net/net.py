@@ -1,12 +1,8 @@
 """A compiled net: what `convgen.compile` and a generated folder's `load` return."""
 
-import io
 import os
-import pickle
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
 from numbers import Integral
@@ -17,54 +13,40 @@ import numpy as np
 
 from convgen import oracle
 from convgen.base.files import path_of
-from convgen.check import Report, examine, require_memory
+from convgen.check import Report, examine
 from convgen.checkpoint import Checkpoint, join_buffers, pack_buffers
 from convgen.compiler.lowering.lower import Compilation
 from convgen.errors import SpecError
 from convgen.explain.report import explain
 from convgen.ir.dtypes import Array
-from convgen.ir.shapes import UNBOUNDED, Shape, show
+from convgen.ir.graph import Graph
+from convgen.ir.named_sizes import Values
+from convgen.ir.shapes import Shape
 from convgen.net.building import Provenance, build_folder
-from convgen.program.records import Group, Region
+from convgen.net.kernels import Kernel, kernels_of
+from convgen.net.pickling import PicklesAlways, picklable
+from convgen.net.twins import Specialiser, Twins
+from convgen.program.records import Group, Program
 from convgen.program.target import target_named
 from convgen.runtime.executor import Executor, PackedWeights
 from convgen.runtime.gpu.calls import Calls
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import library_of
 from convgen.runtime.host_arrays import as_input, in_library_of, writable
-from convgen.runtime.recent import Recent
 from convgen.runtime.selection import EMULATOR, compile_for, gpu_named, load_on
 from convgen.runtime.sharing import shared
 
 Progress = Callable[[Group], None]
-# Compiles the same model for other input shapes.
-Specialiser = Callable[[dict[str, Shape]], "Net"]
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """One launch, at the spec's batch."""
-
-    name: str
-    ptx: str = field(repr=False)
-    cubin: bytes = field(repr=False)
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
-    shared_bytes: int
-    registers: int
-    spill_bytes: int
-    family: str
-    layers: tuple[str, ...]
-
-
-class Net:
+class Net(PicklesAlways):
     def __init__(
         self,
         compilation: Compilation,
         device: str,
         checkpoint: Checkpoint | None,
         packed: Array | None = None,
-        specialiser: Specialiser | None = None,
+        specialiser: Specialiser["Net"] | None = None,
         provenance: Provenance | None = None,
     ) -> None:
         """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
@@ -102,13 +84,13 @@ class Net:
             return self._returned(self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu))
         _check_progress(progress)
         arrays = self._on_host(inputs)
-        net = self._for_shapes({name: array.shape for name, array in arrays.items()})
-        batch = len(next(iter(arrays.values())))
+        net = self._for_shapes(shapes := _shapes_of(arrays))
+        program, batch = net.program.at(net.program.sizes_in(shapes)), len(next(iter(arrays.values())))
         outs = self._outs(out)
         if not self.spec.named_outputs:  # a twin's last layer may have another name
-            outs = dict(zip(net.program.outputs, outs.values(), strict=False))
+            outs = dict(zip(program.outputs, outs.values(), strict=False))
         targets = {
-            name: writable(f"out for {name!r}", array, *net._result_type(name, batch))
+            name: writable(f"out for {name!r}", array, *_result_type(program, name, batch))
             for name, array in outs.items()
         }
         if any(np.shares_memory(*pair) for pair in combinations(targets.values(), 2)):
@@ -124,7 +106,8 @@ class Net:
         if self._checkpoint is None:
             raise SpecError(f"the oracle for {self.name} needs weights; pass weights= as a mapping or a file")
         inputs = self._on_host(self._bind(arrays, named))
-        graph = self._for_shapes({name: array.shape for name, array in inputs.items()}).spec.graph
+        net = self._for_shapes(shapes := _shapes_of(inputs))
+        graph = net._graph_at(net.program.sizes_in(shapes))
         stored = {name: graph[name].dtype.store(array) for name, array in inputs.items()}
         return self._returned(oracle.evaluate(graph, stored, self._checkpoint))
 
@@ -136,27 +119,16 @@ class Net:
             raise SpecError("batch= is the size of the seeded inputs: give a whole number from 1, or inputs")
         _check_progress(progress)
         batch = batch and int(batch)
-        net, inputs, samples = self, None, batch or self.spec.graph.batch
+        net, inputs = self, None
         if arrays or named:
             inputs = self._on_host(self._bind(arrays, named))
-            net = self._for_shapes({name: array.shape for name, array in inputs.items()})
-            samples = min(len(next(iter(inputs.values()))), net.program.max_batch)
+            net = self._for_shapes(_shapes_of(inputs))
         elif batch:
-            net = self._for_shapes({n.name: (batch, *n.shape[1:]) for n in self.spec.graph.inputs})
-        if samples == 0:
-            raise SpecError("a batch of 0 checks nothing; give at least one sample")
-        require_memory(net.spec.graph, samples)
+            regions = self.program.typical.inputs.items()
+            net = self._for_shapes({name: (batch, *region.shape[1:]) for name, region in regions})
         weights = net._packed if net._checkpoint is None else net._checkpoint
         load = partial(net._load, net.device)
-        return examine(
-            net.spec.graph,
-            net.program,
-            load,
-            weights,
-            inputs,
-            batch,
-            progress or (lambda _: None),
-        )
+        return examine(net._graph_at, net.program, load, weights, inputs, batch, progress or (lambda _: None))
 
     def explain(self) -> dict[str, Any]:
         """Each layer's shape, cost and receptive field, and each kernel with its reason."""
@@ -173,32 +145,20 @@ class Net:
 
     @property
     def kernels(self) -> list[Kernel]:
-        program, binary = self.program, self.binary
-        sm_count = (
-            target_named(program.arch) if self.device == EMULATOR else gpu_named(self.device)
-        ).sm_count
-        return [
-            Kernel(
-                launch.kernel,
-                binary.ptx,
-                binary.cubin,
-                (launch.grid(batch=program.launch_batch, sm_count=sm_count), 1, 1),
-                (launch.threads, 1, 1),
-                launch.shared_bytes,
-                binary.usage(launch.kernel).registers,
-                binary.usage(launch.kernel).spill_bytes,
-                group.family,
-                group.layers,
-            )
-            for group in program.groups
-            for launch in group.launches
-        ]
+        where = target_named(self.program.arch) if self.device == EMULATOR else gpu_named(self.device)
+        return kernels_of(self.program, self.binary, where.sm_count)
 
-    def workspace_bytes(self, batch: int | None = None) -> int:
-        """The device memory that a call needs beside its inputs, outputs and weights."""
-        if batch is not None and (not isinstance(batch, Integral) or batch < 0):
-            raise SpecError(f"batch: give a whole number from 0, not {batch!r:.80}")
-        return self.program.workspace_bytes(self.program.batch if batch is None else int(batch))
+    def workspace_bytes(self, /, batch: int | None = None, **sizes: int) -> int:
+        """The device memory that a call needs beside its inputs, outputs and weights.
+
+        A named size that is left out is the typical one.
+        """
+        program, typical = self.program, self.program.sizes.typical
+        if unknown := sizes.keys() - typical.keys():
+            raise SpecError(f"{self.name} has no size {min(unknown)!r}; its named sizes are {list(typical)}")
+        batch = program.batch if batch is None else _whole_number("batch", batch)
+        given = {name: _whole_number(name, value) for name, value in sizes.items()}
+        return program.at(typical | given).workspace_bytes(batch)
 
     def __repr__(self) -> str:
         graph, count = self.spec.graph, sum(1 for _ in self.program.launches)
@@ -208,9 +168,7 @@ class Net:
         """What lives on a device stays behind. The copy loads itself again when it is first called."""
         local = ("_lock", "_on_gpus", "_calls", "_twins")
         state = {name: value for name, value in vars(self).items() if name not in local}
-        if cause := why_unpicklable(self._specialiser):
-            state["_specialiser"] = partial(_refuse_without_source, cause)
-        return state
+        return state | {"_specialiser": picklable(self._specialiser)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -227,7 +185,8 @@ class Net:
         self._lock = threading.Lock()
         self._on_gpus: dict[str, Executor] = {}
         self._calls = Calls()
-        self._twins: Recent[Net] = Recent()
+        # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.
+        self._twins = Twins(self.compilation, self._specialiser, on_change=self._calls.forget)
 
     def _executor(self, device: str) -> Executor:
         if self._weights is None:
@@ -251,7 +210,7 @@ class Net:
         net = self._for_shapes({name: shapes[name] for name in self.program.inputs})
         executor = net._executor(f"cuda:{ordinal}")
         assert isinstance(executor, GpuExecutor)
-        return executor
+        return executor.at(net.program.sizes_in(shapes))
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         bound = dict(zip(self.program.inputs, arrays), **named)  # noqa: B905 (the keyword slows every call)
@@ -269,62 +228,10 @@ class Net:
         return {name: as_input(f"the input {name!r}", inputs[name], region.dtype) for name, region in regions}
 
     def _for_shapes(self, shapes: dict[str, Shape]) -> "Net":
-        """This net, or its twin for other spatial sizes or for a batch outside its bounds."""
-        program = self.program
-        changed = [name for name, shape in shapes.items() if not program.takes(name, shape)]
-        for name in changed:
-            shape, wanted = shapes[name], program.inputs[name].shape
-            if self._specialiser is None or len(shape) != len(wanted) or shape[1:2] != wanted[1:2]:
-                raise SpecError(self._mismatch(name, shape))
-        if len({shape[0] for shape in shapes.values()}) > 1 and not program.fixed_batch:
-            raise SpecError(f"the inputs differ in batch: {', '.join(map(show, shapes.values()))}")
-        if not changed or self._specialiser is None:
-            return self
-        try:
-            with self._lock:
-                return self._twin(self._specialiser, shapes)
-        except SpecError as error:
-            complaint = self._mismatch(changed[0], shapes[changed[0]])
-            raise SpecError(f"{complaint}, and does not allow this size: {error}") from None
+        return self._twins.for_shapes(shapes) or self
 
-    def _twin(self, specialiser: Specialiser, shapes: dict[str, Shape]) -> "Net":
-        """Planned for this net's batch, unless that plan does not hold for the batch that has come."""
-
-        def serves(net: Net) -> bool:
-            return all(net.program.takes(name, shape) for name, shape in shapes.items())
-
-        def kept_or_built(wanted: dict[str, Shape]) -> Net:
-            if twin := self._twins.get(tuple(wanted.values())):
-                return twin
-            twin = specialiser(wanted)
-            is_named = twin.spec.named_outputs or self.spec.named_outputs
-            if is_named and list(twin.program.outputs) != list(self.program.outputs):
-                raise SpecError(f"its outputs would be {list(twin.program.outputs)}")
-            self._twins.add(tuple(wanted.values()), twin)
-            # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.
-            self._calls.forget()
-            return twin
-
-        if twin := self._twins.find(serves):
-            return twin
-        own = {name: self.program.inputs[name].shape for name in shapes}
-        usual = {name: (own[name][0], *shape[1:]) for name, shape in shapes.items()}
-        if usual not in (own, shapes):
-            with suppress(SpecError):
-                if serves(twin := kept_or_built(usual)):
-                    return twin
-        return kept_or_built(shapes)
-
-    def _mismatch(self, name: str, shape: Shape) -> str:
-        program, wanted = self.program, self.program.inputs[name].shape
-        sizes = ", ".join([str(wanted[0]) if program.fixed_batch else "batch", *map(str, wanted[1:])])
-        bounds = "" if program.batches == UNBOUNDED else f" with {program.batches.of('batch')}"
-        note = " (its batch is fixed)" if program.fixed_batch else bounds
-        return f"the input {name!r} has the shape {shape}, but {self.name} takes ({sizes}){note}"
-
-    def _result_type(self, name: str, batch: int) -> tuple[Shape, np.dtype[Any]]:
-        region: Region = self.program.outputs[name]
-        return region.shape if self.program.fixed_batch else (batch, *region.shape[1:]), region.dtype.numpy
+    def _graph_at(self, values: Values) -> Graph:
+        return self.spec.at(values).graph
 
     def _outs(self, out: Any) -> dict[str, Any]:
         if out is None:
@@ -345,21 +252,16 @@ def _check_progress(progress: object) -> None:
         raise SpecError(f"progress: give a function, not {type(progress).__name__}")
 
 
-def why_unpicklable(value: object) -> str:
-    """Empty if it pickles."""
-
-    class Trial(pickle.Pickler):
-        def persistent_id(self, held: object) -> str | None:
-            return "a net" if isinstance(held, Net) else None  # which may be the one that asks
-
-    try:
-        Trial(io.BytesIO()).dump(value)
-    except Exception as error:  # the value's own code runs here
-        return repr(error)
-    return ""
+def _whole_number(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or value < 0:
+        raise SpecError(f"{name}: give a whole number from 0, not {value!r:.80}")
+    return int(value)
 
 
-def _refuse_without_source(cause: str, shapes: dict[str, Shape]) -> Net:
-    raise SpecError(
-        f"it was pickled without its module, which does not pickle ({cause}); compile a net for this size"
-    )
+def _shapes_of(arrays: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def _result_type(program: Program, name: str, batch: int) -> tuple[Shape, np.dtype[Any]]:
+    region = program.outputs[name]
+    return region.shape if program.fixed_batch else (batch, *region.shape[1:]), region.dtype.numpy

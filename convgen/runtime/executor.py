@@ -46,6 +46,7 @@ class Executor:
         self._weights = {}
         self._dying = _by_last_group(program)
         self._owner: Executor | None = None  # of the kernels and weights, if not this one
+        self._values: tuple[int, ...] = ()  # that `at` gave the owner's named sizes
         with ExitStack() as owned:
             self._module = device.load(binary)
             owned.callback(device.unload, self._module)
@@ -65,6 +66,7 @@ class Executor:
             return self
         sized = copy.copy(self)
         sized.program, sized._owner = self.program.at(values), self
+        sized._values = tuple(values[each.name] for each in self.program.sizes)
         sized._dying = _by_last_group(sized.program)
         return sized
 

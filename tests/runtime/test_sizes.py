@@ -84,7 +84,7 @@ def test_a_capture_outlasts_the_net_that_a_live_one_leaves_behind():
 def test_no_launch_gets_arrays_of_another_shape_than_its_own():
     lib, net = library("torch"), net_of(ONE)
     fixed = net_of(ONE | {"fixed_batch": True}, input=wide(2).shape)
-    net._specialiser = lambda shapes: fixed  # whatever it is asked for
+    net._twins._specialiser = lambda shapes: fixed  # whatever it is asked for
     for x in (wide(2)[:1], np.concatenate([wide(2)] * 2), wide(3)):
         for array in (x, lib.array(x)):
             with pytest.raises(convgen.SpecError, match=r"give \(2, 4, 3, 2\)"):

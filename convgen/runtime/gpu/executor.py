@@ -48,9 +48,9 @@ class GpuExecutor(Executor):
                 fail("cuStreamGetId", status)
             with self._lock:
                 lane = self._lanes.by_stream.get(stream_id)
-                if lane is None or batch not in lane.replays:
+                if lane is None or (batch, self._values) not in lane.replays:
                     lane = self._prepare(stream_id, batch, edges)
-                lane.replays[batch].launch(stream, edges)
+                lane.replays[batch, self._values].launch(stream, edges)
                 if status := cuda.cuEventRecord(lane.done, stream)[0]:
                     fail("cuEventRecord", status)
             return False
@@ -85,9 +85,9 @@ class GpuExecutor(Executor):
     def _prepare(self, stream_id: int, batch: int, edges: Sequence[int]) -> Lane:
         with self.gpu.current():
             lane = self._lanes.open(stream_id)
-            if batch not in lane.replays:
+            if (batch, self._values) not in lane.replays:
                 lane.make_room(self.program.workspace_bytes(batch))
-                lane.replays[batch] = Replay(self.gpu, self.script(batch, edges, lane.address))
+                lane.replays[batch, self._values] = Replay(self.gpu, self.script(batch, edges, lane.address))
         return lane
 
     def _capture(

@@ -15,7 +15,7 @@ class Lane:
         self._gpu = gpu
         self.done = new_event()  # recorded after each call
         self.address = self._size = 0
-        self.replays: dict[int, Replay] = {}
+        self.replays: dict[object, Replay] = {}
 
     def make_room(self, size: int) -> None:
         """For one more replay, which needs a workspace of this size."""

@@ -40,6 +40,8 @@ SUMMARIES = {
     LayerNorm: ("Moments", 3),
     GroupNorm: ("Moments", 3),
 }
+# The squares of these types' values can overflow a float32, so their norms take a longer summary.
+WIDE_TYPES = (DType.BFLOAT16, DType.TFLOAT32, DType.FLOAT32, DType.INT64)
 
 ReducingOp = Reduction | MaxPool | AvgPool
 
@@ -117,7 +119,7 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
 
     def plan(self, task: Task[ReducingOp], schedule: ReduceSchedule) -> Sequence[Plan]:
         sets = _sets_of(task)
-        summary, words = SUMMARIES[type(task.op)]
+        summary, words = _summary_of(task)
         teams = sets.teams_per_block(schedule.team)
         result = "apply" if _applies(task.op) else "collapse"
         loads = ceil_div(sets.loads, schedule.team * schedule.parts)
@@ -163,6 +165,12 @@ def _merge(whole: Plan, sets: Size, partials: int) -> Plan:
     return replace(
         whole, template="ops/reduce/merge_parts", grid=sets.tiles(teams), threads=teams * team, values=values
     )
+
+
+def _summary_of(task: Task[ReducingOp]) -> tuple[str, int]:
+    if isinstance(task.op, LayerNorm | GroupNorm) and task.input.dtype in WIDE_TYPES:
+        return "WideMoments", 4
+    return SUMMARIES[type(task.op)]
 
 
 def _applies(op: ReducingOp) -> bool:

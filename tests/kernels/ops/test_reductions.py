@@ -59,6 +59,23 @@ def test_variance_survives_a_large_mean(layout):
     np.testing.assert_allclose(groups.mean(1), 0, atol=5e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout", "largest"),
+    [
+        ("int64", "channels_first", 9e18),
+        ("float32", "channels_last", 3e38),
+        ("bfloat16", "channels_first", 3e38),
+    ],
+)
+def test_a_norm_of_the_largest_values_of_a_type(dtype, layout, largest):
+    sizes = np.array([largest, largest / 3e9, 3e18, 100]).reshape(4, 1, 1)
+    x = (np.random.default_rng(0).uniform(-1, 1, (4, 8, 40)) * sizes).astype(
+        "i8" if dtype == "int64" else "f4"
+    )
+    for norm in (layer("layer_norm", axis=1), layer("group_norm", num_groups=2)):
+        verify(spec_of(x.shape, norm, dtype="float32", layout=layout, input_dtype=dtype), inputs={"input": x})
+
+
 def masked_rows(length):
     rows = np.random.default_rng(length).standard_normal((6, length)) * 20
     rows[0, :-2] = rows[1] = rows[2, ::2] = -np.inf

@@ -173,6 +173,16 @@ def test_arithmetic_on_integers_is_exact():
     assert net.check().ok
 
 
+def test_steps_past_int64_are_pytorchs():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([[2**63 - 1, -(2**63), 2**62, 3**39, -7]])
+    for formula in ("x + x", "x * x * x - x", "abs(-x)", "(x + 2 ** 62) * 3 - x * 3"):
+        net = compiled(spec_of(elementwise(formula, dtype="int64"), input=x.shape, input_dtype="int64"))
+        assert (
+            net(x.numpy()).tolist() == net.reference(x.numpy()).tolist() == eval(formula, {"x": x}).tolist()
+        )
+
+
 def test_a_mask_chooses():
     layers = [elementwise("where(~m & (x > 0), x, -1)", **{"from": {"x": "x", "m": "mask"}})]
     spec = {"inputs": {"x": [1, 3], "mask": [1, 3]}, "input_dtype": {"mask": "bool"}, "layers": layers}

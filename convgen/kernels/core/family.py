@@ -43,7 +43,7 @@ class Plan:
     task: Task[Any]
     reads: Mapping[str, Parameter]  # add **task.operands if the kernel applies the epilogue
     writes: Mapping[str, Parameter]
-    grid: TileGrid | Size  # a plain count, where threads or persistent blocks find their own work
+    grid: TileGrid | Size  # a plain count, where threads find their own work
     threads: int
     shared_bytes: int = 0  # dynamic
     blocks_per_sm: int = 1  # the second launch bound

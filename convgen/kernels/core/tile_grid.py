@@ -2,9 +2,10 @@
 
 from math import prod
 
-from convgen.emit.indices import digits
+from convgen.emit.indices import Index, digits, total
 from convgen.ir.shapes import is_open
 from convgen.ir.size import Size
+from convgen.program.records import persistent_grid
 
 
 class TileGrid:
@@ -27,10 +28,38 @@ class TileGrid:
 
     def coordinates(self, block: str) -> dict[str, Size]:
         """Those of a block, whose index is a C expression."""
-        counts = (
-            Size.of(n).alias(_count_of(a)) if is_open(n) else _count_of(a) for a, n in self._axes.items()
-        )
-        return dict(zip(self._axes, digits(block, counts), strict=True))
+        return dict(zip(self._axes, digits(block, self._counts), strict=True))
+
+    @property
+    def _counts(self) -> list[Index]:
+        """By their names in the kernel."""
+        return [Size.of(n).alias(_count_of(a)) if is_open(n) else _count_of(a) for a, n in self._axes.items()]
+
+
+class PersistentGrid(TileGrid):
+    """No more blocks than the GPU holds at once, of which each takes tile after tile.
+
+    The frame declares the number of `tiles` in place of a block's coordinates. The kernel locates each tile.
+    """
+
+    def __init__(self, blocks_per_sm: int, **axes: Size | int) -> None:
+        super().__init__(**axes)
+        self._blocks_per_sm = blocks_per_sm
+
+    @property
+    def blocks(self) -> Size:
+        return persistent_grid(super().blocks, self._blocks_per_sm)
+
+    @property
+    def tiles(self) -> Size:
+        """As the kernel counts them, by the names of its constants."""
+        *_, outermost = self._axes.values()
+        return prod(map(total, self._counts[:-1]), start=Size.of(outermost))
+
+
+def several(**axes: int) -> dict[str, int]:
+    """Those that have more than one tile, for a kernel that names an axis only then."""
+    return {axis: count for axis, count in axes.items() if count > 1}
 
 
 def _count_of(axis: str) -> str:

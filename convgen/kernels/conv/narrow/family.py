@@ -1,19 +1,18 @@
 """What the narrow family takes, when a general kernel is better, and its two kernels."""
 
 from collections.abc import Sequence
-from math import prod
 
 from convgen.ir.conv import Conv
 from convgen.kernels.conv.narrow.patching import Patched, Patching, rank_patchings
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import matrix_map, patch_map, unmappable
+from convgen.kernels.core.tile_grid import PersistentGrid
 from convgen.kernels.gemm.implicit_gemm.product import products_of
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmTile, rank_tilings
 from convgen.kernels.gemm.wgmma import tiling
 from convgen.kernels.gemm.wgmma.family import THREADS, Wgmma
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
-from convgen.program.records import persistent_grid
 
 MOST_CHANNELS = 96
 MOST_TAPS = 49  # the main loop is unrolled
@@ -61,13 +60,14 @@ class Narrow(Family[Conv, Patching]):
             # A box is wider than the tensor's channels, and TMA fills the rest of each pitch with zeros.
             reads["input"] = patch_map(task.input, task.samples, patched.box, patched.pitch)
             reads["weights"] = matrix_map(patched.weights(), patched.columns)
+        tiles = dict(zip(("x_tile", "y_tile", "z_tile"), reversed(patched.tile_counts), strict=False))
         return [
             Plan(
                 "conv/narrow/narrow_wgmma" if hopper else "conv/narrow/narrow_mma",
                 task,
                 reads={**reads, **task.operands},
                 writes={"output": task.output},
-                grid=persistent_grid(task.samples * prod(patched.tile_counts), patched.blocks_per_sm),
+                grid=PersistentGrid(patched.blocks_per_sm, **tiles, sample=task.samples),
                 threads=THREADS if hopper else 128,
                 shared_bytes=patched.shared_bytes,
                 blocks_per_sm=patched.blocks_per_sm,

@@ -10,7 +10,7 @@ from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.phases import Phase
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.split_sums import split_scratch
-from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.tile_grid import TileGrid, several
 from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem, products_of
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, GemmTile, rank_tilings
 from convgen.program.records import Packed
@@ -66,10 +66,6 @@ def plan_product(product: GemmProblem, tiling: GemmSchedule) -> Plan:
 def _grid(tiled: GemmTile) -> TileGrid:
     """Neighbouring blocks read the same input, and so find it in L2."""
     product, tiling = tiled.product, tiled.tiling
-
-    def several(**axes: int) -> dict[str, int]:
-        return {axis: count for axis, count in axes.items() if count > 1}
-
     return TileGrid(
         **several(split=tiling.splits),
         column_tile=tiled.column_tiles,

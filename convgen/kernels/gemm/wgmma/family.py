@@ -19,9 +19,9 @@ from convgen.kernels.core.tensor_maps import (
     rows_map,
     unmappable,
 )
+from convgen.kernels.core.tile_grid import PersistentGrid, several
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
 from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, WgmmaSchedule, footprint, tilings
-from convgen.program.records import persistent_grid
 
 THREADS = 128 * (1 + CONSUMERS)
 # Each phase has its own maps, among 4 KB of parameters, and its taps in a table in constant memory.
@@ -76,14 +76,20 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
             if product.residual:
                 del reads[product.residual]
                 reads |= _slab_maps(product, space, product.residual, task.operands[product.residual])
-        down = (task.samples * product.pixels).tiles(schedule.tile_rows)
+        # Tiles of the same rows run together, and share their input in L2.
+        grid = PersistentGrid(
+            blocks_per_sm=1,
+            channel_tile=across,
+            **several(split=schedule.splits, phase=len(product.phases)),
+            row_tile=(task.samples * product.pixels).tiles(schedule.tile_rows),
+        )
         return [
             Plan(
                 "gemm/wgmma/wgmma",
                 task,
                 reads,
                 writes,
-                grid=persistent_grid(down * (across * len(product.phases) * schedule.splits), 1),
+                grid=grid,
                 threads=THREADS,
                 shared_bytes=space.bytes,
                 values={"product": product, "tiling": schedule, "space": space},

@@ -18,12 +18,28 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import convgen
+from convgen.frontends.onnx.definitions import is_defined
 from convgen.frontends.onnx.folding import FOLDABLE
 from convgen.frontends.onnx.node import CONVERTERS
 
 EXPANDED = "functions, expanded"
 # Every input of these is fed when the net is called. Of other ops, all but the first are bound as weights.
-ALL_INPUTS_FED = {"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Concat", "MatMul", "PRelu"}
+ALL_INPUTS_FED = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Sum",
+    "Mean",
+    "Concat",
+    "MatMul",
+    "PRelu",
+    "Pow",
+    "Max",
+    "Min",
+    "Mod",
+}
+ALL_INPUTS_FED |= {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Where"}
 
 
 @dataclass(frozen=True)
@@ -33,13 +49,16 @@ class Outcome:
 
 
 def cases_by_op() -> dict[str, list[Case]]:
-    """Those of the ops that convgen takes, and the functions that are spelt out in such ops."""
+    """Those of the ops that convgen takes or ONNX defines, and the functions that are spelt out in those."""
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
     found = defaultdict(list)
     for case in cases:
         ops = [node.op_type for node in case.model.graph.node]
-        if "_expanded" not in case.name and ops[0] in CONVERTERS and len(ops) == 1:
+        is_taken = ops[0] in CONVERTERS or is_defined(
+            case.model.graph.node[0], onnx.defs.onnx_opset_version()
+        )
+        if "_expanded" not in case.name and is_taken and len(ops) == 1:
             found[ops[0]].append(case)
         elif "_expanded" in case.name and set(ops) <= {"Constant", *CONVERTERS, *FOLDABLE}:
             found[EXPANDED].append(case)

@@ -9,7 +9,7 @@ from convgen import oracle
 from convgen.check.known import Known, ancestry
 from convgen.check.report import GroupReport
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.expr import Call, Number, Operand
+from convgen.ir.expr import EXPONENTIALS, PARTIAL, POLES, Call, Number, Operand
 from convgen.ir.graph import Graph, Node
 from convgen.oracle.rounding import largest
 from convgen.program.records import Group, Program
@@ -62,8 +62,8 @@ def fits(program: Program, packed: Array, known: Known, group: Group, actual: Ar
     A result has overflowed where it is not finite, but would be with any other finite weights.
     """
     calls = list(_calls(known.graph, group))
-    has_roots = any(call.function in ("sqrt", "rsqrt", "log", "pow") for call in calls)
-    lost = np.isinf(actual) if has_roots else ~np.isfinite(actual)
+    may_be_nan = any(call.function in PARTIAL for call in calls)
+    lost = np.isinf(actual) if may_be_nan else ~np.isfinite(actual)
     if (
         group.layers
         and lost.any()
@@ -88,7 +88,7 @@ def _complaint(subject: str, dtype: DType, peak: float = np.inf) -> str:
 
 def _passes_float64(known: Known, group: Group) -> bool:
     """Whether an infinity of the oracle's may be an overflow too, as exp(1000) is."""
-    if not any(call.function == "exp" for call in _calls(known.graph, group)):
+    if not any(call.function in EXPONENTIALS for call in _calls(known.graph, group)):
         return False
     nodes = ancestry(known.graph, group.holds, known.values)
     return all(np.isfinite(known.values.get(node.name, 0)).all() for node in nodes)
@@ -99,13 +99,13 @@ def _calls(graph: Graph, group: Group) -> Iterator[Call]:
 
 
 def _has_pole(call: Call) -> bool:
-    """Whether a computed zero gives an infinity."""
+    """Whether a finite value that is computed may give an infinity."""
     match call.function, call.arguments[-1]:
         case "div" | "pow", Number(value):
             return call.function == "pow" and value < 0
         case "div", Operand():
             return False
-    return call.function in ("div", "pow", "rsqrt", "log")
+    return call.function in POLES
 
 
 def _has_finite_weights(program: Program, packed: Array, group: Group) -> bool:

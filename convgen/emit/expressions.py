@@ -21,6 +21,13 @@ _OPERATORS = {
 _SPELLINGS = {
     "abs": "fabsf({0})",
     "round": "rintf({0})",
+    "floor_divide": "floored_quotientf({0}, {1})",
+    "remainder": "floored_remainderf({0}, {1})",
+    "bitwise_and": "float(truncated({0}) & truncated({1}))",
+    "bitwise_or": "float(truncated({0}) | truncated({1}))",
+    "bitwise_xor": "float(truncated({0}) ^ truncated({1}))",
+    "bitwise_left_shift": "float(shifted_left(truncated({0}), truncated({1})))",
+    "bitwise_right_shift": "float(shifted_right(truncated({0}), truncated({1})))",
     "minimum": "smaller({0}, {1})",
     "maximum": "larger({0}, {1})",
 }

@@ -19,15 +19,37 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # These give 1 or 0, and `where` takes any number but 0 as true.
 CONDITIONS = (*COMPARISONS, "and", "or", "not")
 
+ROUNDINGS = ("floor", "ceil", "round", "trunc")
+DIVISIONS = (
+    "floor_divide",
+    "remainder",
+    "fmod",
+)  # a remainder has the divisor's sign, and fmod the dividend's
+LOGARITHMS = ("log", "log2", "log10", "log1p")
+# They work on int64, which a float becomes as in a cast.
+BITWISE = tuple(f"bitwise_{name}" for name in ("and", "or", "xor", "left_shift", "right_shift"))
+
 # Each has a formula in CUDA and a rule in the oracle. Activations are made of them.
 PRIMITIVES = {
-    **dict.fromkeys((*ARITHMETIC, "pow", "minimum", "maximum", *COMPARISONS, "and", "or"), ("a", "b")),
-    **dict.fromkeys(("neg", "not", "abs", "sign", "floor", "ceil", "round", "sqrt", "rsqrt"), ("x",)),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf"), ("x",)),
+    **dict.fromkeys((*ARITHMETIC, *DIVISIONS, "pow", "atan2", "hypot", "copysign"), ("a", "b")),
+    **dict.fromkeys(("minimum", "maximum", *COMPARISONS, "and", "or", *BITWISE), ("a", "b")),
+    **dict.fromkeys(("neg", "not", "abs", "sign", *ROUNDINGS, "sqrt", "rsqrt"), ("x",)),
+    **dict.fromkeys(("exp", "expm1", *LOGARITHMS, "erf", "erfc"), ("x",)),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), ("x",)),
+    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), ("x",)),
     "where": ("condition", "a", "b"),
     "prelu": ("x", "slope"),
     "logistic": ("height", "x"),  # height / (1 + exp(-x))
 }
+
+# How functions behave, for those who must know what to expect of a result.
+JUMPS = (*CONDITIONS, "where", "sign", "copysign", "atan2", *ROUNDINGS, *DIVISIONS, *BITWISE)
+# Of finite numbers, these may give a NaN,
+PARTIAL = ("sqrt", "rsqrt", "pow", *LOGARITHMS, *DIVISIONS, "asin", "acos", "acosh", "atanh")
+# these have no limit near some of them,
+POLES = ("div", "floor_divide", "pow", "rsqrt", *LOGARITHMS, "tan", "atanh")
+# and these soon pass any type's range.
+EXPONENTIALS = ("exp", "expm1", "sinh", "cosh", "bitwise_left_shift")
 
 
 class Expr:

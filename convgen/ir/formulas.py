@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from itertools import pairwise
-from math import isfinite
+from math import inf, isfinite
 from typing import NoReturn
 
 import numpy as np
@@ -15,30 +15,43 @@ import numpy as np
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.ir.activations import ACTIVATIONS
-from convgen.ir.expr import CONDITIONS, PRIMITIVES, Call, Expr, Number, Variable, X, call
-
-# What a spec may call. The activations' own formulas may call any primitive.
-FUNCTIONS = (
-    *("abs", "minimum", "maximum", "where", "log", "rsqrt", "sin", "cos", "floor", "ceil", "round", "sign"),
-    *("prelu", *ACTIVATIONS),
-)
+from convgen.ir.expr import BITWISE, CONDITIONS, DIVISIONS, PRIMITIVES, Call, Expr, Number, Variable, X, call
 
 _OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.USub: "neg"},
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
-    **{ast.BitAnd: "and", ast.BitOr: "or", ast.Invert: "not"},
+    **{
+        ast.BitAnd: "and",
+        ast.BitOr: "or",
+        ast.Invert: "not",
+        ast.FloorDiv: "floor_divide",
+        ast.Mod: "remainder",
+    },
 }
-_ON_NUMBERS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
+# Comparisons under a name.
+_TESTS = {
+    "isnan": call("ne", X, X),
+    "isinf": call("eq", call("abs", X), inf),
+    "isfinite": call("lt", call("abs", X), inf),
+}
+# What a spec may call. The activations' own formulas may call any primitive.
+_UNNAMED = {*_OPERATORS.values(), "logistic"} - {*DIVISIONS, "pow"}
+FUNCTIONS = tuple(name for name in {**PRIMITIVES, **_TESTS, **ACTIVATIONS} if name not in _UNNAMED)
+
+_ON_NUMBERS = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power},
+    **{"floor_divide": np.floor_divide, "remainder": np.remainder},
+}
 _REMEDIES = {
     ast.BoolOp: "write & or |, with each comparison in parentheses",
     ast.IfExp: "write where(condition, a, b)",
     ast.Not: "write ~",
     ast.BitXor: "write ** for a power",
-    ast.FloorDiv: "write floor(a / b)",
-    ast.Mod: "write a - b * floor(a / b)",
+    ast.LShift: "write bitwise_left_shift(a, b)",
+    ast.RShift: "write bitwise_right_shift(a, b)",
     ast.Attribute: "call a function by its name alone",
 }
-_GRAMMAR = "use numbers, variables, + - * / **, comparisons, & | ~ and calls"
+_GRAMMAR = "use numbers, variables, + - * / // % **, comparisons, & | ~ and calls"
 _LARGEST = float(np.finfo(np.float32).max)
 # Whole powers up to this are products, which are faster and closer than powf.
 _MOST_FACTORS = 8
@@ -50,12 +63,16 @@ def parse_expr(text: str, variables: Collection[str], masks: Collection[str] = (
 
 
 def parameters_of(function: str) -> tuple[str, ...]:
+    if function in _TESTS:
+        return (X.name,)
     return PRIMITIVES.get(function) or ("x", *ACTIVATIONS[function][1])
 
 
 def applied(function: str, *arguments: Expr | float) -> Expr:
     """A call. An activation that only fixes another's parameters, as relu6 does, is a call of that one."""
     made = call(function, *arguments)
+    if function in _TESTS:
+        return made.arguments[0].then(_TESTS[function])
     if function not in PRIMITIVES and [c.function in ACTIVATIONS for c in _formula(function).calls] == [True]:
         return defined(made)
     return made
@@ -89,10 +106,11 @@ def keeps_nan(expr: Expr) -> bool:
                 keeps = nans.issuperset(branches)
             case "pow", base, exponent:
                 keeps = base in nans and isinstance(exponent, Number) and exponent.value != 0
-            case "prelu", x, _:
+            case "prelu" | "copysign", x, _:
                 keeps = x in nans
             case _:
-                keeps = part.function not in CONDITIONS and not nans.isdisjoint(part.arguments)
+                hides = part.function in (*CONDITIONS, *BITWISE, "hypot")
+                keeps = not hides and not nans.isdisjoint(part.arguments)
         nans |= {part} if keeps else set()
     return whole in nans
 
@@ -233,7 +251,7 @@ def _folded(function: str, left: float, right: float) -> float:
     with np.errstate(all="ignore"):
         value = float(_ON_NUMBERS[function](float(left), float(right)))
     is_long = 2**53 <= max(map(abs, (left, right, value))) <= 2**63 and left % 1 == right % 1 == 0
-    if is_long and (function in ("add", "sub", "mul") or (function == "pow" and 0 <= right < 64)):
+    if is_long and isfinite(value) and function != "div" and (function != "pow" or 0 <= right < 64):
         return int(_ON_NUMBERS[function](int(left), int(right), dtype=object))
     return value
 

@@ -7,14 +7,26 @@ from math import copysign, inf, isinf
 import numpy as np
 
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import COMPARISONS, CONDITIONS, Call, Expr, Number, call
+from convgen.ir.expr import BITWISE, COMPARISONS, CONDITIONS, DIVISIONS, ROUNDINGS, Call, Expr, Number, call
 from convgen.ir.formulas import in_primitives
 from convgen.ir.op import Op
 from convgen.ir.shapes import Shape
 
 _CHOICES = ("minimum", "maximum", *COMPARISONS)
-_ROUNDINGS = ("floor", "ceil", "round")
-_CLOSED = ("add", "sub", "mul", "neg", "abs", "sign", "where", "prelu", *_CHOICES, *CONDITIONS)
+_CLOSED = (
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "sign",
+    "where",
+    "prelu",
+    *_CHOICES,
+    *CONDITIONS,
+    *DIVISIONS,
+    *BITWISE,
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,7 @@ class IntegerMap(Op):
 def on_integers(expr: Expr, integers: Container[Expr], truncated: bool = False) -> Expr | None:
     """The expression in primitives and whole numbers, if it gives integers from these variables.
 
-    If its result is `truncated` anyway, it may end with a division.
+    If its result is `truncated` anyway, it may end with a division or a power.
     """
     whole = in_primitives(expr)
     least, most = DType.INT64.limits
@@ -54,9 +66,9 @@ def on_integers(expr: Expr, integers: Container[Expr], truncated: bool = False) 
         if endless := [each for each in arguments if isinstance(each, Number) and isinf(each.value)]:
             is_no_limit = endless == [Number({"minimum": inf, "maximum": -inf}.get(name, 0))]
             return next(each for each in arguments if each not in endless) if is_no_limit else None
-        if name in _ROUNDINGS:
+        if name in ROUNDINGS:
             return arguments[0]
-        is_closed = name in _CLOSED or (name == "div" and truncated and part is whole)
+        is_closed = name in _CLOSED or (name in ("div", "pow") and truncated and part is whole)
         return call(name, *arguments) if is_closed else None
 
     result = whole.fold(of_leaf, of_call)

@@ -20,7 +20,7 @@ from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.pipeline import run_passes
 from convgen.ir.conv import Conv, ConvTranspose, Linear
-from convgen.ir.expr import ARITHMETIC, PRIMITIVES, Call, Expr, Number, Operand, Variable, X, call
+from convgen.ir.expr import ARITHMETIC, BITWISE, PRIMITIVES, Call, Expr, Number, Operand, Variable, X, call
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.pooling import AvgPool, MaxPool
@@ -53,6 +53,10 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 # Every other primitive is PyTorch's function of its name.
 _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, f"logical_{name}") for name in ("and", "or", "not")},
+    **{
+        name: functools.partial(lambda f, a, b: f(a.long(), b.long()), getattr(torch, name))
+        for name in BITWISE
+    },
     "where": lambda condition, a, b: torch.where(condition.bool(), a, b),
     "prelu": lambda x, slope: torch.where(x < 0, x * slope, x),
 }

@@ -8,7 +8,7 @@ from convgen.compiler.lowering.choice import Choice, for_any_family, offered
 from convgen.compiler.lowering.lower import Piece, lower_piece
 from convgen.compiler.tuning import TaskKey, key_of
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.expr import CONDITIONS, Call, Number
+from convgen.ir.expr import JUMPS, PARTIAL, POLES, Call, Number
 from convgen.kernels.conv.direct import Direct
 from convgen.kernels.core.family import Schedule
 from convgen.nvrtc import Binary
@@ -16,7 +16,6 @@ from convgen.program.records import Group, Program
 from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.fitting import binary_for
 
-_JUMPS = ("where", "sign", "floor", "ceil", "round")
 DIRECT = Choice(Direct(), Schedule(), "it is the reference")
 
 
@@ -53,7 +52,7 @@ def _magnifies_rounding(call: Call) -> bool:
     """On random data, two right kernels could then differ without limit, or both give NaN."""
     if call.function == "div":
         return not isinstance(call.arguments[1], Number)
-    return call.function in (*CONDITIONS, *_JUMPS, "sqrt", "rsqrt", "log", "pow")
+    return call.function in (*JUMPS, *PARTIAL, *POLES, "threshold", "hardshrink")
 
 
 def choice_in(group: Group, piece: Piece) -> Choice:

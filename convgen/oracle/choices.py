@@ -28,6 +28,17 @@ def comparison(name: str, a: Expected, b: Expected) -> Result:
     return np.asarray(_TESTS[name](a.value, b.value), np.float64), bound
 
 
+def with_itself(name: str, x: Expected) -> Result:
+    """A comparison that tells only whether it is a NaN."""
+    return comparison(name, *[Expected.exactly(x.value)] * 2)
+
+
+def copysign(size: Expected, sign: Expected) -> Result:
+    """The sign of a zero or a NaN is not followed, so either is right."""
+    is_sure = np.abs(sign.value) > sign.bound
+    return np.copysign(size.value, sign.value), lambda: np.where(is_sure, size.bound, 2 * size.size)
+
+
 def extreme(choose: Callable[[Array, Array], Array], a: Expected, b: Expected) -> Result:
     y = choose(a.value, b.value)
 

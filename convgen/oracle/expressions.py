@@ -12,7 +12,9 @@ import numpy as np
 from convgen.ir.dtypes import Array
 from convgen.ir.expr import (
     ARITHMETIC,
+    BITWISE,
     COMPARISONS,
+    DIVISIONS,
     PRIMITIVES,
     Call,
     Expr,
@@ -25,9 +27,10 @@ from convgen.ir.expr import (
 from convgen.ir.formulas import defined, parameters_of
 from convgen.oracle import choices
 from convgen.oracle.comparison import Expected
+from convgen.oracle.integers import on_bits
 from convgen.oracle.rule import Context, Result
 from convgen.oracle.specials import doubts, each_with_each, settled, turnouts
-from convgen.oracle.steps import CURVES, activate, combine, power
+from convgen.oracle.steps import CURVES, activate, angle, combine, divide_whole, length, power
 
 _RULES: dict[str, Callable[..., Result]] = {
     **{name: partial(combine, name) for name in (*ARITHMETIC, "prelu")},
@@ -38,7 +41,12 @@ _RULES: dict[str, Callable[..., Result]] = {
     "and": partial(choices.extreme, np.minimum),
     "or": partial(choices.extreme, np.maximum),
     "where": choices.where,
+    "copysign": choices.copysign,
     "pow": power,
+    "atan2": angle,
+    "hypot": length,
+    **{name: partial(divide_whole, name) for name in DIVISIONS},
+    **{name: partial(on_bits, name) for name in BITWISE},
 }
 
 
@@ -58,6 +66,8 @@ def apply(
         numbers = [each.value for each in part.arguments[1:] if isinstance(each, Number)]
         if name in CURVES and len(numbers) == len(arguments) - 1:
             rule, arguments = partial(activate, name, numbers), arguments[:1]
+        elif name in COMPARISONS and part.arguments[0] == part.arguments[1]:
+            rule, arguments = partial(choices.with_itself, name), arguments[:1]
         elif name in _RULES:
             rule = partial(_RULES[name])
         else:

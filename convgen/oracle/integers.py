@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.expr import Call, Number, Variable
+from convgen.ir.expr import BITWISE, Call, Number, Variable
 from convgen.ir.integers import IntegerMap
 from convgen.oracle.comparison import MINUS_INFINITY, NAN, PLUS_INFINITY, Expected, distance
 from convgen.oracle.rounding import stored_error
@@ -17,7 +17,16 @@ def _quotient(a: Array, b: Array) -> Array:
     return np.where(b == 0, DType.INT64.store(a / 0.0), floor + ((rest != 0) & (floor < 0)))
 
 
+def _power(base: Array, exponent: Array) -> Array:
+    return np.where(
+        exponent < 0, (np.abs(base) == 1) * base ** (exponent % 2), base ** np.maximum(exponent, 0)
+    )
+
+
+_ON_BITS: dict[str, Callable[..., Array]] = {name: getattr(np, name) for name in BITWISE}
 _ON_INTEGERS: dict[str, Callable[..., Array]] = {
+    **{"remainder": np.remainder, "fmod": np.fmod, "pow": _power, **_ON_BITS},
+    "floor_divide": lambda a, b: np.where(b == 0, _quotient(a, b), a // b),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _quotient, "neg": np.negative},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not},
@@ -37,6 +46,13 @@ def _integer_map(op: IntegerMap, context: Context, *inputs: Expected) -> Result:
     value = np.broadcast_to(op.expr.fold(of_leaf, of_call), context.shape)
     # It is never fused, so a check knows its inputs exactly.
     return value.astype(context.node.dtype.numpy) if op.wraps else value, lambda: np.zeros(context.shape)
+
+
+def on_bits(name: str, a: Expected, b: Expected) -> Result:
+    """Of floats. An operand that may truncate to another integer may change any bit."""
+    left, right = (as_integer(x, DType.INT64) for x in (a, b))
+    y = as_float(Expected.exactly(np.asarray(_ON_BITS[name](left.value, right.value))))
+    return y.value, lambda: np.where(left.bound + right.bound > 0, 2.0**64, y.bound)
 
 
 def as_float(x: Expected) -> Expected:

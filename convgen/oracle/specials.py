@@ -13,6 +13,7 @@ from math import log
 import numpy as np
 
 from convgen.ir.dtypes import Array
+from convgen.ir.expr import DIVISIONS
 from convgen.oracle.comparison import MINUS_INFINITY, NAN, PLUS_INFINITY, Expected, special
 from convgen.oracle.rounding import LARGEST_FLOAT32, TINY
 from convgen.oracle.rule import Result
@@ -20,10 +21,13 @@ from convgen.oracle.rule import Result
 # These stand for infinities in a sum of sizes, where a product with zero must stay zero.
 _INFINITE, _INFINITE_SUM = 1e200, 1e100
 # Where a function turns from numbers to specials, or from one special to another.
-_EDGES = {
-    **dict.fromkeys(("sqrt", "rsqrt", "log", "div"), 0.0),
-    **dict.fromkeys(("exp", "expm1"), log(LARGEST_FLOAT32)),
-    "log1p": -1.0,
+_EDGES: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "div", *DIVISIONS), (0.0,)),
+    **dict.fromkeys(("exp", "expm1"), (log(LARGEST_FLOAT32),)),
+    **dict.fromkeys(("sinh", "cosh"), (-log(2 * LARGEST_FLOAT32), log(2 * LARGEST_FLOAT32))),
+    **dict.fromkeys(("asin", "acos", "atanh"), (-1.0, 1.0)),
+    "log1p": (-1.0,),
+    "acosh": (1.0,),
 }
 
 
@@ -79,10 +83,10 @@ def doubts(function: str, operands: Sequence[Expected]) -> list[list[Expected]]:
         return [[_planted(condition, unsure, truth) for truth in (0, 1) if unsure.any()], [], []]
     if function == "pow":
         return _doubts_of_power(*operands)
-    edge = _EDGES.get(function)
-    if function in ("mul", "prelu") and any(map(_may_be_infinite, operands)):
-        edge = 0.0
-    return [[] if edge is None else sides_of(edge, x) for x in operands]
+    edges = _EDGES.get(function, ())
+    if function in ("mul", "prelu", "copysign") and any(map(_may_be_infinite, operands)):
+        edges = (0.0,)
+    return [[side for edge in edges for side in sides_of(edge, x)] for x in operands]
 
 
 def all_together(inputs: Sequence[Expected], options: Sequence[list[Expected]]) -> Iterator[list[Expected]]:

@@ -19,6 +19,7 @@ class Curve:
     error: Callable[..., Array | float]  # in float32, in units of EPS; of |x|, |y| and the parameters
     lowest_at: float | None = None  # where it turns, if it is not monotonic
     waves: bool = False  # between -1 and 1, with a slope of at most 1
+    poles_at: float | None = None  # and at every multiple of pi from there
 
 
 def _gelu(x: Array) -> Array:
@@ -33,6 +34,10 @@ def _gelu_tanh(x: Array) -> Array:
 def _logistic_error(x: Array, y: Array) -> Array:
     """The fast exponential errs by 2 + 1.17 |x| units in the last place, and past |x| = 87 gives up."""
     return np.asarray((10 + 2.5 * np.minimum(x, 100)) * y + 100 * TINY / EPS)
+
+
+def _four_units(x: Array, y: Array) -> Array:
+    return np.asarray(8 * y + TINY / EPS)
 
 
 CURVES = {
@@ -58,6 +63,16 @@ CURVES = {
         lambda x, y, _: 4 * y + TINY / EPS,
         lowest_at=0.0,
     ),
+    "celu": Curve(
+        lambda x, alpha: np.where(x < 0, alpha * np.expm1(x / alpha), x),
+        lambda x, y, alpha: (10 + (2 * x / -alpha if alpha < 0 else 0)) * y + (1 + abs(alpha)) * TINY / EPS,
+    ),
+    "selu": Curve(
+        lambda x: 1.0507009873554805 * np.where(x < 0, 1.6732632423543772 * np.expm1(x), x),
+        lambda x, y: 8 * y + TINY / EPS,
+    ),
+    "softsign": Curve(lambda x: x / (1 + np.abs(x)), lambda x, y: 3 * y + TINY / EPS),
+    "logsigmoid": Curve(lambda x: -np.logaddexp(-x, 0), lambda x, y: 8 * y + TINY / EPS),
     "softplus": Curve(lambda x: np.logaddexp(x, 0), lambda x, y: 8 * y + TINY / EPS),
     "erf": Curve(np.vectorize(math.erf, [float]), lambda x, y: 4 * y + TINY / EPS),
     "exp": Curve(np.exp, lambda x, y: 4 * y + TINY / EPS),
@@ -69,7 +84,16 @@ CURVES = {
     "rsqrt": Curve(lambda x: 1 / np.sqrt(x), lambda x, y: 4 * y),
     "sin": Curve(np.sin, lambda x, y: 4 * y + TINY / EPS, waves=True),
     "cos": Curve(np.cos, lambda x, y: 4 * y, waves=True),
+    "log2": Curve(np.log2, lambda x, y: 4 * y),
+    "log10": Curve(np.log10, lambda x, y: 4 * y),
+    # And these as within four.
+    "tan": Curve(np.tan, _four_units, poles_at=math.pi / 2),
+    "cosh": Curve(np.cosh, _four_units, lowest_at=0.0),
+    "erfc": Curve(np.vectorize(math.erfc, [float]), _four_units),
+    **{name: Curve(getattr(np, name), _four_units) for name in ("asin", "acos", "atan")},
+    **{name: Curve(getattr(np, name), _four_units) for name in ("sinh", "asinh", "acosh", "atanh")},
     # These are exact.
+    "trunc": Curve(np.trunc, lambda x, y: 0.0),
     "abs": Curve(np.abs, lambda x, y: 0.0, lowest_at=0.0),
     "neg": Curve(np.negative, lambda x, y: 0.0),
     "not": Curve(lambda x: 1 - x, lambda x, y: 0.0),
@@ -94,6 +118,9 @@ def activate(name: str, parameters: Sequence[float], x: Expected) -> Result:
             turns = [] if curve.lowest_at is None else [np.clip(curve.lowest_at, low, high)]
             for point in (low, high, *turns):
                 spread = np.fmax(spread, np.abs(curve.exact(point, *parameters) - y))
+            if curve.poles_at is not None:
+                first, last = (np.floor((end - curve.poles_at) / math.pi) for end in (low, high))
+                spread = np.where(first < last, np.inf, spread)
         return np.asarray(spread + EPS * curve.error(np.abs(x.value), np.abs(y) + spread, *parameters))
 
     return y, bound
@@ -133,6 +160,43 @@ def power(base: Expected, exponent: Expected) -> Result:
         return np.asarray(spread + 8 * EPS * (np.abs(y) + spread) + TINY)
 
     return y, bound
+
+
+def divide_whole(name: str, a: Expected, b: Expected) -> Result:
+    """A whole quotient, or what it leaves. Both jump where the operands' errors reach another quotient."""
+    y = getattr(np, name)(a.value, b.value)
+
+    def bound() -> Array:
+        ratio = a.value / b.value
+        reach = _spread("div", a, b, ratio)
+        # The margin is for this division's own rounding.
+        reach = np.where(a.bound + b.bound > 0, reach + 2.0**-50 * np.abs(ratio) + TINY, 0)
+        whole = np.trunc if name == "fmod" else np.floor
+        jumps = whole(ratio + reach) - whole(ratio - reach)
+        if name == "floor_divide":  # float32 finds it exactly while there are bits to spare
+            return np.asarray(jumps + np.where(np.abs(y) + jumps < 2**21, 0, 8 * EPS * (np.abs(y) + jumps)))
+        spread = np.where(jumps > 0, np.abs(y) + b.size, a.bound + np.abs(whole(ratio)) * b.bound)
+        return np.asarray(spread + (name == "remainder") * EPS * (np.abs(y) + spread))
+
+    return y, bound
+
+
+def angle(a: Expected, b: Expected) -> Result:
+    """Of the point (b, a). It jumps across the negative axis, where the sign of a zero decides."""
+    y = np.arctan2(a.value, b.value)
+
+    def bound() -> Array:
+        share = np.hypot(a.bound, b.bound) / np.hypot(a.value, b.value)
+        jumps = (share >= 1) | ((np.abs(a.value) <= a.bound) & (b.value <= b.bound))
+        spread = np.where(jumps, 2 * math.pi, np.arcsin(share))
+        return np.asarray(spread + 8 * EPS * (np.abs(y) + spread) + TINY)
+
+    return y, bound
+
+
+def length(a: Expected, b: Expected) -> Result:
+    y, spread = np.hypot(a.value, b.value), np.hypot(a.bound, b.bound)
+    return y, lambda: np.asarray(spread + 8 * EPS * (y + spread) + TINY)
 
 
 def _spread(operator: str, left: Expected, right: Expected, y: Array) -> Array:

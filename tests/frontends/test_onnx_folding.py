@@ -40,7 +40,10 @@ REDUCTIONS = "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd Reduce
 # Ops, and then ways to call them. Each is tried wherever ONNX Runtime takes it. Literals are inputs too.
 CALLS = {
     "Abs Neg Sign Identity Relu": ["(x)", "(whole)", "(small)"],
-    "Ceil Floor Round Sin Cos Erf Exp Tanh": ["(x)", "(halves)"],
+    "Ceil Floor Round Sin Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Cos Erf Exp Tanh": [
+        "(x)",
+        "(halves)",
+    ],
     "Sigmoid": ["(x)", "(odd)", "(0.5)"],
     "Log Sqrt Reciprocal": ["(positive)", "(2.0)"],
     "IsNaN": ["(odd)"],

@@ -121,10 +121,14 @@ def test_pixels_wrap_when_they_are_negated_or_scaled():
 
 
 @pytest.mark.parametrize("body", ["y = Max(x, n)", "y = Clip(x, n)", "y = Pad(x, pads, n)"])
-def test_an_int64_that_a_key_would_round_is_refused(body):
+def test_an_int64_that_a_key_would_round_is_exact_or_refused(body):
     signature, x = "(int64[N,2] x) => (int64[] y)", np.array([[5, -(2**60) - 1]])
-    with pytest.raises(SpecError, match=r"past 2\*\*53"):
-        read_source(model_of(signature, body, n=2**60 + 1, pads=[0, 1, 0, 0]))
+    long = model_of(signature, body, n=2**60 + 1, pads=[0, 1, 0, 0])
+    if "Pad" in body:
+        with pytest.raises(SpecError, match=r"past 2\*\*53"):
+            read_source(long)
+    else:
+        assert compiled(long)(x).tolist() == [[2**60 + 1] * 2]
     largest = model_of(signature, body, n=2**63 - 1, pads=[0, 1, 0, 0])
     assert np.array_equal(compiled(largest)(x), *run_onnxruntime(largest, [x]))
 

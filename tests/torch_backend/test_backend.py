@@ -45,12 +45,12 @@ def test_what_convgen_cannot_take_stays_in_pytorch(caplog):
 
     def model(x):
         y = first(x)
-        return y.flatten(1), (y.cumsum(1).relu() + y).argmax(1)
+        return y.flatten(1), (y.lgamma().relu() + y).argmax(1)
 
     same(model, compiled(model), torch.randn(2, 3, 5, 5))
-    assert ops_in("pytorch") == ["cumsum"]
+    assert ops_in("pytorch") == ["lgamma"]
     assert {"conv2d", "relu", "add.Tensor", "argmax"} <= set(ops_in("convgen"))
-    assert "pytorch runs cumsum: this op is not supported" in caplog.text
+    assert "pytorch runs lgamma: this op is not supported" in caplog.text
 
 
 def test_changed_weights_are_never_stale():

@@ -1,16 +1,19 @@
 """Arithmetic with NumPy's broadcasting, and activations."""
 
 import math
+from collections.abc import Sequence
+from functools import partial, reduce
 from itertools import dropwhile
 from typing import Any
 
 import numpy as np
 
-from convgen.errors import SpecError
-from convgen.frontends.importing.extents import broadcast
+from convgen.frontends.importing.extents import Extents, broadcast
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, same_rows
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape
+
+_LOGIC = {"and": "{} & {}", "or": "{} | {}", "xor": "{} != {}", "not": "~{}"}
 
 
 def activation(writer: SpecWriter, op: str, x: Value, **keys: Any) -> Tensor:
@@ -24,8 +27,91 @@ def clip(writer: SpecWriter, x: Value, low: float | None, high: float | None) ->
     return activation(writer, "clip", x, min=low, max=high)
 
 
+def clip_by(writer: SpecWriter, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """Between tensors."""
+    for name, limit in (("maximum", low), ("minimum", high)):
+        x = x if limit is None else function(writer, name, x, limit)
+    return x
+
+
 def binary(writer: SpecWriter, op: str, left: Value | float, right: Value | float) -> Tensor:
-    operands = [value if isinstance(value, Tensor) else np.asarray(value) for value in (left, right)]
+    sources, shape = _lined_up(writer, [left, right])
+    return writer.layer(op, *sources).reshape(shape)
+
+
+def formula(writer: SpecWriter, text: str, **operands: Value | float) -> Tensor:
+    """An `elementwise` layer. `text` has each operand's name in braces. Single numbers go into it."""
+    values = {name: each if isinstance(each, Tensor) else np.asarray(each) for name, each in operands.items()}
+    read = {
+        name: each for name, each in values.items() if isinstance(each, Tensor) or each.size > 1
+    } or values
+    sources, shape = _lined_up(writer, list(read.values()))
+    variables = dict(zip(read, ["x"] if len(read) == 1 else read, strict=True))
+    numbers = {name: _literal(np.asarray(each).item()) for name, each in values.items() if name not in read}
+    expr = text.format(**variables, **numbers)
+    layer = writer.layer(
+        "elementwise", *sources, expr=expr, variables=list(read) if len(read) > 1 else None
+    ).reshape(shape)
+    return layer.reshape(broadcast(*(each.shape for each in values.values())))
+
+
+def function(writer: SpecWriter, name: str, *arguments: Value | float) -> Tensor:
+    """One that expressions have, or an operator."""
+    operands = dict(zip("abc", arguments, strict=False))
+    fields = [f"{{{each}}}" for each in operands]
+    text = f"{name}({', '.join(fields)})" if name.isidentifier() else f" {name} ".join(fields)
+    return formula(writer, text, **operands)
+
+
+def logical(writer: SpecWriter, name: str, *arguments: Value | float) -> Tensor:
+    """`name` is and, or, xor or not. Any number but 0 is true."""
+    operands = dict(zip("ab", arguments, strict=False))
+    truths = [
+        f"{{{key}}}" if isinstance(x, Tensor) and writer.type_of(x) is DType.BOOL else f"({{{key}}} != 0)"
+        for key, x in operands.items()
+    ]
+    return formula(writer, _LOGIC[name].format(*truths), **operands)
+
+
+def bitwise(writer: SpecWriter, name: str, *arguments: Value | float) -> Tensor:
+    if writer.dtype is DType.BOOL:
+        return logical(writer, name, *arguments)
+    if name == "not":
+        return function(writer, "-", -1, *arguments)
+    return function(writer, f"bitwise_{name}", *arguments)
+
+
+def scaled(writer: SpecWriter, x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    if isinstance(x, Tensor):
+        return binary(writer, "mul", x, factor)
+    return x.astype(np.int64 if writer.dtype.is_integer and x.dtype.kind in "biu" else np.float64) * factor
+
+
+def power(writer: SpecWriter, x: Value | float, exponent: Value | float) -> Value:
+    """Roots, squares and cubes are plain layers, in which `patterns.py` finds norms and activations."""
+    if isinstance(x, Tensor) and not isinstance(exponent, Tensor) and np.size(exponent) == 1:
+        shape, number = broadcast(x.shape, np.shape(exponent)), np.asarray(exponent).item()
+        if number == 0.5:
+            return activation(writer, "sqrt", x).reshape(shape)
+        if number in (1, 2, 3):
+            return reduce(partial(binary, writer, "mul"), [x] * int(number)).reshape(shape)
+    return function(writer, "**", x, exponent)
+
+
+def prelu(writer: SpecWriter, x: Value, slope: Value) -> Tensor:
+    """The slope broadcasts to the input."""
+    per_channel = (x.shape[1], *[1] * (x.ndim - 2)) if x.ndim > 1 else None
+    if isinstance(slope, Tensor) or not per_channel or _trimmed(slope.shape) not in ((), per_channel):
+        return function(writer, "prelu", x, slope)
+    stored = {"weight": slope.reshape(-1)}
+    return writer.layer("prelu", writer.held(x), stored=stored, num_parameters=slope.size)
+
+
+def _lined_up(writer: SpecWriter, values: Sequence[Value | float]) -> tuple[list[str], Extents]:
+    """Layers that hold the values and broadcast as they do, and the shape of that."""
+    operands = [value if isinstance(value, Tensor) else np.asarray(value) for value in values]
     shape = broadcast(*(value.shape for value in operands))
     aligned = [value.reshape((1,) * (len(shape) - value.ndim) + value.shape) for value in operands]
     per_sample = bool(shape) and all(
@@ -42,37 +128,19 @@ def binary(writer: SpecWriter, op: str, left: Value | float, right: Value | floa
         own = value.shape[per_sample:]
         return writer.held(value, (*frame[: len(frame) - len(own)], *own))
 
-    return writer.layer(op, *map(source, aligned)).reshape(shape)
+    return list(map(source, aligned)), shape
 
 
-def scaled(writer: SpecWriter, x: Value, factor: float) -> Value:
-    if factor == 1:
-        return x
-    if isinstance(x, Tensor):
-        return binary(writer, "mul", x, factor)
-    return x.astype(np.int64 if writer.dtype.is_integer and x.dtype.kind in "biu" else np.float64) * factor
-
-
-def power(writer: SpecWriter, x: Value, exponent: float) -> Value:
-    if exponent < 0:
-        with writer.giving(DType.FLOAT32 if writer.dtype.is_integer else writer.dtype):
-            divisor = power(writer, x, -exponent)
-        return binary(writer, "div", 1.0, divisor)
-    if exponent == 0.5:
-        return activation(writer, "sqrt", x)
-    if exponent not in (1, 2, 3, 4):
-        raise SpecError(f"the exponent {exponent:g} is not supported, only 0.5, 1 to 4 and their negatives")
-    return x if exponent == 1 else binary(writer, "mul", power(writer, x, exponent - 1), x)
-
-
-def prelu(writer: SpecWriter, x: Value, slope: Value) -> Tensor:
-    """The slope broadcasts to the input."""
-    per_channel = (x.shape[1], *[1] * (x.ndim - 2)) if x.ndim > 1 else None
-    if isinstance(slope, Tensor) or not per_channel or _trimmed(slope.shape) not in ((), per_channel):
-        below = binary(writer, "mul", clip(writer, x, None, 0.0), slope)
-        return binary(writer, "add", activation(writer, "relu", x), below)
-    stored = {"weight": slope.reshape(-1)}
-    return writer.layer("prelu", writer.held(x), stored=stored, num_parameters=slope.size)
+def _literal(number: float) -> str:
+    if isinstance(number, int):
+        text = str(int(number))
+    else:
+        single = float(DType.FLOAT32.store(number))
+        shortest = str(np.float32(single) if single == number and abs(number) < 2**24 else number)
+        text = (
+            shortest if math.isfinite(single) else str(single).replace("inf", "1e999").replace("nan", "0 / 0")
+        )
+    return f"({text})" if text.startswith(("-", "0 /")) else text
 
 
 def _constant(writer: SpecWriter, array: Array) -> str:

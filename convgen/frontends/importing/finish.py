@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from convgen.frontends.importing.dtypes import state_types
 from convgen.frontends.importing.patterns import recognise_patterns
-from convgen.frontends.importing.writer import SpecWriter, Table, Value
+from convgen.frontends.importing.writer import SpecWriter, Table, Value, as_in_spec
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.registry import LAYERS
 from convgen.ir.dtypes import Array
@@ -94,5 +94,9 @@ def _shortened(name: str, table: Table, previous: str | None) -> Table:
     op = table["op"]
     fields = (ACTIVATIONS[op] if op in ACTIVATIONS else LAYERS[op]).model_fields
     defaults = {key: field.default for key, field in fields.items()} | {"weights": name, "from": [previous]}
-    kept = {k: v for k, v in table.items() if defaults.get(k) not in (v, (v,)) and (k, v) != ("from", [])}
+    kept = {
+        k: v
+        for k, v in as_in_spec(table).items()
+        if defaults.get(k) not in (v, (v,)) and (k, v) != ("from", [])
+    }
     return {"name": name, "op": op, **kept}

@@ -6,6 +6,7 @@ from convgen.errors import SpecError
 
 # What a converter raises when a node's sizes, axes or ranks contradict each other.
 MALFORMED = (ValueError, IndexError, TypeError, ArithmeticError)
+UNSUPPORTED = "this op is not supported"
 _NAMES = 20
 
 
@@ -13,11 +14,11 @@ class TooLarge(SpecError):
     """Ends the walk over a graph at once."""
 
 
-def refuse(refusals: Mapping[tuple[str, str], Sequence[str]]) -> None:
+def refuse(refusals: Mapping[tuple[str, str], Sequence[str]], remedy: str) -> None:
     """`refusals` has the names of the nodes, for each op and reason."""
     lines = [f"  {op!r:.80}: {reason} (at {_some(names)})" for (op, reason), names in refusals.items()]
     if lines:
-        raise SpecError("\n".join(["convgen cannot take these nodes:", *lines]))
+        raise SpecError("\n".join(["convgen cannot take these nodes:", *lines, remedy]))
 
 
 def _some(names: Sequence[str]) -> str:

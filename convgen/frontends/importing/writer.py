@@ -113,7 +113,8 @@ class SpecWriter:
             identity = tuple((suffix, _identity(array)) for suffix, array in arrays.items())
             table["weights"] = prefix = self._prefixes.setdefault(identity, name)
             self.weights.setdefault(prefix, arrays)
-        add_layer(self._draft, name, table if op in MOVING_OPS else {**table, "dtype": self.dtype}, None)
+        typed = table if op in MOVING_OPS else {**table, "dtype": self.dtype}
+        add_layer(self._draft, name, as_in_spec(typed), None)
         for suffix, array in arrays.items():
             if array.shape != (wanted := self._draft.weight_shapes[f"{table['weights']}.{suffix}"]):
                 raise SpecError(f"its {suffix} is {show(array.shape)}, but its input needs {show(wanted)}")
@@ -224,6 +225,14 @@ class SpecWriter:
             name = f"{wanted}_{role}{count if count > 1 else ''}"
         self._draft.layer_names.add(name)
         return name
+
+
+def as_in_spec(table: Table) -> Table:
+    """Here `from` is always a list, and an expression's names for its layers stand apart, in `variables`."""
+    if "variables" not in table:
+        return table
+    named = dict(zip(table["variables"], table["from"], strict=True))
+    return {key: value for key, value in table.items() if key != "variables"} | {"from": named}
 
 
 def same_rows(array: Array) -> bool:

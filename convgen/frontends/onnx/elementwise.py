@@ -4,10 +4,27 @@ from functools import reduce
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import elementwise
-from convgen.frontends.importing.elementwise import activation, binary, clip, scaled
+from convgen.frontends.importing.elementwise import (
+    activation,
+    binary,
+    bitwise,
+    clip,
+    formula,
+    function,
+    scaled,
+)
 from convgen.frontends.importing.writer import Tensor, Value
 from convgen.frontends.onnx.dtypes import cast_type
 from convgen.frontends.onnx.node import Node, converts
+
+_OPERATORS = {"Equal": "==", "Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">="}
+# By whether the negative one counts, and the positive one.
+_INFINITIES = {
+    (True, True): "isinf({x})",
+    (True, False): "{x} == -1e999",
+    (False, True): "{x} == 1e999",
+    (False, False): "{x} > 1e999",
+}
 
 
 @converts("Add Sub Mul Div")
@@ -22,14 +39,48 @@ def _sum(node: Node) -> Value:
 
 
 @converts("Max Min")
-def _bound(node: Node) -> Value:
-    x, *limits = sorted(node.values, key=lambda value: not isinstance(value, Tensor))
-    for limit in limits:
-        if isinstance(limit, Tensor) or limit.size != 1 or limit.ndim > x.ndim:
-            raise SpecError("only a tensor and a number are supported")
-        bound = limit.item()
-        x = clip(node.writer, x, *((bound, None) if node.op == "Max" else (None, bound)))
+def _extreme(node: Node) -> Value:
+    x, *others = sorted(node.values, key=lambda value: not isinstance(value, Tensor))
+    for other in others:
+        if (
+            isinstance(other, Tensor)
+            or other.size != 1
+            or other.ndim > x.ndim
+            or node.writer.dtype.is_integer
+        ):
+            x = function(node.writer, f"{node.op.lower()}imum", x, other)
+        else:
+            x = clip(node.writer, x, *((other.item(), None) if node.op == "Max" else (None, other.item())))
     return x
+
+
+@converts(" ".join(_OPERATORS))
+@converts("Abs Sign Floor Ceil Round Log Log1p Expm1 IsNaN Where")
+@converts("Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh")
+def _function(node: Node) -> Value:
+    return function(node.writer, _OPERATORS.get(node.op, node.op.lower()), *node.values)
+
+
+@converts("IsInf", "detect_negative detect_positive")
+def _is_infinite(node: Node) -> Value:
+    return formula(
+        node.writer, _INFINITIES[node.get("detect_negative") != 0, node.get("detect_positive") != 0], x=node.x
+    )
+
+
+@converts("And Or Xor Not BitwiseAnd BitwiseOr BitwiseXor BitwiseNot")
+def _bitwise(node: Node) -> Value:
+    return bitwise(node.writer, node.op.lower().removeprefix("bitwise"), *node.values)
+
+
+@converts("BitShift", direction=("LEFT", "RIGHT"))
+def _shift(node: Node) -> Value:
+    return bitwise(node.writer, f"{node.get('direction').lower()}_shift", *node.values)
+
+
+@converts("Mod", fmod=(0, 1))
+def _remainder(node: Node) -> Value:
+    return function(node.writer, "fmod" if node.get("fmod") else "%", *node.values)
 
 
 @converts("Neg")
@@ -44,20 +95,12 @@ def _reciprocal(node: Node) -> Value:
 
 @converts("Pow")
 def _pow(node: Node) -> Value:
-    exponent = node.weight("Y")
-    if exponent.size != 1 or exponent.ndim > node.x.ndim:
-        raise SpecError("only one exponent for all elements is supported")
-    return elementwise.power(node.writer, node.x, float(exponent.item()))
+    return elementwise.power(node.writer, node.x, node.value(1))
 
 
-@converts("Relu Sigmoid Tanh HardSwish Erf Sqrt Exp Softplus Mish")
+@converts("Relu Sigmoid Tanh HardSwish Erf Sqrt Exp Softplus Softsign Mish")
 def _plain(node: Node) -> Value:
     return activation(node.writer, node.op.lower(), node.x)
-
-
-@converts("Abs")
-def _abs(node: Node) -> Value:
-    return activation(node.writer, "elementwise", node.x, expr="abs(x)")
 
 
 @converts("LeakyRelu", "alpha")
@@ -65,9 +108,16 @@ def _leaky_relu(node: Node) -> Value:
     return activation(node.writer, "leaky_relu", node.x, negative_slope=node.get("alpha"))
 
 
-@converts("Elu", "alpha")
+@converts("Elu Celu", "alpha")
 def _elu(node: Node) -> Value:
-    return activation(node.writer, "elu", node.x, alpha=node.get("alpha"))
+    return activation(node.writer, node.op.lower(), node.x, alpha=node.get("alpha"))
+
+
+@converts("Selu", "alpha gamma")
+def _selu(node: Node) -> Value:
+    return scaled(
+        node.writer, activation(node.writer, "elu", node.x, alpha=node.get("alpha")), node.get("gamma")
+    )
 
 
 @converts("HardSigmoid", "alpha beta")
@@ -88,7 +138,9 @@ def _swish(node: Node) -> Value:
 
 @converts("Clip", "min max")
 def _clip(node: Node) -> Value:
-    return clip(node.writer, node.x, node.number("min"), node.number("max"))
+    if not any(isinstance(limit, Tensor) for limit in node.inputs[1:]):
+        return clip(node.writer, node.x, node.number("min"), node.number("max"))
+    return elementwise.clip_by(node.writer, node.x, *node.inputs[1:])
 
 
 @converts("PRelu")

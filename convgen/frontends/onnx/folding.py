@@ -23,7 +23,7 @@ FOLDABLE = frozenset(
     Identity IsInf IsNaN Less LessOrEqual Log Max Mean Min Mod Mul Neg Not Or Pad Pow QuantizeLinear Range
     Reciprocal ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round
     ScatterElements ScatterND Shape Sigmoid Sign Sin Size Slice Softmax Split Sqrt Squeeze Sub Sum Tanh Tile
-    Transpose Trilu Unsqueeze Where Xor""".split()  # noqa: SIM905
+    Transpose Trilu Unsqueeze Where Xor Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh""".split()  # noqa: SIM905
 )
 # Before these opsets, onnx cannot evaluate the op or find its shape. They only add to what it meant.
 _WHOLE_FROM = {"Concat": 11, "Squeeze": 11, "Unsqueeze": 11}

@@ -14,8 +14,9 @@ from onnx.shape_inference import InferenceError
 from convgen.errors import SpecError
 from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
 from convgen.frontends.importing.extents import BatchAxis, at_batch
-from convgen.frontends.importing.refusals import MALFORMED, TooLarge, refuse
+from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.onnx.definitions import definition, is_defined
 from convgen.frontends.onnx.dtypes import result_type
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
@@ -25,6 +26,10 @@ from convgen.frontends.onnx.sizes import SizeArithmetic
 from convgen.ir.dtypes import Array, DType
 
 _INVALID = (checker.ValidationError, InferenceError, onnx.defs.SchemaError, *MALFORMED)
+_REMEDY = (
+    "Export the model with other ops in their place (docs/onnx.md lists those that convgen takes), or cut it "
+    "before them with onnx.utils.extract_model, and run the rest elsewhere."
+)
 
 
 class Lost(Enum):
@@ -52,7 +57,7 @@ class OnnxImporter:
 
     def run(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
         results = self._walk(graph, outputs)
-        refuse(self._refusals)
+        refuse(self._refusals, _REMEDY)
         return [result for result in results if not isinstance(result, Lost)]
 
     def _walk(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value | Lost]:
@@ -108,6 +113,12 @@ class OnnxImporter:
                 faults = [str(error)]
             except _INVALID as error:
                 faults = [f"it is not valid: {str(error).splitlines()[0]}"]
+        if faults and not folds and is_defined(node, self.folding.opset):
+            if len(known) < len(inputs):  # the definition cannot be tried, and may well do
+                faults = [fault for fault in faults if fault != UNSUPPORTED]
+            elif (defined := self._by_definition(node, known, needed)) is not None:
+                self.values.update(defined)
+                return
         if faults and self.writer.batch:
             raise NeedsFixedBatch
         for fault in faults:
@@ -116,6 +127,38 @@ class OnnxImporter:
         if faults or not results:
             results = [Lost.CONSTANT] * len(node.output) if folds else self._stand_ins(node, inputs)
         self.values.update(zip(node.output, results, strict=False))
+
+    def _by_definition(
+        self, node: onnx.NodeProto, inputs: dict[str, Value], needed: set[str]
+    ) -> dict[str, Value | Lost] | None:
+        """The results that are needed, if convgen takes the ops by which ONNX defines this one."""
+        self._sizes.settle(*node.input)
+        try:
+            checker.check_node(node, self._context)
+            types = [self._type(inputs[name]) if name else onnx.TypeProto() for name in node.input]
+            body, opset = definition(node, self.folding.opset, types)
+            inner = OnnxImporter(self.writer, Folding(opset), None)
+            inner.folding.allowance = self.folding.allowance
+            inner.values = {
+                own.name: inputs[name] for own, name in zip(body.input, node.input, strict=False) if name
+            }
+            names = {
+                name: own.name for own, name in zip(body.output, node.output, strict=False) if name in needed
+            }
+            results = inner.run(body, list(names.values()))
+            inner._sizes.settle(*names.values())
+            self.folding.allowance = inner.folding.allowance
+            return dict(zip(names, results, strict=True))
+        except TooLarge:
+            raise
+        except (SpecError, *_INVALID):
+            return None
+
+    def _type(self, value: Value) -> onnx.TypeProto:
+        """A size that holds the batch is left open."""
+        sizes = [size if isinstance(size, int) else None for size in value.shape]
+        dtype = self.writer.type_of(value).numpy if isinstance(value, Tensor) else value.dtype
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), sizes)
 
     def _folded_for_one_sample(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> bool:
         with suppress(*_INVALID):
@@ -133,7 +176,7 @@ class OnnxImporter:
     def _faults(self, node: onnx.NodeProto) -> Iterator[str]:
         """Those that can be seen without its inputs."""
         if node.domain not in STANDARD_DOMAINS or node.op_type not in CONVERTERS:
-            yield "this op is not supported"
+            yield UNSUPPORTED
             return
         heeded = CONVERTERS[node.op_type].attributes
         for attribute in node.attribute:

@@ -167,7 +167,7 @@ def _with_exact_parts(scope: Scope, formula: Expr, integers: Mapping[Variable, N
         for part in formula.calls
         if isinstance(whole := on_integers(part, integers), Call)
         and not wide.isdisjoint(whole.uses)
-        and all(each.function not in ("mul", "prelu") for each in whole.calls)
+        and all(each.function not in ("mul", "prelu", "bitwise_left_shift") for each in whole.calls)
     }
     outermost = {formula, *(each for part in formula.calls if part not in exact for each in part.arguments)}
 

@@ -8,7 +8,7 @@ from collections.abc import Container
 from math import inf, isfinite
 
 from convgen.ir.conv import BatchNorm
-from convgen.ir.expr import CONDITIONS, Call, Number, Operand, Variable
+from convgen.ir.expr import CONDITIONS, EXPONENTIALS, LOGARITHMS, POLES, Call, Number, Operand, Variable
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.pooling import AvgPool, MaxPool
@@ -16,7 +16,8 @@ from convgen.ir.reductions import Mean, Reduction
 from convgen.ir.resampling import Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
 
-_BOUNDED = (*CONDITIONS, "sigmoid", "hardsigmoid", "tanh", "erf", "sin", "cos", "sign")
+_ANGULAR = ("sin", "cos", "asin", "acos", "atan", "atan2")
+_BOUNDED = (*_ANGULAR, *CONDITIONS, "sigmoid", "hardsigmoid", "tanh", "erf", "sign", "softsign", "erfc")
 # Numbers that keep a value about as large as it was, or a little smaller.
 _LEAST_FACTOR, _LARGEST_TERM = 1 / 16, 256
 
@@ -87,7 +88,7 @@ def _degree_of_call(call: Call, degrees: list[float]) -> float:
             return inf
         case "mul" | "prelu", _:
             return sum(degrees)
-        case "div" | "exp" | "pow" | "rsqrt", _:
+        case name, _ if name in (*POLES, *EXPONENTIALS) and name not in LOGARITHMS:
             return inf
     return max(degrees)
 

@@ -10,9 +10,10 @@ from torch.fx.node import map_arg
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import BatchAxis
-from convgen.frontends.importing.refusals import MALFORMED, refuse
+from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor
 from convgen.frontends.torch.call import CONVERTERS, TAKE_SIZES, TRAINING, Call
+from convgen.frontends.torch.definitions import definition
 from convgen.frontends.torch.repeated import folds_for_one_sample
 from convgen.frontends.torch.symbols import SYMBOLIC, extent, extents, number
 from convgen.ir.dtypes import DType
@@ -22,6 +23,10 @@ DTYPES = {getattr(torch, dtype): dtype for dtype in DType if dtype is not DType.
 # In a node's `meta`: whether this float32 product may round its operands for tensor cores.
 ROUNDS = "convgen_tfloat32"
 _TRAINING_OPS = ("native_dropout", "bernoulli", "_native_batch_norm_legit_functional")
+_REMEDY = (
+    "Write those steps with other ops (docs/pytorch.md lists those that convgen takes), compile a submodule "
+    'that lacks them, or use torch.compile(module, backend="convgen"), which leaves them to PyTorch.'
+)
 
 
 def op_name(node: Any) -> str:
@@ -62,8 +67,9 @@ def _follows_from(node: Any, constants: Container[Any]) -> bool:
 
 
 class AtenImporter:
-    def __init__(self, writer: SpecWriter) -> None:
-        self.writer = writer
+    def __init__(self, writer: SpecWriter, within: tuple[Any, ...] = ()) -> None:
+        """`within` has the nodes whose definitions are being written, from the outermost."""
+        self.writer, self._within = writer, within
         self.values: dict[Any, Any] = {}  # as converters see them
         self._constants: dict[Any, Any] = {}  # as PyTorch holds them
         self._repeated: set[Any] = set()  # of those, the ones that are one sample of a batch
@@ -95,10 +101,50 @@ class AtenImporter:
                     self.writer.stand_in(tuple(r.shape)) if is_static(r) else None for r in results_of(node)
                 ]
                 self.values[node] = parts if isinstance(node.meta.get("val"), list | tuple) else parts[0]
-        refuse(refusals)
+        refuse(refusals, _REMEDY)
 
     def convert(self, node: Any) -> None:
-        self.writer.place = node.name
+        """By its converter, or else by PyTorch's definition of it."""
+        try:
+            self._by_converter(node)
+        except TooLarge:
+            raise
+        except SpecError as error:
+            if str(error) == TRAINING or not self._by_definition(node):
+                raise
+
+    def _by_definition(self, node: Any) -> bool:
+        sources = node.all_input_nodes
+        is_circular = any(outer.target is node.target for outer in self._within)
+        if is_circular or any(self.values.get(source) is None for source in sources):
+            return False
+        if (module := definition(node, self.writer.batch)) is None:
+            return False
+        inner, graph = AtenImporter(self.writer, (*self._within, node)), module.graph
+        for source, own in zip(sources, graph.find_nodes(op="placeholder"), strict=True):
+            inner.values[own] = self.values[source]
+            if source in self._constants:
+                inner._constants[own] = self._constants[source]
+                inner._repeated |= {own} if source in self._repeated else set()
+        try:
+            for step in graph.find_nodes(op="get_attr"):
+                inner.bind(step, getattr(module, step.target))
+            inner.run(graph.nodes)
+            end = graph.output_node().args[0]
+            result = map_arg(end, inner.values.__getitem__)
+            self._check(result if isinstance(result, list | tuple) else [result], results_of(node))
+        except TooLarge:
+            raise
+        except (SpecError, RuntimeError, AttributeError):
+            return False
+        self.values[node] = result
+        if isinstance(end, torch.fx.Node) and end in inner._constants:  # as of x.new_zeros(3)
+            self._constants[node] = inner._constants[end]
+            self._repeated |= {node} if end in inner._repeated else set()
+        return True
+
+    def _by_converter(self, node: Any) -> None:
+        self.writer.place = (*self._within, node)[0].name
         name, batch = op_name(node), self.writer.batch
         read = self._size if name in TAKE_SIZES else self._settled
         arguments, keywords = map_arg((node.args, node.kwargs), lambda source: read(self.values.get(source)))
@@ -109,7 +155,7 @@ class AtenImporter:
             self.values[node] = parts[index]
             return
         if name not in CONVERTERS:
-            raise SpecError(TRAINING if name.startswith(_TRAINING_OPS) else "this op is not supported")
+            raise SpecError(TRAINING if name.startswith(_TRAINING_OPS) else UNSUPPORTED)
         if any(self.values.get(source) is None for source in node.all_input_nodes):
             raise SpecError("it depends on a value that is known only when the module runs")
         expected = results_of(node)

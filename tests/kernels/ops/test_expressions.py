@@ -33,6 +33,29 @@ FORMULAS = {
         np.floor(x) + np.ceil(a) * np.round(x) - np.sign(a)
     ),
     "log(abs(x)) + rsqrt(a) * cos(x)": lambda x, a: np.log(np.abs(x)) + np.cos(x) / np.sqrt(a),
+    "where(isnan(x) | isinf(a), isfinite(x), x % a + x // a)": lambda x, a: np.where(
+        np.isnan(x) | np.isinf(a), np.isfinite(x), x % a + x // a
+    ),
+    "copysign(hypot(x, a), a) + fmod(x, a) * trunc(x)": lambda x, a: (
+        np.copysign(np.hypot(x, a), a) + np.fmod(x, a) * np.trunc(x)
+    ),
+    "atan2(x, a)": np.atan2,
+    **{
+        f"{name}(x * 0.5 - a)": lambda x, a, name=name: getattr(np, name)(x * 0.5 - a)
+        for name in (
+            "tan",
+            "asin",
+            "acos",
+            "atan",
+            "sinh",
+            "cosh",
+            "asinh",
+            "acosh",
+            "atanh",
+            "log2",
+            "log10",
+        )
+    },
     "x ** a": lambda x, a: x**a,
     "2 ** x + a ** 1.5 - x ** -2": lambda x, a: 2**x + a**1.5 - x**-2.0,
     "clip(x, -a, a) - elu(x, a) * sigmoid(1)": lambda x, a: (

@@ -13,7 +13,8 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from benchmarks.random_specs import add_specials, random_spec
+from benchmarks.random_sizes import random_values, with_named_sizes
+from benchmarks.random_specs import Table, add_specials, random_spec
 from convgen.check import Report, check, examine, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, candidates, choose
@@ -28,10 +29,17 @@ from convgen.runtime.executor import Executor
 ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
 
 
+def drawn_spec(seed: int) -> Table:
+    """Two in five have named sizes."""
+    spec = random_spec(seed)
+    return with_named_sizes(Random(f"sizes {seed}"), spec) if seed % 5 in (1, 3) else spec
+
+
 def trial(seed: int, probes: bool = False) -> Report:
     random = Random(f"trial {seed}")
-    spec = build_spec(random_spec(seed))
-    graph = spec.graph
+    spec = build_spec(drawn_spec(seed))
+    values = random_values(random, spec)
+    graph = spec.at(values).graph
     target = TARGETS[random.choice(ARCHES)]
 
     def any_choice(task: Task[Any]) -> Choice:
@@ -41,7 +49,7 @@ def trial(seed: int, probes: bool = False) -> Report:
         return random.choice([choice for choice in offered if choice.family is family])
 
     lowered = lower(spec, target, random.choice([choose, any_choice]))
-    program, weights = lowered.program, seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
+    program, weights = lowered.program.at(values), seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
     load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))
     if probes:
@@ -69,7 +77,7 @@ def main() -> None:
             problem = traceback.format_exc(limit=-2)
         if problem:
             failed.append(seed)
-            print(f"seed {seed}: {json.dumps(random_spec(seed))}\n  {problem}", flush=True)
+            print(f"seed {seed}: {json.dumps(drawn_spec(seed))}\n  {problem}", flush=True)
     print(json.dumps({"specs": arguments.count, "failed": failed, "groups": dict(families.most_common())}))
     raise SystemExit(bool(failed))
 

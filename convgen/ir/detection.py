@@ -7,7 +7,7 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
 from convgen.ir.op import Op
-from convgen.ir.shapes import Shape, show
+from convgen.ir.shapes import Shape, least, show
 
 BOX_FIELDS = 6
 # A prediction is x, y, width, height and confidence.
@@ -50,6 +50,6 @@ class Nms(_GivesBoxes):
         boxes = inputs[0]
         if len(boxes) != 3 or boxes[2] != BOX_FIELDS:
             raise SpecError(f"the input is {show(boxes)}; give (batch, boxes, 6), as yolo_decode does")
-        if max(boxes[1], self.max_boxes) > limits.BOXES:
+        if max(least(boxes[1]), self.max_boxes) > limits.BOXES:
             raise SpecError(f"nms takes and gives {limits.BOXES:,} boxes at most; use fewer")
         return (boxes[0], self.max_boxes, BOX_FIELDS)

@@ -4,13 +4,11 @@ from collections.abc import Container
 from dataclasses import dataclass
 from math import copysign, inf, isinf
 
-import numpy as np
-
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import BITWISE, COMPARISONS, CONDITIONS, DIVISIONS, ROUNDINGS, Call, Expr, Number, call
 from convgen.ir.formulas import in_primitives
 from convgen.ir.op import Op
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Shape, broadcast
 
 _CHOICES = ("minimum", "maximum", *COMPARISONS)
 _CLOSED = (
@@ -41,7 +39,7 @@ class IntegerMap(Op):
     wraps: bool  # a result that its type cannot hold keeps its low bits, or else saturates
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        return np.broadcast_shapes(*inputs)
+        return broadcast(*inputs)
 
 
 def on_integers(expr: Expr, integers: Container[Expr], truncated: bool = False) -> Expr | None:

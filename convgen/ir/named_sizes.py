@@ -14,6 +14,7 @@ from convgen.ir.shapes import Shape, extent, round_up
 from convgen.ir.size import BATCH, Size
 
 Values = Mapping[str, int]  # one for each named size
+Relation = Literal["==", ">=", "<="]
 
 SM_COUNT = Size.named("sm_count", least=1)  # of the GPU that runs the net
 _STEPS_TRIED = 1024  # to either side, in the search for a size that works
@@ -68,13 +69,17 @@ class NamedSize:
 @dataclass(frozen=True)
 class Rule:
     left: StoredSize
-    relation: Literal["==", ">=", "<="]
+    relation: Relation
     right: StoredSize
     why: str  # may hold a user's text
 
     def holds(self, values: Values) -> bool:
         gap = self.left(**values) - self.right(**values)
         return gap == 0 if self.relation == "==" else gap >= 0 if self.relation == ">=" else gap <= 0
+
+    @property
+    def holds_typically(self) -> bool:
+        return replace(self, left=self.left.typical, right=self.right.typical).holds({})
 
     @property
     def always_holds(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
 from convgen.ir.op import Op
-from convgen.ir.shapes import Shape, ceil_div, show
+from convgen.ir.shapes import Shape, ceil_div, larger, most, show, smaller
 from convgen.ir.window import Window
 
 
@@ -20,8 +20,8 @@ class Pool(Op):
         for axis, (size, stride) in enumerate(zip(sizes, window.stride, strict=True)):
             if self.ceil_mode:
                 last = ceil_div(size + sum(window.padding[axis]) - window.reach[axis], stride)
-                positions[axis] = last + (last * stride < size + window.before[axis])
-        if min(positions) < 1:
+                positions[axis] = last + smaller(larger(size + window.before[axis] - last * stride, 0), 1)
+        if min(map(most, positions)) < 1:
             raise SpecError(
                 f"the window spans {show(window.reach)}, more than the padded input of {show(sizes)}; "
                 "lower kernel_size or dilation, or raise padding"

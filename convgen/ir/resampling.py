@@ -9,7 +9,8 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.op import Op
-from convgen.ir.shapes import Shape, show
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, most, show
 from convgen.ir.window import Padding
 
 PadMode = Literal["constant", "reflect", "replicate", "circular"]
@@ -25,7 +26,7 @@ class AxisMap:
 
     @property
     def jump(self) -> Fraction:
-        return Fraction(self.step, self.divisor)
+        return Fraction(typical(self.step), typical(self.divisor))
 
     @property
     def keeps_cells(self) -> bool:
@@ -37,12 +38,29 @@ class AxisMap:
 
 
 @dataclass(frozen=True)
+class Ratio:
+    """A float32 quotient of extents, for a kernel to work out."""
+
+    dividend: int
+    divisor: int = 1
+
+    @property
+    def value(self) -> float:
+        return float(np.float32(self.dividend) / np.float32(self.divisor))
+
+
+@dataclass(frozen=True)
 class FloatStep:
     """One operation on a position, which rounds once. `fma` multiplies by `operand` and adds `addend`."""
 
     kind: Literal["add", "mul", "div", "fma"]
-    operand: float
+    operand: float | Ratio
     addend: float = 0.0
+
+    @property
+    def number(self) -> float:
+        """Its operand, where no size is open."""
+        return self.operand.value if isinstance(self.operand, Ratio) else self.operand
 
 
 @dataclass(frozen=True)
@@ -63,13 +81,13 @@ class FloatMap:
         for step in self.steps:
             match step.kind:
                 case "add":
-                    position += step.operand
+                    position += step.number
                 case "mul":
-                    position *= step.operand
+                    position *= step.number
                 case "div":
-                    position /= step.operand
+                    position /= step.number
                 case "fma":
-                    position[...] = position.astype(np.float64) * step.operand + step.addend
+                    position[...] = position.astype(np.float64) * step.number + step.addend
         cells, rest = np.divmod(position.astype(np.float32), 1)
         return np.asarray(cells if self.up_past is None else cells + (rest > self.up_past), np.float64)
 
@@ -84,6 +102,7 @@ class Upsample(Op):
     mode: Literal["nearest", "linear"]
     sizes: Shape
     maps: tuple[AxisMap | FloatMap, ...]  # only `nearest` has the second kind
+    is_long: bool = False  # its positions need 64 bits
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return (*inputs[0][:2], *self.sizes)
@@ -100,7 +119,7 @@ class Pad(Op):
 
     def output_shape(self, *inputs: Shape) -> Shape:
         shape = tuple(size + sum(pair) for size, pair in zip(inputs[0], self.padding, strict=True))
-        if min(shape) < 1:
+        if min(map(most, shape)) < 1:
             raise SpecError("the negative padding crops a whole axis away; crop less")
         return shape
 

@@ -70,6 +70,11 @@ def strides_of(shape: Shape, order: Order, multiple: int = 1) -> Shape:
     return tuple(strides)
 
 
+def broadcast(*shapes: Shape) -> Shape:
+    """Of shapes of one rank, which are known to broadcast."""
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True))
+
+
 def ceil_div(count: int, divisor: int) -> int:
     if is_open(divisor):
         return extent(Size.of(count).tiles(divisor))

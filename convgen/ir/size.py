@@ -102,13 +102,16 @@ class Size:
         """The same number as one name, which keeps all that is known about it."""
         meaning, unit = self.expanded, self.factor
         bounds = _whole(max(self.least, least), self.most, Fraction(1, unit))
-        return Size([((_Name(name, bounds, unit, int(meaning.typical), meaning),), unit)])
+        return Size([((_Name(name, bounds, unit, meaning.typical(batch=1, sm_count=1), meaning),), unit)])
 
     @staticmethod
-    def parse(text: str, names: Iterable["Size"]) -> "Size":
-        """The inverse of `str`. Any other text is a ValueError."""
+    def parse(
+        text: str, names: Iterable["Size"] | Mapping[str, "Size | int"], longest: float = inf
+    ) -> "Size":
+        """The inverse of `str`. Any other text is a ValueError, as is a part that prints as too long."""
+        known = names if isinstance(names, Mapping) else {str(name): name for name in names}
         try:
-            return Size.of(_parsed(ast.parse(text, mode="eval").body, {str(name): name for name in names}))
+            return _parsed(ast.parse(text.strip(), mode="eval").body, known, longest)
         except (SyntaxError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
             raise ValueError(f"{text[:80]!r} is not a size") from None
 
@@ -161,6 +164,12 @@ class Size:
         """The count and the tile of each `ceil_div` in it: where a last tile can be partial."""
         operations = (factor for factor in self._factors() if isinstance(factor, _Operation))
         return [(count, each.right) for each in operations if (count := each.tiled) is not None]
+
+    @property
+    def divisors(self) -> list["Size"]:
+        """The inner ones first."""
+        operations = (factor for factor in self._factors() if isinstance(factor, _Operation))
+        return [each.right for each in operations if each.symbol in "/%"][::-1]
 
     @cached_property
     def bounds(self) -> Bounds:
@@ -445,22 +454,27 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "min": lambda a, b: minimum(a, b) if Size in (type(a), type(b)) else min(a, b),
     "max": lambda a, b: maximum(a, b) if Size in (type(a), type(b)) else max(a, b),
 }
-_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%"}
+_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "/", ast.Mod: "%"}
 
 
-def _parsed(node: ast.expr, names: Mapping[str, Size]) -> Any:
+def _parsed(node: ast.expr, names: Mapping[str, Size | int], longest: float) -> Size:
     match node:
         case ast.Constant(value) if type(value) is int:
             return Size.of(value)
         case ast.Name(name):
-            return names[name]
+            return Size.of(names[name])
         case ast.UnaryOp(ast.USub(), operand):
-            return -_parsed(operand, names)
+            return -_parsed(operand, names, longest)
         case ast.BinOp(left, symbol, right):
-            return _FUNCTIONS[_SYMBOLS[type(symbol)]](_parsed(left, names), _parsed(right, names))
+            function = _FUNCTIONS[_SYMBOLS[type(symbol)]]
         case ast.Call(ast.Name(name), [left, right], []):
-            return _FUNCTIONS[name](_parsed(left, names), _parsed(right, names))
-    raise SyntaxError
+            function = _FUNCTIONS[name]
+        case _:
+            raise SyntaxError
+    result: Size = function(_parsed(left, names, longest), _parsed(right, names, longest))
+    if longest < inf and len(str(result)) > longest:
+        raise SyntaxError
+    return result
 
 
 BATCH = Size.named("batch")

@@ -5,7 +5,8 @@ from math import prod
 
 from convgen.errors import SpecError
 from convgen.ir.op import Op
-from convgen.ir.shapes import Shape, ceil_div, show
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, ceil_div, most, show
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Reshape(View):
     shape: Shape  # with the batch
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        if prod(self.shape) != prod(inputs[0]):
+        if typical(prod(self.shape)) != typical(prod(inputs[0])):  # a rule holds calls to it
             raise SpecError(
                 f"{show(inputs[0])} cannot become {show(self.shape)}; keep the number of elements"
             )
@@ -47,7 +48,7 @@ class Slice(View):
 
     def output_shape(self, *inputs: Shape) -> Shape:
         size = ceil_div(self.stop - self.start, self.step)
-        if size < 1:
+        if most(size) < 1:
             raise SpecError("the slice is empty; check its start and stop")
         return (*inputs[0][: self.axis], size, *inputs[0][self.axis + 1 :])
 

@@ -45,7 +45,7 @@ def _rounded_cells(line: FloatMap, size: int) -> Array:
     positions = single(np.arange(size))
     for step in line.steps:
         operation = {"add": np.add, "div": np.divide}.get(step.kind, np.multiply)
-        exact = operation(positions, step.operand) + step.addend
+        exact = operation(positions, step.number) + step.addend
         positions = exact if line.in_float64 else single(exact)
     positions = single(positions)
     if line.up_past is not None:

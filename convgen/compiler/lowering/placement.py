@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Input
-from convgen.ir.shapes import FEW_CHANNELS, strides_of
+from convgen.ir.shapes import FEW_CHANNELS, least, strides_of
 from convgen.ir.views import Concat, Reshape, Slice, Transpose, View
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
@@ -45,7 +45,9 @@ def _pads_channels(graph: Graph, node: Node) -> bool:
         return False
     neighbours = (node, *(graph[name] for name in graph.flow.successors(node.name)))
     return (
-        node.order[-1] == 1 and node.shape[1] > FEW_CHANNELS and any(n.op.mixes_channels for n in neighbours)
+        node.order[-1] == 1
+        and least(node.shape[1]) > FEW_CHANNELS
+        and any(n.op.mixes_channels for n in neighbours)
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.graph import Graph, Node
+from convgen.ir.open_extents import open_extents, typical
 from convgen.ir.resampling import AxisMap, Upsample
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
@@ -45,8 +46,8 @@ def _whole_factors(graph: Graph, node: Node) -> Shape | None:
         return None
     factors = []
     for size, grown, cells in zip(graph[node.inputs[0]].shape[2:], node.op.sizes, node.op.maps, strict=True):
-        factor, rest = divmod(grown, size)
-        if rest or not isinstance(cells, AxisMap):
+        factor = typical(grown) // typical(size)
+        if grown != factor * size or not isinstance(cells, AxisMap) or open_extents(cells):
             return None
         if cells.divisor != factor * cells.step or not 0 <= cells.start < cells.step:
             return None

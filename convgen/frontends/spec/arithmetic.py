@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import BeforeValidator, Field
 
 from convgen.frontends.spec.activations import expression
 from convgen.frontends.spec.layer import Layer, Scope
-from convgen.frontends.spec.tables import BadKey, Flag, Number, OneOrMore, Positive
+from convgen.frontends.spec.tables import BadKey, Flag, Length, Number, OneOrMore, Positive
 from convgen.ir import expr
 from convgen.ir.dtypes import WITHIN_FLOAT32, DType
 from convgen.ir.expr import Call, Expr, Operand, Variable, X, call
 from convgen.ir.graph import Node
 from convgen.ir.integers import IntegerMap, on_integers
 from convgen.ir.op import Constant, Elementwise
-from convgen.ir.shapes import Shape, show
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, broadcast, show
 from convgen.ir.weight import Weight
 
 
@@ -48,15 +48,22 @@ class IdentityLayer(_Arithmetic):
 class ConstantLayer(_OfAnyType):
     arity = range(0, 1)
 
-    shape: tuple[Positive, ...] = ()
+    shape: tuple[Length, ...] = ()
     value: Number | None = None
 
     def build(self, scope: Scope) -> Node:
+        shape = tuple(scope.length("shape", size) for size in self.shape)
+        if min(typical(shape), default=1) < 1:
+            raise BadKey("shape", "use sizes from 1 up")
+        batch = 1 if scope.draft.fixed_batch else scope.draft.batch
         if self.value is None:
-            value = scope.weight("value", self.shape, 0.5, 100.0 if scope.dtype.is_integer else 1.5)
-        else:
-            value = Weight.full(self.shape, self.value)
-        return scope.add(Constant(1 if scope.draft.fixed_batch else scope.draft.batch, value))
+            high = 100.0 if scope.dtype.is_integer else 1.5
+            return scope.add(Constant(batch, scope.weight("value", shape, 0.5, high)))
+        if shape == self.shape:
+            return scope.add(Constant(batch, Weight.full(shape, self.value)))
+        # No weight can have a named size, so one cell is spread out.
+        cell = Constant(batch, Weight.full((1,) * len(shape), self.value))
+        return scope.add(Elementwise((batch, *shape)), scope.add(cell, name=scope.helper_name("cell")))
 
 
 class BinaryLayer(_Arithmetic):
@@ -123,10 +130,11 @@ def add_elementwise(
     listed = " and ".join(map(show, shapes))
     if any(len(shape) < rank for shape in shapes):
         raise BadKey("from", f"{listed} differ in rank; reshape the smaller")
-    try:
-        shape = np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise BadKey("from", f"{listed} do not broadcast; make each axis equal, or 1") from None
+    for sizes in zip(*shapes, strict=True):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if any(scope.agree(first, other, "combines tensors that must agree") is None for other in others):
+            raise BadKey("from", f"{listed} do not broadcast; make each axis equal, or 1")
+    shape = broadcast(*scope.draft.simplest(tuple(shapes)))
     start = _start(nodes)
     numbers = {v: _number(node) for v, node in variables.items() if node is not start and _is_number(node)}
     formula = formula.substitute(numbers)
@@ -145,7 +153,8 @@ def add_elementwise(
 
 
 def _spans(formula: Expr, variables: Mapping[Variable, Node], shape: Shape) -> bool:
-    return np.broadcast_shapes(*(variables[each].shape for each in formula.leaves(Variable))) == shape
+    spanned = broadcast(*(variables[each].shape for each in formula.leaves(Variable)))
+    return [size == 1 for size in spanned] == [size == 1 for size in shape]
 
 
 def _add_integer_map(scope: Scope, formula: Expr, variables: Mapping[Variable, Node], wrap: bool) -> Node:

@@ -14,7 +14,7 @@ from convgen.frontends.spec.arithmetic import add_elementwise
 from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
-from convgen.frontends.spec.sizes import batches_of, named_sizes_of
+from convgen.frontends.spec.sizes import batches_of, named_sizes_of, rules_of
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
 from convgen.frontends.spec.widening import widened
 from convgen.ir.detection import Nms, YoloDecode
@@ -86,6 +86,7 @@ def _graph(
         raise BadKey("sizes.batch", f"the layers hold for {batches.of('batch')}, not for {batch}")
     draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide, narrow or {})
     draft.sizes.update(extents)
+    draft.rules.extend(rules_of(header.require, extents))
 
     types = input_types(header.input_dtype, shapes)
     for name, shape in shapes.items():
@@ -141,7 +142,7 @@ def _input_shapes(header: Header) -> dict[str, Shape]:
 
 def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | None) -> Node:
     layer, activation = _parse_layer(table)
-    sources = _sources(draft, layer, previous)
+    sources = _sources(draft, layer, previous and draft.nodes[previous.name])
     # Where the layer's type is that of its operands too, only its activation is made wide.
     is_wide, shares_type = name in draft.wide, layer.keeps_type or layer.casts_inputs
     dtype = DType.FLOAT32 if is_wide and not shares_type else _result_type(draft, layer, sources)

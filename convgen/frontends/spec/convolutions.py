@@ -114,6 +114,9 @@ class MatmulLayer(Layer):
         return sources[:1]
 
     def build(self, scope: Scope) -> Node:
+        left, right = (node.shape for node in scope.inputs)
+        for pair in zip((*left[:-2], left[-1]), right, strict=False):
+            scope.agree(*pair, "multiplies matrices that must agree")
         return scope.add(Matmul(), *scope.inputs)
 
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import Finite, Flag, Positive
 from convgen.ir.detection import Nms, YoloDecode
@@ -32,4 +33,6 @@ class NmsLayer(_GivesBoxes):
     max_boxes: Positive = 100
 
     def build(self, scope: Scope) -> Node:
+        for boxes in scope.shape[1:2]:
+            scope.require(boxes, "<=", limits.BOXES, "takes only so many boxes")
         return scope.add(Nms(self.score_threshold, self.iou_threshold, self.max_boxes), scope.input)

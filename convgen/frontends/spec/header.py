@@ -111,6 +111,7 @@ class Header(Table):
     fixed_batch: Flag = False
     fixed_sizes: Flag = False
     sizes: dict[str, Any] = Field(default_factory=dict)  # read by sizes.py
+    require: OneOrMore[str] = ()
     unfolded: OneOrMore[str] = ()
     image: Image = Image()
     layers: Annotated[list[dict[str, Any]], BeforeValidator(_layer_list)]

@@ -4,17 +4,18 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
 from convgen.base import limits
 from convgen.errors import SpecError
+from convgen.frontends.spec.sizes import size_from
 from convgen.frontends.spec.tables import BadKey, Keyword, OneOrMore, Table, suggestion
 from convgen.ir.dtypes import FLOATS, DType
 from convgen.ir.expr import Expr, X
 from convgen.ir.graph import Node, fresh_name
-from convgen.ir.named_sizes import Rule
+from convgen.ir.named_sizes import Relation, Rule
 from convgen.ir.op import Elementwise, Op
 from convgen.ir.open_extents import with_extents
 from convgen.ir.shapes import Shape, extent, is_open, least, show
@@ -117,7 +118,6 @@ class Scope:
         name = self.name if name is None else name
         if name in self.draft.nodes:
             raise BadKey("name", f"{name!r} is taken; give each layer a name of its own")
-        op = self.draft.simplest(op)
         shape = self.draft.simplest(op.output_shape(*(self.draft.simplest(node.shape) for node in inputs)))
         if (
             len(shape) > limits.RANK
@@ -135,7 +135,7 @@ class Scope:
         self.draft.nodes[name] = node
         return node
 
-    def require(self, left: int, relation: Literal["==", ">=", "<="], right: int, why: str) -> bool:
+    def require(self, left: int, relation: Relation, right: int, why: str) -> bool:
         """Whether it holds at the typical sizes. If a call decides it, calls are held to it.
 
         `why` follows the layer's name, as in "layer 'up' joins tensors that must agree".
@@ -143,7 +143,7 @@ class Scope:
         rule = Rule(Size.of(left), relation, Size.of(right), f"layer {self.name!r} {why}")
         if is_open(left) or is_open(right):
             self.draft.rules.append(rule)
-        return replace(rule, left=rule.left.typical, right=rule.right.typical).holds({})
+        return rule.holds_typically
 
     def agree(self, first: int, second: int, why: str) -> int | None:
         """One extent for two that must be equal, or None if they are not. Every node then has that one."""
@@ -159,8 +159,17 @@ class Scope:
             raise SpecError(f"{other} must equal {kept}, since it {why}; give both axes one name")
         draft.equals = {size: kept if to == other else to for size, to in draft.equals.items()}
         draft.equals[Size.of(other)] = kept
-        draft.nodes.update({n.name: draft.simplest(n) for n in draft.nodes.values()})
+        draft.nodes.update({n.name: replace(n, shape=draft.simplest(n.shape)) for n in draft.nodes.values()})
         return kept
+
+    def length(self, key: str, written: int | str) -> int:
+        """A number, or text that works one out from the named sizes."""
+        if not isinstance(written, str):
+            return written
+        size = size_from(key, written, self.draft.sizes)
+        for divisor in size.divisors:
+            self.require(extent(divisor), ">=", 1, "divides by a size")
+        return self.draft.simplest(extent(size))
 
     def cast(self, source: Node) -> Node:
         """A node that holds the source's value in the layer's type."""

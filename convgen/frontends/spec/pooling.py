@@ -65,6 +65,8 @@ class MaxUnpoolLayer(Layer):
         names = list(nodes)
         for name in names[names.index(pool.name) : -1]:
             nodes[name] = nodes.pop(name)
+        for pair in zip(scope.shape, taps.shape, strict=False):
+            scope.agree(*pair, "must have the pool's size")
         return scope.add(MaxUnpool(window, pooled.shape[2:]), scope.input, taps)
 
 

@@ -3,11 +3,15 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal
 
 import numpy as np
 
-from convgen.ir.resampling import AxisMap, FloatMap, FloatStep
+from convgen.frontends.spec.tables import BadKey
+from convgen.ir.open_extents import open_extents, typical
+from convgen.ir.resampling import AxisMap, FloatMap, FloatStep, Ratio
+from convgen.ir.shapes import common_factor, extent, is_open, larger, least, most, smaller
 
 Coordinates = Literal[
     "asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners"
@@ -17,7 +21,6 @@ Positions = Literal["exact", "pytorch", "pytorch_cpu", "onnxruntime"]
 
 # A scale is read as the nearest fraction with no larger a denominator, so 0.6 is 3/5 even from a float32.
 FINEST_SCALE = 2**16
-_HALF = Fraction(1, 2)
 # A longer axis keeps its framework's arithmetic, without a look at whether whole numbers would do.
 _COMPARED_CELLS = 2**22
 # ONNX Runtime takes a position within a millionth of a half for that half.
@@ -29,6 +32,18 @@ class Axis:
     source: int
     size: int
     factor: float | None  # where given, it places the cells; it may differ from the ratio of the sizes
+
+    @property
+    def is_open(self) -> bool:
+        return is_open(self.source) or is_open(self.size)
+
+    @property
+    def ratio(self) -> tuple[int, int]:
+        """Of input cells to output cells. It is in plain numbers if it is the same at every call."""
+        if self.factor:
+            return Fraction(self.factor).limit_denominator(FINEST_SCALE).as_integer_ratio()[::-1]
+        cells, outputs = Fraction(typical(self.source), typical(self.size)).as_integer_ratio()
+        return (cells, outputs) if self.source * outputs == self.size * cells else (self.source, self.size)
 
 
 def axis_map(
@@ -42,40 +57,57 @@ def axis_map(
         rounded = _as_onnxruntime(axis, coordinates, rounding, exact.jump)
     else:
         rounded = _as_pytorch(axis, coordinates == "half_pixel", positions == "pytorch_cpu", exact.jump)
-    if axis.size > _COMPARED_CELLS:
+    if open_extents((exact, rounded)) or least(axis.size) > _COMPARED_CELLS:
         return rounded
-    ours, theirs = (line.cells(np.arange(axis.size)).clip(0, axis.source - 1) for line in (exact, rounded))
-    return exact if np.array_equal(ours, theirs) else rounded
+    cells = min(int(most(axis.size)), _COMPARED_CELLS)
+    return exact if _pick_alike(exact, rounded, cells, most(axis.source) - 1) else rounded
 
 
-def _line(axis: Axis, coordinates: Coordinates) -> tuple[Fraction, Fraction]:
-    """How far apart the output's cells lie in the input, and where the first lies."""
-    source, size, factor = axis.source, axis.size, axis.factor
-    step = 1 / Fraction(factor).limit_denominator(FINEST_SCALE) if factor else Fraction(source, size)
+def scaled(source: int, factor: float, in_float32: bool) -> tuple[int, float]:
+    """The size that a framework's rounded product gives, and the largest source for which that is so."""
+    product: Any = np.float32 if in_float32 else np.float64
+    if not is_open(source):
+        return int(product(source) * product(factor)), math.inf
+    times, per = Fraction(factor).limit_denominator(FINEST_SCALE).as_integer_ratio()
+    if Fraction(factor) * per == times:  # then the product is exact, for as long as it fits
+        return source * times // per, 2**24 // (times // (times & -times)) if in_float32 else math.inf
+    sources = np.arange(_COMPARED_CELLS)
+    differs = (sources.astype(product) * product(factor)).astype(np.int64) != sources * times // per
+    return source * times // per, (int(differs.argmax()) or _COMPARED_CELLS) - 1
+
+
+@lru_cache(64)
+def _pick_alike(exact: AxisMap, rounded: FloatMap, cells: int, last: float) -> bool:
+    ours, theirs = (line.cells(np.arange(cells)).clip(0, last) for line in (exact, rounded))
+    return np.array_equal(ours, theirs)
+
+
+def _line(axis: Axis, coordinates: Coordinates) -> tuple[int, int, int]:
+    """How far apart the output's cells lie in the input, and where the first lies, over one divisor."""
+    source, size, (cells, outputs) = axis.source, axis.size, axis.ratio
     match coordinates:
         case "asymmetric":
-            return step, Fraction(0)
+            return cells, 0, outputs
         case "align_corners":
-            return Fraction(source - 1, max(size - 1, 1)), Fraction(0)
-        case "pytorch_half_pixel" if size == 1:
-            return step, Fraction(0)
+            return source - 1, 0, larger(size - 1, 1)
+        case "pytorch_half_pixel":
+            return 2 * cells, (cells - outputs) * smaller(size - 1, 1), 2 * outputs
         case "half_pixel_symmetric":
-            return step, (source - 1 - (size - 1) * step) * _HALF
-    return step, (step - 1) * _HALF
+            return 2 * cells, (source - 1) * outputs - (size - 1) * cells, 2 * outputs
+    return 2 * cells, cells - outputs, 2 * outputs
 
 
-def _in_whole_numbers(step: Fraction, start: Fraction, rounding: Rounding | None) -> AxisMap:
+def _in_whole_numbers(step: int, start: int, divisor: int, rounding: Rounding | None) -> AxisMap:
     """Every way to round becomes a floor, by a shift of the start."""
-    start += {"round_prefer_floor": -_HALF, "round_prefer_ceil": _HALF}.get(rounding or "", 0)
-    divisor = math.lcm(step.denominator, start.denominator)
+    halves = {"round_prefer_floor": -1, "round_prefer_ceil": 1}.get(rounding or "", 0)
+    doubled = (2 * step, 2 * start + halves * divisor, 2 * divisor)
+    step, start, divisor = (extent(each // common_factor(*doubled)) for each in doubled)
     upwards = divisor - 1 if rounding in ("ceil", "round_prefer_floor") else 0
-    return AxisMap(int(step * divisor), int(start * divisor) + upwards, divisor)
+    return AxisMap(step, extent(start + upwards), divisor)
 
 
 def _as_pytorch(axis: Axis, centres: bool, general_cpu_kernel: bool, jump: Fraction) -> FloatMap:
-    step = float(
-        np.float32(1 / axis.factor) if axis.factor else np.float32(axis.source) / np.float32(axis.size)
-    )
+    step = float(np.float32(1 / axis.factor)) if axis.factor else _ratio(*axis.ratio)
     if not centres:
         return FloatMap(jump, (FloatStep("mul", step),))
     if not general_cpu_kernel:
@@ -85,22 +117,30 @@ def _as_pytorch(axis: Axis, centres: bool, general_cpu_kernel: bool, jump: Fract
 
 
 def _as_onnxruntime(axis: Axis, coordinates: Coordinates, rounding: Rounding, jump: Fraction) -> FloatMap:
-    source, size = np.float32(axis.source), np.float32(axis.size)
-    scale = np.float32(axis.factor) if axis.factor else size / source
-    centre, divide, back = FloatStep("add", 0.5), FloatStep("div", float(scale)), FloatStep("add", -0.5)
+    source, size = axis.source, axis.size
+    scale = float(np.float32(axis.factor)) if axis.factor else _ratio(*axis.ratio[::-1])
+    centre, divide, back = FloatStep("add", 0.5), FloatStep("div", scale), FloatStep("add", -0.5)
     steps: tuple[FloatStep, ...]
     match coordinates:
         case _ if scale == 1:
             steps = ()
-        case "align_corners" | "pytorch_half_pixel" if size == 1:
-            steps = (FloatStep("mul", 0.0),)
         case "asymmetric":
             steps = (divide,)
         case "align_corners":
-            steps = (FloatStep("mul", float(source - 1)), FloatStep("div", float(size - 1)))
+            steps = (FloatStep("mul", _ratio(source - 1)), FloatStep("div", _ratio(larger(size - 1, 1))))
+        case "pytorch_half_pixel" if least(size) <= 1:
+            steps = (centre, divide, back, FloatStep("mul", _ratio(smaller(size - 1, 1))))
         case "half_pixel_symmetric":
-            shift = FloatStep("add", float(source / 2 * (1 - size / (scale * source))))
+            if axis.is_open:
+                raise BadKey("positions", "with half_pixel_symmetric it needs fixed sizes; use 'exact'")
+            cells, outputs = np.float32(source), np.float32(size)
+            shift = FloatStep("add", float(cells / 2 * (1 - outputs / (np.float32(divide.number) * cells))))
             return FloatMap(jump, (centre, divide, shift, back), _UP_PAST[rounding], in_float64=True)
         case _:
             steps = (centre, divide, back)
     return FloatMap(jump, steps, _UP_PAST[rounding])
+
+
+def _ratio(dividend: int, divisor: int = 1) -> float | Ratio:
+    ratio = Ratio(extent(dividend), extent(divisor))
+    return ratio if open_extents(ratio) else ratio.value

@@ -1,13 +1,16 @@
 """Layers that move elements and compute nothing."""
 
+from collections import Counter
 from itertools import accumulate
 from math import prod
 
 from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
-from convgen.frontends.spec.tables import BadKey, Integer, OneOrMore, Positive
+from convgen.frontends.spec.tables import BadKey, Integer, Length, OneOrMore, Positive
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Node
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, ceil_div, extent, is_open, larger, most, smaller
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 
 
@@ -29,7 +32,12 @@ class ConcatLayer(_Rearranging):
     axis: Integer = 1
 
     def build(self, scope: Scope) -> Node:
-        return scope.add(Concat(scope.axis("axis", self.axis)), *scope.inputs)
+        axis = scope.axis("axis", self.axis)
+        for part in scope.inputs:
+            for other, pair in enumerate(zip(scope.shape, part.shape, strict=False)):
+                if other != axis:
+                    scope.agree(*pair, "joins tensors that must agree")
+        return scope.add(Concat(axis), *scope.inputs)
 
 
 class FlattenLayer(_Rearranging):
@@ -41,17 +49,29 @@ class FlattenLayer(_Rearranging):
 
 
 class ReshapeLayer(_Rearranging):
-    shape: tuple[Integer, ...]
+    shape: tuple[Length, ...]
     batch: Positive | None = None  # a new first axis, where the spec says fixed_batch
 
     def build(self, scope: Scope) -> Node:
         if self.batch is not None and not scope.draft.fixed_batch:
             raise BadKey("batch", "the batch can change only in a spec with fixed_batch = true")
-        if self.shape.count(-1) > 1 or any(size < 1 for size in self.shape if size != -1):
+        wanted = [scope.length("shape", size) for size in self.shape]
+        if wanted.count(-1) > 1 or any(typical(size) < 1 for size in wanted if size != -1):
             raise BadKey("shape", "use sizes from 1 up, and -1 for at most one of them")
-        shape = (self.batch or scope.shape[0], *self.shape)
-        rest = max(prod(scope.shape) // abs(prod(shape)), 1)
-        return scope.add(Reshape(tuple(rest if size == -1 else size for size in shape)), scope.input)
+        for size in filter(is_open, wanted):
+            scope.require(size, ">=", 1, "needs a result that is not empty")
+        shape = (self.batch or scope.shape[0], *wanted)
+        rest = _quotient(scope.shape, [size for size in shape if size != -1]) if -1 in shape else 0
+        shape = tuple(rest if size == -1 else size for size in shape)
+        scope.require(prod(shape), "==", prod(scope.shape), "must keep the number of elements")
+        return scope.add(Reshape(shape), scope.input)
+
+
+def _quotient(above: Shape, below: list[int]) -> int:
+    """Of their products. Equal extents cancel first, since an open product cannot be taken apart."""
+    shared = Counter(above) & Counter(below)
+    dividend, divisor = (prod((Counter(side) - shared).elements()) for side in (above, below))
+    return extent(dividend // divisor) or 1
 
 
 class TransposeLayer(_Rearranging):
@@ -76,17 +96,32 @@ class TransposeLayer(_Rearranging):
 
 class SliceLayer(_Rearranging):
     axis: Integer = 1
-    start: Integer | None = None
-    stop: Integer | None = None
+    start: Length | None = None
+    stop: Length | None = None
     step: Integer = 1
 
     def build(self, scope: Scope) -> Node:
         if self.step == 0:
             raise BadKey("step", "use any number but 0")
         axis = scope.axis("axis", self.axis)
-        cells = range(scope.shape[axis])[self.start : self.stop : self.step]
-        step = cells.step if len(cells) > 1 else 1
-        return scope.add(Slice(axis, cells.start, cells.start + len(cells) * step, step), scope.input)
+        size, forwards = scope.shape[axis], self.step > 0
+        ends = (0, size) if forwards else (size - 1, -1)
+        start, stop = (
+            end if written is None else _within(scope, scope.length(key, written), size, forwards)
+            for key, written, end in zip(("start", "stop"), (self.start, self.stop), ends, strict=True)
+        )
+        count = ceil_div(stop - start, self.step)
+        step = self.step if most(count) > 1 else 1
+        return scope.add(Slice(axis, extent(start), extent(start + count * step), step), scope.input)
+
+
+def _within(scope: Scope, index: int, size: int, forwards: bool) -> int:
+    """As Python reads a slice's end."""
+    if typical(index) < 0:
+        scope.require(index, "<=", -1, "counts from the end")
+        return larger(index + size, 0 if forwards else -1)
+    scope.require(index, ">=", 0, "counts from the start")
+    return smaller(index, size if forwards else size - 1)
 
 
 class SplitLayer(_Rearranging):
@@ -100,6 +135,8 @@ class SplitLayer(_Rearranging):
             raise BadKey("activation", "a split has several results; put it on the layer before")
         axis = scope.axis("axis", self.axis)
         size, sections = scope.shape[axis], self.split_size_or_sections
+        if is_open(size):
+            raise BadKey("axis", f"its size is {size}, which only a call gives; take each part with a slice")
         starts = range(0, size, sections[0]) if len(sections) == 1 else [0, *accumulate(sections[:-1])]
         if len(sections) != 1 and sum(sections) != size:
             raise BadKey("split_size_or_sections", f"make the sections add up to {size}")

@@ -5,12 +5,12 @@ from typing import Annotated
 from pydantic import Field
 
 from convgen.frontends.spec.layer import Layer, Scope
-from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, OneOrMore, Positive
+from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, Length, OneOrMore, Positive
 from convgen.ir.dtypes import WITHIN_FLOAT32, DType
 from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Node
 from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
-from convgen.ir.shapes import show
+from convgen.ir.shapes import is_open, show
 
 
 class MeanLayer(Layer):
@@ -49,7 +49,7 @@ class _Norm(Layer):
 
 
 class LayerNormLayer(_Norm):
-    normalized_shape: OneOrMore[Positive] | None = None
+    normalized_shape: OneOrMore[Length] | None = None
     axis: OneOrMore[Integer] | None = None  # default: the last axes, as many as normalized_shape has
     elementwise_affine: Flag = True
     bias: Flag = True
@@ -61,7 +61,8 @@ class LayerNormLayer(_Norm):
             axes = tuple(range(1, len(scope.shape)))[-len(self.normalized_shape) :]
         else:
             raise BadKey("normalized_shape", "missing; add it, or axis = 1 to normalise over the channels")
-        if self.normalized_shape not in (None, tuple(scope.shape[axis] for axis in axes)):
+        stated = [scope.length("normalized_shape", size) for size in self.normalized_shape or ()]
+        if self.normalized_shape is not None and stated != [scope.shape[axis] for axis in axes]:
             raise BadKey(
                 "normalized_shape",
                 f"the input is {show(scope.shape)}; give its last sizes, or name other axes in axis",
@@ -75,6 +76,8 @@ class _ChannelNorm(_Norm):
 
     def _channels(self, scope: Scope, key: str, stated: int | None) -> int:
         channels = scope.shape[scope.axis("from", 1)]
+        if is_open(channels):
+            raise BadKey("from", f"its channels are {channels}, but this norm needs a fixed number of them")
         if stated not in (None, channels):
             raise BadKey(key, f"the input has {channels} channels; write that, or leave it out")
         return channels

@@ -1,13 +1,15 @@
 """A spec's `[sizes]`: the bounds of its batch, and the sizes that its inputs name."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.tables import BadKey, Positive, Table, lower_keys, parse, suggestion
-from convgen.ir.named_sizes import NamedSize, NamedSizes
+from convgen.ir.named_sizes import NamedSize, NamedSizes, Relation, Rule
 from convgen.ir.shapes import Range
+from convgen.ir.size import Size
 
 
 class _Bounds(Table):
@@ -34,6 +36,32 @@ def named_sizes_of(table: Mapping[str, Any], shapes: Iterable[Iterable[int | str
         )
         raise BadKey("sizes", f"no input has a size called {unknown[0]!r:.80}; {remedy}")
     return NamedSizes(tuple(_named_size(name, written.get(name)) for name in names))
+
+
+def size_from(key: str, text: str, sizes: Mapping[str, int]) -> Size:
+    try:
+        size = Size.parse(text[: limits.EXPRESSION_LENGTH].lower(), sizes, limits.EXPRESSION_LENGTH)
+    except ValueError:
+        size = None
+    if size is None or len(text) > limits.EXPRESSION_LENGTH:
+        remedy = f"or short arithmetic on {', '.join(sizes)} with + - * // %, min, max and ceil_div"
+        raise BadKey(key, f"{text!r:.80} will not do; use an integer{', ' + remedy if sizes else ''}")
+    if abs(int(size.typical)) > 2 * limits.LAUNCH_ELEMENTS:
+        raise BadKey(key, f"{text!r:.80} passes the limit of {limits.LAUNCH_ELEMENTS:,}")
+    return size
+
+
+def rules_of(written: Iterable[str], sizes: Mapping[str, int]) -> Iterator[Rule]:
+    """Those under `require`."""
+    for text in written:
+        if len(parts := re.split("(==|>=|<=)", text)) != 3:
+            raise BadKey("require", f"{text!r:.80} will not do; compare two sizes with ==, >= or <=")
+        left, right = (size_from("require", side, sizes) for side in parts[::2])
+        rule = Rule(left, cast(Relation, parts[1]), right, f"the spec requires {text!r:.200}")
+        if not rule.holds_typically:
+            raise BadKey("require", f"{text!r:.80} does not hold at the typical sizes")
+        yield from (Rule(each, ">=", Size.of(1), rule.why) for each in left.divisors + right.divisors)
+        yield rule
 
 
 def _named_size(name: str, written: object) -> NamedSize:

@@ -5,7 +5,15 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from convgen.base import limits
 from convgen.errors import SpecError
@@ -57,6 +65,10 @@ Integer = Annotated[
 ]
 Natural = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[Integer, Field(ge=1)]
+# Or text: arithmetic on the named sizes, which `Scope.length` reads.
+Length = Annotated[
+    Integer, WrapValidator(lambda value, number: value if isinstance(value, str) else number(value))
+]
 Number = Annotated[float, Field(strict=True), BeforeValidator(_plain)]
 Finite = Annotated[Number, Field(allow_inf_nan=False)]
 Flag = Annotated[bool, Field(strict=True), BeforeValidator(_plain)]

@@ -12,7 +12,7 @@ from math import prod
 from convgen.emit.indices import Index, digits, total
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import Layout, Order, Shape, common_factor, is_open, least, show, strides_of
+from convgen.ir.shapes import Layout, Order, Shape, common_factor, extent, is_open, least, show, strides_of
 from convgen.ir.size import Size
 from convgen.program.records import Packed
 
@@ -136,7 +136,7 @@ class Tensor:
 
     def sliced(self, axis: int, start: int, size: int, step: int = 1) -> "Tensor":
         shape, strides = list(self.shape), list(self.strides)
-        offset = self.offset + start * strides[axis]
+        offset = extent(self.offset + start * strides[axis])
         shape[axis], strides[axis] = size, strides[axis] * step
         return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 

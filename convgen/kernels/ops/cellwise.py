@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from convgen.ir.pooling import MaxPool, MaxUnpool, Pool
-from convgen.ir.resampling import AxisMap, Pad, Upsample
+from convgen.ir.resampling import Pad, Upsample
+from convgen.ir.shapes import most
 from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.task import Task
 
@@ -24,7 +25,7 @@ class Pooling(FixedFamily[Pool]):
         ends = [(count - 1) * stride - before + reach for count, stride, before, reach in axes]
         # Seeing the edge cell twice changes no maximum, so long as the window holds that cell anyway.
         clamps = isinstance(task.op, MaxPool) and all(
-            dilation == 1 and before < reach and end - reach < size
+            dilation == 1 and most(before) < reach and most(end - size) < reach
             for dilation, before, reach, end, size in zip(
                 window.dilation, window.before, window.reach, ends, task.input.sizes, strict=True
             )
@@ -49,12 +50,7 @@ class Upsampling(FixedFamily[Upsample]):
     purpose = "each cell works out where its source lies"
 
     def plan(self, task: Task[Upsample], schedule: Schedule) -> Sequence[Plan]:
-        axes = zip(task.op.maps, task.input.sizes, task.output.sizes, strict=True)
-        largest = [
-            max(n * m.step + abs(m.start), source * m.divisor) for m, source, n in axes if type(m) is AxisMap
-        ]
-        integer = "int" if max(largest, default=0) < 2**31 else "long long"
-        return [_plan("upsample", task, SPATIAL_AXES, integer=integer)]
+        return [_plan("upsample", task, SPATIAL_AXES)]
 
 
 class Padding(FixedFamily[Pad]):

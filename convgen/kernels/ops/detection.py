@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from convgen.base import limits
 from convgen.ir.detection import Nms, YoloDecode
-from convgen.ir.shapes import ceil_div
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import ceil_div, most
 from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.sizes import power_of_two_above
 from convgen.kernels.core.task import Task
@@ -38,7 +40,9 @@ class Suppression(FixedFamily[Nms]):
     purpose = "a block picks each sample's boxes in turn, with no sort and no trip to the host"
 
     def plan(self, task: Task[Nms], schedule: Schedule) -> Sequence[Plan]:
-        wanted = power_of_two_above(ceil_div(task.input.shape[1], BOXES_PER_THREAD))
+        boxes = task.input.shape[1]
+        needed = ceil_div(int(min(most(boxes), limits.BOXES)), 64)
+        wanted = power_of_two_above(max(ceil_div(typical(boxes), BOXES_PER_THREAD), needed))
         return [
             Plan(
                 "ops/nms",

@@ -10,9 +10,10 @@ from math import prod
 from typing import Any
 
 from convgen.ir.dtypes import DType
+from convgen.ir.open_extents import typical
 from convgen.ir.pooling import AvgPool, MaxPool
 from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Reduction, Softmax
-from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.shapes import ceil_div, is_open, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
 from convgen.kernels.core.family import Family, Parameter, Plan, Schedule
@@ -100,19 +101,21 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
 
     def schedules(self, task: Task[ReducingOp]) -> Sequence[ReduceSchedule]:
         sets = _sets_of(task)
-        teams = task.batch * sets.teams_per_sample
+        teams, loads, channels = typical(
+            (task.batch * sets.teams_per_sample, sets.loads, sets.seen.input.channels)
+        )
         full = task.target.sm_count * task.target.threads_per_sm // 2
         if sets.side_by_side:
             # Neighbouring teams must span a line, or every channel that there is.
-            line = min(LINE_BYTES // (sets.width * task.dtype.bytes), sets.seen.input.channels // sets.width)
+            line = min(LINE_BYTES // (sets.width * task.dtype.bytes), channels // sets.width)
             largest = THREADS // min(power_of_two_above(line), WARP)
             # These teams merge through shared memory, so they grow only to fill the GPU or to stay cached.
-            cached = ceil_div(sets.loads, 4 * FEW_LOADS) if _applies(task.op) else 1
-            wanted = max(min(ceil_div(full, teams), ceil_div(sets.loads, FEW_LOADS)), cached)
+            cached = ceil_div(loads, 4 * FEW_LOADS) if _applies(task.op) else 1
+            wanted = max(min(ceil_div(full, teams), ceil_div(loads, FEW_LOADS)), cached)
         else:
-            largest, wanted = THREADS, ceil_div(sets.loads, FEW_LOADS)
-        team = min(power_of_two_above(max(wanted, ceil_div(sets.loads, MOST_LOADS))), largest)
-        each = ceil_div(sets.loads, team)
+            largest, wanted = THREADS, ceil_div(loads, FEW_LOADS)
+        team = min(power_of_two_above(max(wanted, ceil_div(loads, MOST_LOADS))), largest)
+        each = ceil_div(loads, team)
         # More launches pay only where the GPU would otherwise idle through a long loop.
         filling = min(2 * full // (teams * team), each // FEW_LOADS) if each > 8 * FEW_LOADS else 1
         return [ReduceSchedule(team, max(filling, ceil_div(each, MOST_LOADS)))]
@@ -122,19 +125,24 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         summary, words = _summary_of(task)
         teams = sets.teams_per_block(schedule.team)
         result = "apply" if _applies(task.op) else "collapse"
-        loads = ceil_div(sets.loads, schedule.team * schedule.parts)
-        burst = even_share(loads, FEW_LOADS)
+        # As an open set grows, so does the number of blocks that share it, or else a lone block's loop.
+        loads, blocks = ceil_div(sets.loads, schedule.team * schedule.parts), schedule.parts
+        if is_open(loads) and blocks > 1:
+            loads = round_up(typical(loads), FEW_LOADS)
+            blocks = ceil_div(sets.loads, schedule.team * loads)
+        burst = even_share(typical(loads), FEW_LOADS)
         values = {
             "sets": sets,
             "summary": summary,
             "team": schedule.team,
-            "parts": schedule.parts,
+            "parts": blocks,
             "loads": round_up(loads, burst) if result == "apply" else loads,
             "burst": burst,
+            "most_loads": MOST_LOADS,
         }
         cells: dict[str, Parameter] = {"input": task.input}
         output: dict[str, Parameter] = {"output": task.output}
-        parts = {"part": schedule.parts} if schedule.parts > 1 else {}  # blocks that share a set
+        parts = {"part": blocks} if blocks != 1 else {}  # blocks that share a set
         whole = Plan(
             "ops/reduce/reduce",
             task,
@@ -144,14 +152,14 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
             threads=teams * schedule.team,
             values={**values, "stages": ("summarise", result)},
         )
-        if schedule.parts == sets.group == 1:
+        if blocks == sets.group == 1:
             return [whole]
 
         merged_sets = sets.per_sample // sets.group
-        partials = {"partials": Scratch("partials", DType.FLOAT32, sets.per_sample * schedule.parts * words)}
+        partials = {"partials": Scratch("partials", DType.FLOAT32, sets.per_sample * blocks * words)}
         totals = {"totals": Scratch("totals", DType.FLOAT32, merged_sets * words)}
         first = replace(whole, reads=cells, writes=partials, values={**values, "stages": ("summarise",)})
-        merge = _merge(whole, task.samples * merged_sets, schedule.parts * sets.group)
+        merge = _merge(whole, task.samples * merged_sets, blocks * sets.group)
         if result == "collapse":
             return [first, replace(merge, reads={**partials, **task.operands})]
         last = replace(whole, reads={**totals, **whole.reads}, values={**values, "stages": ("apply",)})
@@ -159,7 +167,7 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
 
 
 def _merge(whole: Plan, sets: Size, partials: int) -> Plan:
-    team = min(power_of_two_above(ceil_div(partials, FEW_LOADS)), THREADS)
+    team = min(power_of_two_above(ceil_div(typical(partials), FEW_LOADS)), THREADS)
     teams = THREADS // team if team <= WARP else 1
     values = {**whole.values, "team": team, "partials": partials}
     return replace(
@@ -186,7 +194,7 @@ def _sets_of(task: Task[ReducingOp]) -> Sets:
     seen, group = task.mapped(lambda tensor: tensor.broadcast(source.shape)), 1
     if isinstance(op, GroupNorm):
         members = source.channels // op.groups
-        if source.innermost_axis == 1 and source.pixels > 1 and members * task.dtype.bytes < LINE_BYTES:
+        if source.innermost_axis == 1 and source.pixels != 1 and members * task.dtype.bytes < LINE_BYTES:
             # A group's cells lie in short runs. Whole lines are read if each channel is summarised first.
             reduced, group = reduced - {1}, members
         else:

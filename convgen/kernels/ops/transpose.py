@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import gcd
 
 from convgen.ir.op import Elementwise
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first
 from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
@@ -29,14 +30,15 @@ class TiledTranspose(FixedFamily[Elementwise]):
         read_axis, write_axis = grown.input.innermost_axis, grown.output.innermost_axis
         if read_axis == write_axis or grown.input.strides[read_axis] != 1:
             return OtherKind("the layout does not change")
-        if min(_as_planes(task).output.shape[1], _as_planes(task).output.shape[-1]) <= SHORT_AXIS:
+        planes = typical(_as_planes(task).output.shape)
+        if min(planes[1], planes[-1]) <= SHORT_AXIS:
             return "one of the two axes is too short for a tile"
         return None
 
     def plan(self, task: Task[Elementwise], schedule: Schedule) -> Sequence[Plan]:
         seen = _as_planes(task)
         channels, rows = seen.output.channels, seen.output.shape[-1]
-        tile_rows, tile_channels = _tile(rows, channels)
+        tile_rows, tile_channels = _tile(typical(rows), typical(channels))
         source = seen.input.with_channel_axis(len(seen.input.shape) - 1)
         return [
             Plan(

@@ -10,10 +10,18 @@ import networkx as nx
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X
 from convgen.ir.named_sizes import NO_NAMES, NamedSizes
-from convgen.ir.op import Elementwise, Input, Op
-from convgen.ir.shapes import UNBOUNDED, Layout, Order, Range, Shape
-from convgen.ir.views import Reshape, View
+from convgen.ir.op import Constant, Elementwise, Input, Op
+from convgen.ir.shapes import UNBOUNDED, Layout, Order, Range, Shape, resized, strides_of
+from convgen.ir.views import View
 from convgen.ir.weight import Weight
+
+
+@dataclass(frozen=True)
+class Home:
+    """The concat in whose memory a value lies, and where on that one's axis."""
+
+    concat: str
+    start: int
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class Node:
     layers: tuple[str, ...] = ()  # the nodes of the spec's graph that this one computes
     rewrites_weights: bool = False  # a pass did arithmetic on the op's weights
     order: Order = ()  # of its axes in memory, once layouts are chosen
-    home: tuple[str, int] | None = None  # the concat that it is written into, and where on that axis
+    home: Home | None = None
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -96,13 +104,29 @@ class Graph:
         return {s.key: s for node in self for weight in node.weights() for s in weight.sources()}
 
     @cached_property
-    def reshaped_memory(self) -> set[str]:
-        """The nodes that a reshape reads, directly or through other views. Their memory must have no gaps."""
-        found: set[str] = set()
-        for node in reversed(list(self)):
-            if isinstance(node.op, Reshape) or (isinstance(node.op, View) and node.name in found):
-                found.add(node.inputs[0])
-        return found
+    def delivered(self) -> set[str]:
+        """The nodes whose memory is an array of the caller's."""
+        return {self.owner(name).name for name in self.outputs.values()}
+
+    def owner(self, name: str) -> Node:
+        """The node whose memory a view reads. Any other node is its own."""
+        while isinstance(self[name].op, View):
+            name = self[name].inputs[0]
+        return self[name]
+
+    def allows_gap(self, node: Node, axis: int) -> bool:
+        """Whether its memory may be longer on an axis than it is: padded, or a part of a concat's."""
+        if node.name in self.delivered or isinstance(node.op, Input | Constant):
+            return False
+        pending = [(node, strides_of(resized(node.shape, axis, node.shape[axis] + 1), node.order))]
+        while pending:
+            source, strides = pending.pop()
+            for reader in map(self.__getitem__, self.flow.successors(source.name)):
+                if isinstance(reader.op, View):
+                    if not reader.op.suits(source.shape, strides):
+                        return False
+                    pending.append((reader, reader.op.strides(source.shape, strides)))
+        return True
 
     def is_cast(self, node: Node) -> bool:
         """Whether all that it does is to change the type."""

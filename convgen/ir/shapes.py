@@ -75,6 +75,10 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True))
 
 
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def ceil_div(count: int, divisor: int) -> int:
     if is_open(divisor):
         return extent(Size.of(count).tiles(divisor))

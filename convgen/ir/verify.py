@@ -3,7 +3,7 @@
 from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Shape, resized
 from convgen.ir.views import Concat
 
 
@@ -40,9 +40,11 @@ def _fault(graph: Graph, node: Node) -> str | None:
     if node.order and (node.order[0] != 0 or sorted(node.order) != list(range(len(node.shape)))):
         return "has no valid memory order"
     if node.home:
-        home = graph[node.home[0]]
-        if not isinstance(home.op, Concat) or node.name not in home.inputs:
-            return "lives in a node that does not join it"
+        home = graph[node.home.concat]
+        if not isinstance(home.op, Concat) or graph.positions[home.name] <= graph.positions[node.name]:
+            return "lives in a node that is no later concat"
+        if resized(node.shape, home.op.axis, home.shape[home.op.axis]) != home.shape:
+            return "lives in a concat of another shape"
     return None
 
 

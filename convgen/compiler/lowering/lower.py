@@ -101,7 +101,7 @@ class _Lowering:
         self.graph, self.target, self.chooser = graph, target, chooser
         self.inputs, self.outputs = inputs, outputs
         self.tensors = place(graph)
-        self.buffers = Buffers(graph, self.tensors, inputs, outputs.values())
+        self.buffers = Buffers(graph, self.tensors, inputs, (graph.owner(n).name for n in outputs.values()))
         self.kernels = Kernels(graph.name)
         self.launch_count = 0
 

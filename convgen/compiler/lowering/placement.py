@@ -1,61 +1,58 @@
 """Where each node's value lies: in memory of its own, inside a concat, or in another node's."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from convgen.ir.graph import Graph, Node
-from convgen.ir.op import Constant, Input
+from convgen.ir.op import Constant
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import FEW_CHANNELS, least, strides_of
-from convgen.ir.views import Concat, Reshape, Slice, Transpose, View
+from convgen.ir.views import Concat, Slice, View
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
 
 
 def place(graph: Graph) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
+    residents: dict[str, list[Node]] = defaultdict(list)
+    for node in graph:
+        residents[node.name].append(node)
+        if node.home:
+            residents[node.home.concat] += residents.pop(node.name)
     # A concat comes after the nodes that live in it, and a view after the node that it reads.
     for node in reversed(list(graph)):
         if node.home:
-            name, start = node.home
-            concat = graph[name].op
+            concat = graph[node.home.concat].op
             assert isinstance(concat, Concat)
-            tensors[node.name] = tensors[name].sliced(concat.axis, start, node.shape[concat.axis])
+            whole = tensors[node.home.concat]
+            tensors[node.name] = whole.sliced(concat.axis, node.home.start, node.shape[concat.axis])
         elif not isinstance(node.op, View):
-            tensors[node.name] = _own_memory(graph, node)
+            tensors[node.name] = _own_memory(node, _pads_channels(graph, node, residents[node.name]))
     for node in graph:
         if isinstance(node.op, View):
-            tensors[node.name] = _view(node, tensors[node.inputs[0]])
+            tensors[node.name] = _view(node.op, node, tensors[node.inputs[0]])
     return tensors
 
 
-def _own_memory(graph: Graph, node: Node) -> Tensor:
+def _own_memory(node: Node, padded: bool) -> Tensor:
     if isinstance(node.op, Constant):
         strides = (0, *strides_of(node.shape, node.order)[1:])
         return Tensor(Packed(node.op.value, node.dtype), node.shape, node.dtype, strides)
-    multiple = node.dtype.lanes if _pads_channels(graph, node) else 1
+    multiple = node.dtype.lanes if padded else 1
     return Tensor(node.name, node.shape, node.dtype, strides_of(node.shape, node.order, multiple))
 
 
-def _pads_channels(graph: Graph, node: Node) -> bool:
+def _pads_channels(graph: Graph, node: Node, residents: list[Node]) -> bool:
     """A convolution's pixels start on 16 bytes where we are free to choose. Nothing reads the gaps."""
-    if (
-        isinstance(node.op, Input)
-        or node.name in graph.outputs.values()
-        or node.name in graph.reshaped_memory
-    ):
+    if node.order[-1] != 1 or least(node.shape[1]) <= FEW_CHANNELS:
         return False
-    neighbours = (node, *(graph[name] for name in graph.flow.successors(node.name)))
-    return (
-        node.order[-1] == 1
-        and least(node.shape[1]) > FEW_CHANNELS
-        and any(n.op.mixes_channels for n in neighbours)
+    neighbours = (name for each in residents for name in (each.name, *graph.flow.successors(each.name)))
+    return any(graph[name].op.mixes_channels for name in neighbours) and all(
+        graph.allows_gap(each, 1) for each in residents
     )
 
 
-def _view(node: Node, source: Tensor) -> Tensor:
-    match node.op:
-        case Transpose(axes):
-            return source.transposed(axes)
-        case Slice(axis, start, _, step):
-            return source.sliced(axis, start, node.shape[axis], step)
-    assert isinstance(node.op, Reshape)
-    return replace(source, shape=node.shape, strides=strides_of(node.shape, node.order))
+def _view(op: View, node: Node, source: Tensor) -> Tensor:
+    assert typical(op).suits(typical(source.shape), typical(source.strides)), f"{node.name!r} is no view"
+    offset = source.offset + (op.start * source.strides[op.axis] if isinstance(op, Slice) else 0)
+    return replace(source, shape=node.shape, strides=op.strides(source.shape, source.strides), offset=offset)

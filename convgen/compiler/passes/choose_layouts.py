@@ -1,7 +1,7 @@
 """Give each node its order in memory, and add a copy wherever a reader needs another.
 
 Convolutions work channels-last, and other nodes follow their input. So a net converts only at its edges,
-and before a reshape.
+and before a reshape that joins axes which do not lie together.
 """
 
 from dataclasses import replace
@@ -10,8 +10,9 @@ from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.op import Constant, Elementwise, Input
-from convgen.ir.shapes import FEW_CHANNELS, Layout, Order, same_memory
-from convgen.ir.views import Reshape, Slice, Transpose, View
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import FEW_CHANNELS, Layout, Order, Shape, most, same_memory, strides_of
+from convgen.ir.views import Concat, Reshape, Slice, Transpose, View
 
 
 def choose_layouts(graph: Graph) -> Graph:
@@ -23,79 +24,125 @@ class _Layouts:
         self.graph = graph
         self.nodes: dict[str, Node] = {}
         self.copies: dict[tuple[str, Order], str] = {}
+        self.view_strides: dict[str, Shape] = {}  # if no memory were padded or shared
+        self.wanted: dict[str, Order | None] = {}  # by all of a node's readers that care
+        for node in reversed(list(graph)):
+            self.wanted[node.name] = self._wanted_order(node)
 
     def result(self) -> Graph:
         for node in self.graph:
             placed = self._place(node)
             self.nodes[node.name] = placed
-        outputs = {name: self._deliver(self.nodes[node]) for name, node in self.graph.outputs.items()}
+        results = [self.nodes[name] for name in dict.fromkeys(self.graph.outputs.values())]
+        delivered: dict[str, str] = {}
+        for node in sorted(results, key=lambda node: isinstance(node.op, View)):
+            delivered[node.name] = self._deliver(node, {self._whole(name) for name in delivered.values()})
+        outputs = {name: delivered[node] for name, node in self.graph.outputs.items()}
         return replace(self.graph, nodes=self.nodes, outputs=outputs)
 
     def _place(self, node: Node) -> Node:
-        row_major = Layout.CHANNELS_FIRST.order(len(node.shape))
         match node.op:
             case Input():
                 return replace(node, order=self._edge_order(node))
             case Constant():
-                return replace(node, order=row_major)
+                return replace(node, order=_row_major(node))
+            case View():
+                return self._view(node, node.op)
+            case Concat(axis):
+                return replace(node, order=self._concat_order(node, axis))
         source = self.nodes[node.inputs[0]]
-        match node.op:
-            case Reshape():
-                flat = self._in_order(source, Layout.CHANNELS_FIRST.order(len(source.shape)), dense=True)
-                return replace(node, inputs=(flat,), order=row_major)
-            case Transpose(axes):
-                return replace(node, order=tuple(axes.index(axis) for axis in source.order))
-            case Slice():
-                return replace(node, order=source.order)
-        reads, writes = self._orders(node, source)
-        inputs = (self._in_order(source, reads), *node.inputs[1:])
         whole = [self.nodes[name] for name in node.operands if self.nodes[name].shape == node.shape]
+        reads = self._read_order(node, source) or source.order
+        writes = self._write_order(node, source, whole)
+        inputs = (self._in_order(source, reads), *node.inputs[1:])
         epilogue = node.epilogue.substitute(
             {Operand(n.name): Operand(self._in_order(n, writes)) for n in whole}
         )
         return replace(node, inputs=inputs, epilogue=epilogue, order=writes)
 
-    def _orders(self, node: Node, source: Node) -> tuple[Order, Order]:
-        """The orders in which a node best reads its first input and writes its result."""
-        op, rank = node.op, len(node.shape)
-        row_major, channels_last = Layout.CHANNELS_FIRST.order(rank), Layout.CHANNELS_LAST.order(rank)
-        if isinstance(op, Linear):
-            return row_major, row_major
-        if isinstance(op, Elementwise) and source.dtype.numpy != node.dtype.numpy:
-            return source.order, self._wanted_order(node) or source.order
-        if not op.mixes_channels:
-            return source.order, source.order if len(source.shape) == rank else row_major
+    def _view(self, node: Node, op: View) -> Node:
+        source = self.nodes[node.inputs[0]]
+        if not (op.order(source.shape, source.order) and op.suits(source.shape, self._strides(source))):
+            # The copy may as well give the order that is needed next.
+            channels_last = Layout.CHANNELS_LAST.order(len(node.shape))
+            choices = (self.wanted[node.name], channels_last if source.order[1] != 1 else None)
+            orders = (self._source_order(node, choice) for choice in choices if choice)
+            usable = (order for order in orders if order and op.order(source.shape, order))
+            source = self.nodes[self._copy(source, next(usable, _row_major(source)))]
+        order = op.order(source.shape, source.order)
+        assert order
+        self.view_strides[node.name] = op.strides(source.shape, self._strides(source))
+        return replace(node, inputs=(source.name,), order=order)
 
-        is_output = node.name in self.graph.outputs.values()
-        edge_or_last = self._edge_order(node) if is_output else channels_last
-        if isinstance(op, Conv | ConvTranspose) and op.algorithm == "direct":
-            return source.order, edge_or_last
-        if isinstance(op, Conv) and op.depthwise and rank == 3:
-            return source.order, source.order
-        return (
-            source.order if source.shape[1] <= FEW_CHANNELS else channels_last,
-            edge_or_last if node.shape[1] <= FEW_CHANNELS else channels_last,
-        )
+    def _concat_order(self, node: Node, axis: int) -> Order:
+        """That for which the fewest cells are copied."""
+        parts, wanted = [self.nodes[name] for name in node.inputs], self.wanted[node.name]
+        movable = [part for part in parts if not isinstance(part.op, Input | Constant | Reshape | Transpose)]
+
+        def copied(order: Order) -> int:
+            others = [part for part in movable if not same_memory(node.shape, part.order, order)]
+            others += [node] if wanted and not same_memory(node.shape, wanted, order) else []
+            return sum(typical(each.shape[axis]) for each in others)
+
+        return min(dict.fromkeys([*(part.order for part in parts), wanted or parts[0].order]), key=copied)
+
+    def _read_order(self, node: Node, source: Node) -> Order | None:
+        """That in which a node needs its first input, if it cares."""
+        if isinstance(node.op, Linear):
+            return _row_major(source)
+        if _follows_input(node) or most(source.shape[1]) <= FEW_CHANNELS:
+            return None
+        return Layout.CHANNELS_LAST.order(len(source.shape))
+
+    def _write_order(self, node: Node, source: Node, operands: list[Node]) -> Order:
+        op, rank = node.op, len(node.shape)
+        if isinstance(op, Linear) or len(source.shape) != rank:
+            return _row_major(node)
+        # It changes the layout as cheaply as a copy does, but its operands would each need one.
+        if isinstance(op, Elementwise) and (not operands or source.dtype.numpy != node.dtype.numpy):
+            wanted = self.wanted[node.name] or source.order
+            return source.order if same_memory(node.shape, source.order, wanted) else wanted
+        if _follows_input(node) and not _is_direct(node):
+            return source.order
+        if node.name in self.graph.outputs.values() and (
+            _is_direct(node) or most(node.shape[1]) <= FEW_CHANNELS
+        ):
+            return self._edge_order(node)
+        return Layout.CHANNELS_LAST.order(rank)
 
     def _wanted_order(self, node: Node) -> Order | None:
-        """That in which its readers want it. A change of type at a net's edge so makes the copy needless."""
         if node.name in self.graph.outputs.values():
             return self._edge_order(node)
-        readers = [self.graph[name] for name in self.graph.flow.successors(node.name)]
-        placed = replace(node, order=self.nodes[node.inputs[0]].order)
-        wanted = {self._orders(reader, placed)[0] for reader in readers if reader.op.mixes_channels}
-        return wanted.pop() if len(wanted) == 1 else None
+        orders = set()
+        for reader in map(self.graph.__getitem__, self.graph.flow.successors(node.name)):
+            if isinstance(reader.op, View):
+                orders.add((order := self.wanted[reader.name]) and self._source_order(reader, order))
+            elif reader.inputs[:1] == (node.name,):
+                orders.add(self._read_order(reader, node))
+        orders.discard(None)
+        return orders.pop() if len(orders) == 1 else None
 
-    def _deliver(self, node: Node) -> str:
-        """The node that the caller's array can stand for."""
-        if isinstance(node.op, Input | Constant | View):
-            return self._copy(node, self._edge_order(node))
-        return self._in_order(node, self._edge_order(node))
+    def _source_order(self, view: Node, order: Order) -> Order | None:
+        """That in which its source must lie, for a view to have `order`."""
+        assert isinstance(view.op, View)
+        inverse = view.op.inverse(self.graph[view.inputs[0]].shape)
+        return inverse.order(view.shape, order) if inverse else order
 
-    def _in_order(self, node: Node, order: Order, dense: bool = False) -> str:
-        if same_memory(node.shape, node.order, order) and not (dense and self._has_gaps(node)):
-            return node.name
-        return self._copy(node, order)
+    def _deliver(self, node: Node, taken: set[str]) -> str:
+        """The node that the caller's array can stand for. `taken` have an array already."""
+        order, whole = self._edge_order(node), self.nodes[self._whole(node.name)]
+        if isinstance(whole.op, Input | Constant | Slice) or whole.name in taken:
+            return self._copy(node, order)
+        return self._in_order(node, order)
+
+    def _whole(self, name: str) -> str:
+        """The earliest node that has the same cells in the same memory."""
+        while isinstance(self.nodes[name].op, Reshape | Transpose):
+            name = self.nodes[name].inputs[0]
+        return name
+
+    def _in_order(self, node: Node, order: Order) -> str:
+        return node.name if same_memory(node.shape, node.order, order) else self._copy(node, order)
 
     def _copy(self, node: Node, order: Order) -> str:
         if (node.name, order) not in self.copies:
@@ -104,10 +151,23 @@ class _Layouts:
             self.copies[node.name, order] = name
         return self.copies[node.name, order]
 
-    def _has_gaps(self, node: Node) -> bool:
-        while isinstance(node.op, Transpose):
-            node = self.nodes[node.inputs[0]]
-        return isinstance(node.op, Slice | Constant)
+    def _strides(self, node: Node) -> Shape:
+        dense = strides_of(node.shape, node.order)
+        return (0, *dense[1:]) if isinstance(node.op, Constant) else self.view_strides.get(node.name, dense)
 
     def _edge_order(self, node: Node) -> Order:
         return self.graph.layout.order(len(node.shape))
+
+
+def _row_major(node: Node) -> Order:
+    return Layout.CHANNELS_FIRST.order(len(node.shape))
+
+
+def _is_direct(node: Node) -> bool:
+    return isinstance(node.op, Conv | ConvTranspose) and node.op.algorithm == "direct"
+
+
+def _follows_input(node: Node) -> bool:
+    """Whether it reads any layout well."""
+    is_depthwise_1d = isinstance(node.op, Conv) and node.op.depthwise and len(node.shape) == 3
+    return not node.op.mixes_channels or is_depthwise_1d or _is_direct(node)

@@ -7,6 +7,8 @@ from convgen.compiler.passes.choose_layouts import choose_layouts
 from convgen.compiler.passes.drop_dead_layers import drop_dead_layers
 from convgen.compiler.passes.expand_batch_norm import expand_batch_norm
 from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
+from convgen.compiler.passes.fold_flattening import fold_flattening
+from convgen.compiler.passes.fold_permutations import fold_permutations
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.fuse_separable import fuse_separable
 from convgen.compiler.passes.merge_upsample import merge_upsample
@@ -29,9 +31,11 @@ def all_passes(target: Target) -> tuple[Pass, ...]:
         expand_batch_norm,
         skip_exact_casts,
         fuse_epilogues,
+        fold_permutations,
         merge_upsample,
         partial(fuse_separable, target=target),
         choose_layouts,
+        fold_flattening,
         place_concats,
     )
 

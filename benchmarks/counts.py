@@ -18,7 +18,7 @@ from convgen.compiler.lowering.lower import lower
 from convgen.emulator import Counters
 from convgen.emulator.counters import SECTOR
 from convgen.frontends.spec.build import build_spec
-from convgen.kernels.core import cost
+from convgen.kernels.core import cost, traffic
 from convgen.kernels.core.family import schedule_text
 from convgen.nvrtc import Binary, compile_cuda
 from convgen.program.records import Program, Role
@@ -91,7 +91,7 @@ def count(spec: dict[str, Any], target: Target) -> Counts:
         tensor_cores=any(counted.count("mma") or counted.count("wgmma") for counted in counters),
         floor_us=cost.floor_us(replace(task, target=H100)),
         sector_use=used / touched,
-        traffic=touched / cost.least_bytes(task),
+        traffic=touched / traffic.least_bytes(task),
         conflicts=sum(counted.main_loop_bank_conflicts for counted in counters),
     )
 

@@ -11,9 +11,10 @@ from convgen.cli.nets import is_folder_as_built, plan_net
 from convgen.cli.printing import print_json, print_table
 from convgen.errors import SpecError
 from convgen.explain.page import page
-from convgen.explain.report import Explanation, explain, short
+from convgen.explain.report import Explanation, GroupReport, explain, short
 from convgen.ir.shapes import show
 from convgen.kernels.core.family import schedule_text
+from convgen.program.target import target_named
 from convgen.runtime.selection import EMULATOR
 
 
@@ -63,7 +64,7 @@ def _print(net: Explanation) -> None:
         right=(*counts, "group"),
     )
     print()
-    resources = ("blocks", "threads", "registers", "shared bytes")
+    resources = ("blocks", "threads", "registers", "shared bytes", "tensor bytes", "L2 bytes", "estimated us")
     print_table(
         ("group", "kernel", "schedule", *resources, "why"),
         [
@@ -72,10 +73,11 @@ def _print(net: Explanation) -> None:
                 group.family,
                 schedule_text(group.schedule),
                 *(kernel.blocks, kernel.threads, kernel.registers, kernel.shared_bytes),
+                *(_figures(group) if place == 0 else ("", "", "")),
                 group.reason,
             )
             for index, group in enumerate(net.groups)
-            for kernel in group.kernels
+            for place, kernel in enumerate(group.kernels)
         ],
         right=("group", *resources),
     )
@@ -88,3 +90,15 @@ def _print(net: Explanation) -> None:
         f"{net.parameters:,} parameters, {net.multiply_adds:,} multiply-adds, "
         f"{net.workspace_bytes:,} bytes of workspace"
     )
+    if net.estimated_us is not None:
+        print(
+            f"{net.tensor_bytes:,} tensor bytes, {net.l2_bytes:,} L2 bytes, "
+            f"an estimated {net.estimated_us:,.1f} us on the {target_named(net.arch).card}"
+        )
+
+
+def _figures(group: GroupReport) -> tuple[str, str, str]:
+    """Of all its kernels together."""
+    if group.tensor_bytes is None or group.l2_bytes is None:
+        return "", "", ""
+    return short(group.tensor_bytes), short(group.l2_bytes), f"{group.estimated_us:.1f}"

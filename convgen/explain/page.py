@@ -7,7 +7,7 @@ from convgen.compiler.lowering.lower import Compilation
 from convgen.emit.render import render
 from convgen.emit.text import kernel_texts
 from convgen.explain.report import Explanation, short
-from convgen.kernels.core import cost
+from convgen.kernels.core import cost, traffic
 from convgen.program.target import target_named
 
 
@@ -73,7 +73,9 @@ def _roofline(explanation: Explanation, compilation: Compilation) -> dict[str, o
         return None
     peak = max(map(cost.peak_tflops, products.values()))
     bandwidth = target_named(explanation.arch).memory_gb_per_s / 1000
-    intensities = {index: 2 * task.multiply_adds / cost.least_bytes(task) for index, task in products.items()}
+    intensities = {
+        index: 2 * task.multiply_adds / traffic.least_bytes(task) for index, task in products.items()
+    }
     x = LogAxis.covering([*intensities.values(), peak / bandwidth], 70, 700)
     y = LogAxis.covering([x.ticks[0] * bandwidth, peak], 300, 15)
 

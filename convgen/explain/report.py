@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from math import prod
 from typing import Any
 
+from convgen.compiler.lowering.choice import offered
 from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.tuning import Tuning
 from convgen.explain.receptive_field import Field, receptive_fields
@@ -13,7 +14,8 @@ from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat, View
-from convgen.kernels.core import cost
+from convgen.kernels.core import cost, traffic
+from convgen.kernels.core.task import Task
 from convgen.nvrtc import Binary
 from convgen.program.records import Group
 from convgen.program.target import target_named
@@ -53,6 +55,9 @@ class GroupReport:
     multiply_adds: int | None
     least_bytes: int | None
     floor_us: float | None  # on the target's typical card, by its data sheet
+    tensor_bytes: int | None  # for each launch, every input, operand, weight, partial result and output once
+    l2_bytes: int | None  # what its blocks ask of L2, every repeat included
+    estimated_us: float | None  # by the cost model
     kernels: tuple[KernelReport, ...]
 
 
@@ -67,6 +72,10 @@ class Explanation:
     multiply_adds: int
     weights_bytes: int
     workspace_bytes: int
+    # The sums of the groups', if all have them.
+    tensor_bytes: int | None
+    l2_bytes: int | None
+    estimated_us: float | None
     layers: tuple[LayerReport, ...]
     groups: tuple[GroupReport, ...]
     tuning: TuningReport | None  # None if there is no file, or an empty one
@@ -81,6 +90,7 @@ def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explana
     fields = receptive_fields(graph)
     group_of = {layer: index for index, group in enumerate(program.groups) for layer in group.layers}
     layers = tuple(_layer(graph, node, fields[node.name], group_of.get(node.name)) for node in graph)
+    groups = tuple(_group(compilation, group, binary) for group in program.groups)
     return Explanation(
         name=graph.name,
         arch=program.arch,
@@ -91,8 +101,11 @@ def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explana
         multiply_adds=sum(layer.multiply_adds for layer in layers),
         weights_bytes=program.weights_bytes,
         workspace_bytes=program.workspace_bytes(program.batch),
+        tensor_bytes=_total([group.tensor_bytes for group in groups]),
+        l2_bytes=_total([group.l2_bytes for group in groups]),
+        estimated_us=_total([group.estimated_us for group in groups]),
         layers=layers,
-        groups=tuple(_group(compilation, group, binary) for group in program.groups),
+        groups=groups,
         tuning=tuning_report(tuning, compilation),
     )
 
@@ -125,17 +138,38 @@ def _group(compilation: Compilation, group: Group, binary: Binary) -> GroupRepor
         kernels.append(
             KernelReport(launch.kernel, blocks, launch.threads, usage.registers, usage.spill_bytes, shared)
         )
+    tensor_bytes, l2_bytes, estimated_us = _figures(task, group)
     return GroupReport(
         name=group.name,
         layers=group.layers,
         family=group.family,
         schedule=group.schedule,
         reason=group.reason,
-        multiply_adds=task.multiply_adds if task else None,
-        least_bytes=cost.least_bytes(task) if task else None,
-        floor_us=cost.floor_us(task) if task else None,
+        multiply_adds=task.typical.multiply_adds if task else None,
+        least_bytes=traffic.least_bytes(task.typical) if task else None,
+        floor_us=cost.floor_us(task.typical) if task else None,
+        tensor_bytes=tensor_bytes,
+        l2_bytes=l2_bytes,
+        estimated_us=estimated_us,
         kernels=tuple(kernels),
     )
+
+
+def _figures(task: Task[Any] | None, group: Group) -> tuple[int, int, float] | tuple[None, None, None]:
+    choice = task and offered(task, group.family, group.schedule)
+    if not task or not choice:
+        return None, None, None
+    family, schedule = choice.family, choice.schedule
+    launches = family.work(task.typical, schedule)
+    return (
+        sum(map(traffic.tensor_bytes, family.plan(task.typical, schedule))),
+        sum(work.l2_bytes(task.target) for work in launches),
+        cost.estimate_us(task.target, launches),
+    )
+
+
+def _total(figures: list[Any]) -> Any:
+    return None if None in figures else sum(figures)
 
 
 def short(count: float) -> str:

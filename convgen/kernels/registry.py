@@ -1,4 +1,4 @@
-"""Every family, in the order in which `auto` asks them."""
+"""Every family. The lowest estimate takes a task, and the earlier of two that tie."""
 
 from typing import Any
 

@@ -1,8 +1,19 @@
-"""The GPU architectures that convgen plans for."""
+"""The GPU architectures that convgen plans for, each with the machine that the cost model takes it to be."""
 
+import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from convgen.errors import SpecError
+
+# One SM. These vary little between architectures.
+REGISTERS = 65_536
+SCHEDULERS = 4  # each feeds a quarter of the multipliers, from its own warps
+CLOCKS_PER_US = 1800
+SHARED_BYTES_PER_CLOCK = 128
+# About the most that mma.sync reaches on any card; the rest of a newer peak takes other instructions.
+MMA_TFLOPS = 600
+CALIBRATIONS = Path(__file__).with_name("calibration.json")  # benchmarks/calibrate.py writes it
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,22 @@ BLACKWELL = replace(AMPERE, dependent_launch=True)
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """What a data sheet does not say, fitted to timings."""
+
+    launch_us: float
+    round_trip_us: float  # to memory and back
+    matrix_share: float  # of the data sheet's rate, that a kernel can keep up
+    memory_share: float
+    l2_speedup: float  # L2's rate, over the data sheet's for memory
+    overlap: float  # units that work at once take the norm of their times, of this order
+    source: str  # of the timings
+
+
+_FITTED = {arch: Calibration(**fields) for arch, fields in json.loads(CALIBRATIONS.read_text()).items()}
+
+
+@dataclass(frozen=True)
 class Target:
     capability: int
     features: Features
@@ -48,6 +75,7 @@ class Target:
     tensor_tflops: float  # dense, 16-bit operands, float32 sums
     float32_tflops: float
     memory_gb_per_s: float
+    calibration: Calibration = _FITTED["sm_90"]  # borrowed, until a card of its own has been timed
 
     @property
     def name(self) -> str:
@@ -61,7 +89,7 @@ class Target:
 
 KB = 1024
 TARGETS = {
-    target.name: target
+    target.name: replace(target, calibration=_FITTED.get(target.name, target.calibration))
     for target in (
         Target(75, TURING, 64 * KB, 64 * KB, 1024, "T4", 40, 65, 8.1, 320),
         # An A100 allows 163 KB, but source planned within 99 KB runs on every later GPU.

@@ -119,7 +119,9 @@ def test_explain_describes_an_edited_kernel(cli, edited):
 def test_explain_counts_nothing_for_a_group_that_this_version_does_not_make(net):
     (group,) = net.explain()["groups"]
     (foreign,) = Net(replace(net.compilation, pieces=()), "emulator", None).explain()["groups"]
-    assert foreign == group | dict.fromkeys(["multiply_adds", "least_bytes", "floor_us"])
+    assert foreign == group | dict.fromkeys(
+        ["multiply_adds", "least_bytes", "floor_us", "tensor_bytes", "l2_bytes", "estimated_us"]
+    )
 
 
 def test_a_released_folder_is_explained_and_renamed_with_its_own_kernels(cli):

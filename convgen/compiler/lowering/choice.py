@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
+from convgen.compiler.lowering.ranking import bids_for, ranked
 from convgen.errors import SpecError
 from convgen.kernels.core.family import Family, OtherKind, Schedule
 from convgen.kernels.core.task import Task
@@ -21,37 +22,43 @@ Chooser = Callable[[Task[Any]], Choice]
 
 
 def choose(task: Task[Any], distrusted: Collection[str] = ()) -> Choice:
-    """The first family that wants the task, with the schedule that its cost model likes best."""
+    """The family and schedule with the lowest estimate. The reason says what it beat."""
     if _algorithm(task) in distrusted:
         task = for_any_family(task)
-    passed_over: list[str] = []
-    for family in _eligible(task):
-        objection = "it failed on this GPU" if family.name in distrusted else family.declines(task)
-        if _algorithm(task) != "auto":
-            if objection:
-                raise SpecError(
-                    f"key 'algorithm': {family.name} cannot take this layer: {objection}; use 'auto'"
-                )
-            return Choice(family, family.schedules(task)[0], "the spec asks for it")
-        objection = objection or family.defers(task)
-        if not objection:
-            return Choice(family, family.schedules(task)[0], "; ".join([family.purpose, *passed_over]))
-        if not isinstance(objection, OtherKind):
-            passed_over.append(f"not {family.name}: {objection}")
-    raise SpecError(f"no kernel takes this layer ({'; '.join(passed_over)})")
+    by_name = _algorithm(task) != "auto"
+    families = [family for family in _eligible(task) if by_name or not family.only_by_name]
+    bids, objections = bids_for(task, tuple(family for family in families if family.name not in distrusted))
+    if by_name and not bids:
+        ((name, objection),) = objections
+        raise SpecError(f"key 'algorithm': {name} cannot take this layer: {objection}; use 'auto'")
+    failed = ((family.name, "it failed on this GPU") for family in families if family.name in distrusted)
+    passed_over = [
+        f"not {name}: {why}" for name, why in (*failed, *objections) if not isinstance(why, OtherKind)
+    ]
+    if not bids:
+        raise SpecError(f"no kernel takes this layer ({'; '.join(passed_over)})")
+    best, *beaten = bids
+    if by_name:
+        return Choice(best.family, best.schedule, "the spec asks for it")
+    rivals = ", ".join(f"{bid.us:.1f} for {bid.family.name}" for bid in beaten)
+    margin = [f"estimated at {best.us:.1f} us, against {rivals}"] if beaten else []
+    return Choice(best.family, best.schedule, "; ".join([best.family.purpose, *margin, *passed_over]))
 
 
 def candidates(task: Task[Any]) -> Iterator[Choice]:
-    """Every family and schedule that the task could run on."""
+    """Every family and schedule that the task could run on. Each family's come best first."""
     for family in _eligible(task):
         if not family.declines(task):
-            yield from (Choice(family, schedule, family.purpose) for schedule in family.schedules(task))
+            yield from (Choice(family, bid.schedule, family.purpose) for bid in ranked(task, family))
 
 
 def offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -> Choice | None:
     """The candidate that a family's name and a schedule's fields stand for, if there is one."""
-    named = (choice for choice in candidates(task) if choice.family.name == family)
-    return next((c for c in named if asdict(c.schedule) == {**_defaults(c.schedule), **schedule}), None)
+    named = next((each for each in _eligible(task) if each.name == family and not each.declines(task)), None)
+    for each in named.schedules(task) if named else ():
+        if named and vars(each) == {**_defaults(each), **schedule}:
+            return Choice(named, each, named.purpose)
+    return None
 
 
 def why_not_offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -> str:

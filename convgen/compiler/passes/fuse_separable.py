@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from convgen.compiler.lowering.estimate import pays
 from convgen.ir.conv import Conv
 from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node
 from convgen.ir.separable import Separable
 from convgen.ir.window import Window
-from convgen.kernels.conv.separable import pays
 from convgen.program.target import Target
 
 
@@ -18,17 +18,18 @@ def fuse_separable(graph: Graph, target: Target) -> Graph:
         if not _is_pointwise(node) or graph.uses[node.inputs[0]] > 1:
             continue
         producer = nodes[node.inputs[0]]
-        op = _joined(producer, node)
-        operands = 1 + len(node.epilogue.leaves(Operand))
-        if op and pays(op, graph[producer.inputs[0]].shape, operands, node.dtype, target):
+        if not (op := _joined(producer, node)):
+            continue
+        fused = replace(
+            node,
+            op=op,
+            inputs=producer.inputs,
+            layers=producer.layers + node.layers,
+            rewrites_weights=producer.rewrites_weights or node.rewrites_weights,
+        )
+        if pays(graph, [fused], [producer, node], target):
             del nodes[producer.name]
-            nodes[node.name] = replace(
-                node,
-                op=op,
-                inputs=producer.inputs,
-                layers=producer.layers + node.layers,
-                rewrites_weights=producer.rewrites_weights or node.rewrites_weights,
-            )
+            nodes[node.name] = fused
     return graph.with_nodes(nodes.values())
 
 

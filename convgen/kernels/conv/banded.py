@@ -4,26 +4,29 @@ One row of a filter, slid along a row of the image, is a product with a banded m
 is the sum, over the filter's rows, of its plane shifted down by that row times that row's band.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
-from math import gcd, hypot
+from math import gcd, inf
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
 from convgen.kernels.core import cost
+from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import NOT_DEPTHWISE, Family, Plan, Schedule
-from convgen.kernels.core.sizes import SECTOR, WARP
+from convgen.kernels.core.sizes import LINE, WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
 from convgen.program.records import Packed
 
 LARGEST_FILTER = 63
 BLOCK = 8  # a band is cut into squares of this side
 MOST_FRAGMENTS = 28  # of 16x8 sums, in one warp
 ZERO_ROWS = 8
-OFFERED = 8
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,12 @@ class BandedTile:
         """The patch's columns to the left of its tile. A tile that spans the image has only padding there."""
         return self.task.op.window.before[1] if self.x_tiles > 1 else 0
 
-    @property
+    @cached_property
     def patch_columns(self) -> int:
         span = self.schedule.columns + self.task.op.window.kernel[1] - 1
         return round_up(span if self.x_tiles > 1 else min(span, self.task.input.sizes[1]), BLOCK)
 
-    @property
+    @cached_property
     def patch_rows(self) -> int:
         """The most rows of the image that lie under one tile."""
         window, rows = self.task.op.window, self.schedule.rows
@@ -107,7 +110,7 @@ class BandedTile:
         """The tap that takes the patch's first column to the tile's first."""
         return self.task.op.window.before[1] - self.margin
 
-    @property
+    @cached_property
     def diagonals(self) -> range:
         """The distances, in squares, from an output column to the input columns that may reach it."""
         lowest = -((self.first_tap + BLOCK - 1) // BLOCK)
@@ -146,21 +149,36 @@ class BandedTile:
         registers = self.schedule.rows * self.schedule.columns // 32 + 3 * len(self.diagonals) + 52
         return cost.occupancy(self.task.target, self.threads, self.shared_bytes, round_up(registers, 8))
 
-    def estimate_us(self) -> float:
-        target, fragments = self.task.target, self.schedule.rows // 16
-        pairs = product(range(self.patch_columns // BLOCK), range(self.schedule.columns // BLOCK))
-        squares = sum(source - output in self.diagonals for source, output in pairs)
-        planes = ceil_div(self.grid.blocks(batch=self.task.batch), target.sm_count) * self.channels
-        steps = planes * self.task.op.window.kernel[0]
+    @property
+    def work(self) -> Work:
+        task, (rows, columns) = self.task, (self.schedule.rows, self.schedule.columns)
+        channel_tiles = task.input.channels // self.channels
+        tiles = task.batch * self.y_tiles * self.x_tiles * channel_tiles
+        pairs = product(range(self.patch_columns // BLOCK), range(columns // BLOCK))
+        squares = rows // 16 * sum(source - output in self.diagonals for source, output in pairs)
+        steps = self.channels * task.op.window.kernel[0]  # of all the warps
 
-        multiplying = steps * fragments * squares * 2048 / (target.tensor_tflops * 1e6 / target.sm_count)
-        reading = steps * (self.schedule.rows * self.pitch + 128 * len(self.diagonals))
-        fetching = (
-            planes * self.patch_rows * self.patch_columns * SECTOR / self.channels / cost.L2_BYTES_PER_US
+        cells = task.batch * cells_under(task.op.window, task.input.sizes, task.output.sizes, (rows, columns))
+        # Each pixel is loaded alone, and each of its cells goes to its channel's plane. Sums return so.
+        patch, sums = (
+            self.channels * n / WARP for n in (self.patch_rows * self.patch_columns, rows * columns)
         )
-        # Loading and multiplying overlap only between blocks.
-        busy = hypot(multiplying, reading / cost.SHARED_BYTES_PER_US)
-        return hypot(busy, fetching) if self.blocks_per_sm > 1 else busy + fetching
+        load = Usage(
+            instructions=4 * patch + self.channels * 2 * START_INSTRUCTIONS,
+            shared_bytes=(patch + self.patch_rows * self.patch_columns) * LINE,
+            l2_bytes=2 * cells * task.input.channels / tiles,
+        )
+        multiply = Usage(
+            mma_flops=steps * squares * 2 * 16 * BLOCK * BLOCK,
+            instructions=steps * (squares * 0.6 + rows * self.pitch / 512 + len(self.diagonals) + 15),
+            shared_bytes=steps * (rows * self.pitch + 128 * len(self.diagonals)),
+            l2_bytes=steps * self.band_words * 4,
+        )
+        gather = Usage(instructions=3 * sums, shared_bytes=2 * sums * LINE)
+        finish = finishing(task, tiles, rows * columns, self.channels, self.channels).beside(gather)
+        run = 2 * self.channels if channel_tiles > 1 else inf
+        stretches = (load, Usage(round_trips=3), multiply, finish)
+        return Work(tiles, self.channels, self.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)
 
 
 class Banded(Family[Conv, BandedSchedule]):
@@ -184,17 +202,13 @@ class Banded(Family[Conv, BandedSchedule]):
             return f"its filter is above {LARGEST_FILTER}x{LARGEST_FILTER}"
         if any(max(sides) >= size for sides, size in zip(window.padding, window.kernel, strict=True)):
             return "its padding is as wide as its filter"
-        return None if self.schedules(task) else "the input under one tile does not fit shared memory"
+        return None if any(_fitting(task)) else "the input under one tile does not fit shared memory"
 
     def schedules(self, task: Task[Conv]) -> Sequence[BandedSchedule]:
-        height, width = task.output.sizes
-        tiles = [
-            BandedTile(task, BandedSchedule(16 * rows, BLOCK * columns))
-            for rows in range(1, min(ceil_div(height, 16), 4) + 1)
-            for columns in range(1, min(ceil_div(width, BLOCK), MOST_FRAGMENTS // rows, 8) + 1)
-        ]
-        fitting = (t for t in tiles if t.shared_bytes <= task.target.shared_bytes and t.blocks_per_sm)
-        return [tile.schedule for tile in sorted(fitting, key=BandedTile.estimate_us)[:OFFERED]]
+        return list(_fitting(task))
+
+    def work(self, task: Task[Conv], schedule: BandedSchedule) -> Sequence[Work]:
+        return [BandedTile(task, schedule).work]
 
     def plan(self, task: Task[Conv], schedule: BandedSchedule) -> Sequence[Plan]:
         tile = BandedTile(task, schedule)
@@ -216,3 +230,12 @@ class Banded(Family[Conv, BandedSchedule]):
                 values={"tile": tile},
             )
         ]
+
+
+def _fitting(task: Task[Conv]) -> Iterator[BandedSchedule]:
+    height, width = task.output.sizes
+    for rows in range(1, min(ceil_div(height, 16), 4) + 1):
+        for columns in range(1, min(ceil_div(width, BLOCK), MOST_FRAGMENTS // rows, 8) + 1):
+            tile = BandedTile(task, BandedSchedule(16 * rows, BLOCK * columns))
+            if tile.shared_bytes <= task.target.shared_bytes and tile.blocks_per_sm:
+                yield tile.schedule

@@ -5,20 +5,19 @@ from math import gcd
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import round_up
-from convgen.kernels.conv.banded import Banded
 from convgen.kernels.conv.row_walk import (
     DepthwiseSchedule,
     DepthwiseTile,
     cannot_walk,
-    fastest,
+    schedules_of,
     thread_layouts,
 )
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.sizes import SECTOR, even_share
 from convgen.kernels.core.task import Task
 
 MOST_TAPS = 13 * 13  # a thread holds them all in registers
-SMALL_FILTER = 7 * 7
 
 
 class Depthwise(Family[Conv, DepthwiseSchedule]):
@@ -33,13 +32,11 @@ class Depthwise(Family[Conv, DepthwiseSchedule]):
             return "its filter does not fit a thread's registers"
         return None
 
-    def defers(self, task: Task[Conv]) -> str | None:
-        if task.op.window.taps > SMALL_FILTER and not Banded().declines(task):
-            return "a filter above 7x7 is faster on tensor cores"
-        return None
-
     def schedules(self, task: Task[Conv]) -> Sequence[DepthwiseSchedule]:
-        return [tile.schedule for tile in best_tiles(task)]
+        return schedules_of(_layouts(task))
+
+    def work(self, task: Task[Conv], schedule: DepthwiseSchedule) -> Sequence[Work]:
+        return [DepthwiseTile(task, schedule).work(task)]
 
     def plan(self, task: Task[Conv], schedule: DepthwiseSchedule) -> Sequence[Plan]:
         tile = DepthwiseTile(task, schedule)
@@ -56,10 +53,6 @@ class Depthwise(Family[Conv, DepthwiseSchedule]):
                 values={"tile": tile},
             )
         ]
-
-
-def best_tiles(task: Task[Conv]) -> list[DepthwiseTile]:
-    return fastest(_layouts(task))
 
 
 def _layouts(task: Task[Conv]) -> list[DepthwiseTile]:

@@ -6,16 +6,19 @@ from math import gcd
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
+from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import NOT_DEPTHWISE, Family, OtherKind, Plan, Schedule
-from convgen.kernels.core.sizes import power_of_two_above
+from convgen.kernels.core.sizes import WARP, power_of_two_above
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
 from convgen.program.records import Packed
 
 THREADS = 128
 MOST_TAPS = 64
 LONGEST_STRIDE = 8
-# For a thread's inputs and weights. The first leaves room for the threads that memory needs to stay busy.
-FEW_REGISTERS, MOST_REGISTERS = 80, 168
+MOST_REGISTERS = 168  # for a thread's inputs and weights
+OTHER_REGISTERS = 24
 
 
 @dataclass(frozen=True)
@@ -46,20 +49,34 @@ class Depthwise1d(Family[Conv, LineSchedule]):
         widest = task.with_channel_axis(2).output.width if along else task.input.width
         repeats = (4, 2, 1) if along else (16, 8, 4, 2, 1)
         schedules = [LineSchedule(w, r) for w in (8, 4, 2, 1) if w <= widest for r in repeats]
+        return [schedule for schedule in schedules if _registers(task, schedule) <= MOST_REGISTERS]
 
-        def registers(schedule: LineSchedule) -> int:
-            return (_registers_along if along else _registers_across)(task, schedule)
-
-        def rank(schedule: LineSchedule) -> tuple[bool, bool, float]:
-            """Whole words; few registers; then few loads for each output, while the grid fills the GPU."""
-            outputs = schedule.width * schedule.repeats
-            blocks = task.batch * task.output.channels * task.output.pixels / (outputs * THREADS)
-            loads = task.op.window.taps * schedule.repeats if along else task.op.window.taps
-            idle = max(2 * task.target.sm_count / blocks, 1)
-            work = (loads + schedule.repeats + 8) / outputs * idle
-            return schedule.width * task.dtype.bytes < 4, registers(schedule) > FEW_REGISTERS, work
-
-        return sorted((s for s in schedules if registers(s) <= MOST_REGISTERS), key=rank)
+    def work(self, task: Task[Conv], schedule: LineSchedule) -> Sequence[Work]:
+        window, cells = task.op.window, schedule.width * schedule.repeats
+        tiles = ceil_div(task.batch * task.output.channels * task.output.pixels, THREADS * cells)
+        if _along_positions(task):
+            windows = Windows.of(task, schedule.width)
+            loads = schedule.repeats * (windows.count * windows.pieces + 1)
+            positions = min(THREADS * cells, task.output.pixels)
+        else:
+            loads = (schedule.repeats - 1) * window.stride[0] + 2 * window.taps
+            lanes = _lanes(task.input.channels // schedule.width)
+            positions = min(ceil_div(THREADS, lanes) * schedule.repeats, task.output.pixels)
+        channels, warps = THREADS * cells // positions, THREADS // WARP
+        read = cells_under(window, task.input.sizes, task.output.sizes, (positions * window.dilation[0],))
+        usage = Usage(
+            float32_flops=2 * THREADS * cells * window.taps,
+            instructions=warps * (cells * window.taps + loads * (3 + schedule.width) + START_INSTRUCTIONS),
+            shared_bytes=THREADS * (loads + schedule.repeats) * max(schedule.width * task.dtype.bytes, 4),
+            l2_bytes=(
+                task.batch * task.input.channels * read / tiles
+                + min(channels, task.input.channels) * window.taps
+            )
+            * task.dtype.bytes,
+        )
+        stretches = (usage.beside(finishing(task, tiles, positions, channels)), Usage(round_trips=2))
+        together = occupancy(task.target, THREADS, 0, _registers(task, schedule) + OTHER_REGISTERS)
+        return [Work(tiles, warps, together, memory_bytes(task), stretches)]
 
     def plan(self, task: Task[Conv], schedule: LineSchedule) -> Sequence[Plan]:
         return [(_plan_along if _along_positions(task) else _plan_across)(task, schedule)]
@@ -67,6 +84,10 @@ class Depthwise1d(Family[Conv, LineSchedule]):
 
 def _along_positions(task: Task[Conv]) -> bool:
     return task.input.innermost_axis == 2
+
+
+def _registers(task: Task[Conv], schedule: LineSchedule) -> int:
+    return (_registers_along if _along_positions(task) else _registers_across)(task, schedule)
 
 
 def _words(task: Task[Conv], elements: int) -> int:
@@ -82,10 +103,14 @@ def _registers_across(task: Task[Conv], schedule: LineSchedule) -> int:
     return span * _words(task, schedule.width) + window.taps * schedule.width
 
 
+def _lanes(pieces: int) -> int:
+    """A warp's worth, so that a block is long in positions and reads few of them twice."""
+    return gcd(pieces, WARP) if pieces % 8 == 0 else pieces
+
+
 def _plan_across(task: Task[Conv], schedule: LineSchedule) -> Plan:
     op, pieces = task.op, task.input.channels // schedule.width
-    # A warp's worth of lanes, so that a block is long in positions and reads few of them twice.
-    lanes = gcd(pieces, 32) if pieces % 8 == 0 else pieces
+    lanes = _lanes(pieces)
     dilation = op.window.dilation[0]
     runs = ceil_div(task.output.pixels, schedule.repeats * dilation) * dilation
     weights = Packed(op.weight.reshape(op.groups, -1).transpose(1, 0), task.dtype)

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
-from math import gcd
+from math import gcd, inf
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.ir.weight import Weight
 from convgen.kernels.core import resident
-from convgen.kernels.core.cost import occupancy
+from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
@@ -17,14 +18,15 @@ from convgen.kernels.core.sizes import WARP, in_2d, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tile_grid import TileGrid
-from convgen.program.target import KB
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
 
 WIDEST_GROUP = 24
 MOST_COLUMNS = 16  # the rows of one mma
 MOST_SUM_REGISTERS = 64
 OTHER_REGISTERS = 48
-BYTES_IN_FLIGHT = 48 * KB  # for each SM: about three times what an H100's bandwidth and latency need
-PIXEL_COST = 48  # what breaking off after a tile's channels of a pixel costs, as if it were bytes moved
+STEP_INSTRUCTIONS = 70  # of a warp, for its copies, its barrier and its place in the tall image
+STEP_ROUND_TRIPS = 0.15  # its barrier, fragments, products and staging each wait for the one before
 
 
 @dataclass(frozen=True)
@@ -87,15 +89,15 @@ class GroupedTile:
     task: Task[Conv]
     schedule: GroupedSchedule
 
-    @property
+    @cached_property
     def bundle_groups(self) -> int:
         return max(8 // max(_widths(self.task.op)), 1)
 
-    @property
+    @cached_property
     def inputs(self) -> Side:
         return self._side(self.task.input)
 
-    @property
+    @cached_property
     def outputs(self) -> Side:
         return self._side(self.task.output)
 
@@ -103,11 +105,11 @@ class GroupedTile:
     def channel_tiles(self) -> int:
         return ceil_div(self.task.op.groups, self.bundle_groups * self.inputs.bundles)
 
-    @property
+    @cached_property
     def x_tiles(self) -> int:
         return ceil_div(self.task.output.sizes[-1], MOST_COLUMNS)
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return ceil_div(self.task.output.sizes[-1], self.x_tiles)
 
@@ -119,7 +121,7 @@ class GroupedTile:
     def in_columns(self) -> int:
         return (self.columns - 1) * self.stride[1] + self.task.op.window.reach[-1]
 
-    @property
+    @cached_property
     def live(self) -> int:
         """The output rows that are being summed at any time."""
         return ceil_div(in_2d(self.task.op.window.reach)[0], self.stride[0])
@@ -202,17 +204,16 @@ class Grouped(Family[Conv, GroupedSchedule]):
             return "the filter is too large, or too dilated, to stay on chip"
         return None
 
-    def defers(self, task: Task[Conv]) -> str | None:
-        return "a pixel's channels are not adjacent" if task.input.channel_stride != 1 else None
-
     def schedules(self, task: Task[Conv]) -> Sequence[GroupedSchedule]:
-        tiles = [
-            GroupedTile(task, GroupedSchedule(rows, warps, bundles, stages))
+        return [
+            GroupedSchedule(rows, warps, bundles, stages)
             for warps, bundles, stages in product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8))
             if _is_useful(tile := GroupedTile(task, GroupedSchedule(1, warps, bundles, stages)))
             for rows in _row_counts(tile)
         ]
-        return [tile.schedule for tile in sorted(tiles, key=_cost)]
+
+    def work(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Work]:
+        return [_work(GroupedTile(task, schedule))]
 
     def plan(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Plan]:
         tile = GroupedTile(task, schedule)
@@ -265,17 +266,26 @@ def _row_counts(tile: GroupedTile) -> list[int]:
     return sorted({ceil_div(task.batch * tile.period, count) for count in runs})
 
 
-def _cost(tile: GroupedTile) -> float:
-    """The bytes that the busiest SM moves, made larger where too few are in flight or too few warps run."""
-    task, schedule = tile.task, tile.schedule
-    runs = ceil_div(task.batch * tile.period, schedule.rows)
-    blocks = ceil_div(runs * tile.x_tiles * tile.channel_tiles, task.target.sm_count)
-    together = min(blocks, tile.blocks_per_sm)
+def _work(tile: GroupedTile) -> Work:
+    task, schedule, window = tile.task, tile.schedule, tile.task.op.window
+    inputs, outputs, warps = tile.inputs, tile.outputs, schedule.warps
+    tiles = ceil_div(task.batch * tile.period, schedule.rows) * tile.x_tiles * tile.channel_tiles
     steps = schedule.rows + tile.live - 1
-    weights = tile.weight_registers * 4 * WARP * schedule.warps
-    read = tile.stride[0] * tile.in_columns * (tile.inputs.bytes + PIXEL_COST)
-    moved = weights + steps * (read + tile.columns * (tile.outputs.bytes + PIXEL_COST))
-    in_flight = together * min(schedule.stages - 1, steps) * tile.stage_bytes
-    # A block's warps move in step, so it takes other blocks to keep the tensor cores busy between products.
-    idling = 1 + (0.4 + 1 / schedule.warps) / together
-    return blocks * moved * max(BYTES_IN_FLIGHT / in_flight, 1) * idling
+    # Every row is read once, and those between two blocks again.
+    strip = (task.output.sizes[0], tile.columns)[-window.rank :]
+    cells = task.batch * cells_under(window, task.input.sizes, task.output.sizes, strip) * task.input.channels
+    chunks = schedule.bundles * tile.stride[0] * window.kernel[-1] * inputs.chunks
+    moves = (tile.stride[0] * tile.in_columns * inputs.movers + tile.columns * outputs.movers) / WARP
+    loop = Usage(
+        mma_flops=steps * warps * tile.weight_registers * MOST_COLUMNS * 8 * 16,
+        instructions=steps * (warps * (STEP_INSTRUCTIONS + (tile.weight_registers + chunks) / 2) + 8 * moves),
+        shared_bytes=steps * MOST_COLUMNS * (warps * chunks * 16 + inputs.bytes + 2 * outputs.bytes),
+        l2_bytes=cells * task.dtype.bytes / tiles * steps / schedule.rows,
+        round_trips=ring_trips(steps, schedule.stages, tile.stage_bytes),
+    )
+    finish = finishing(task, tiles, schedule.rows * MOST_COLUMNS, outputs.bundles * outputs.slot)
+    start = Usage(l2_bytes=tile.weight_registers * 4 * WARP * warps, round_trips=2)
+    run = inputs.bundles * inputs.bundle * task.dtype.bytes if tile.channel_tiles > 1 else inf
+    run = run if task.input.channel_stride == 1 else task.dtype.bytes
+    stretches = (start, loop.beside(finish), Usage(round_trips=steps * STEP_ROUND_TRIPS))
+    return Work(tiles, warps, tile.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)

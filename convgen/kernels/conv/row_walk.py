@@ -1,4 +1,4 @@
-"""How blocks walk down the rows of a 2D depthwise layer: the geometry, its cost, and the search over both.
+"""How blocks walk down the rows of a 2D depthwise layer: the geometry, its work, and the ways to cut it.
 
 The `depthwise` and `separable` families share it, as their kernels share templates/kernels/conv/row_walk.j2.
 """
@@ -7,17 +7,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from math import ceil, gcd, hypot, sqrt
+from math import gcd, inf
+from typing import Any
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, round_up
 from convgen.kernels.core import cost
+from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import NOT_DEPTHWISE, Schedule
 from convgen.kernels.core.sizes import WARP, even_share
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
 from convgen.program.records import Packed
-from convgen.program.target import KB
+from convgen.program.target import KB, REGISTERS, SCHEDULERS
 
 MOST_THREADS = 512
 MOST_REGISTERS = 248
@@ -25,8 +29,6 @@ LONGEST_STRIDE = 4
 # What an SM must have on order to keep memory busy: its share of the bandwidth times a loaded round trip.
 BYTES_IN_FLIGHT = 40 * KB
 MOST_STAGES = 8
-INSTRUCTIONS_PER_US = 1800  # of one scheduler
-OFFERED = 12
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ class DepthwiseTile:
         if self.shared_bytes > target.shared_bytes or self.registers > MOST_REGISTERS:
             return 0
         # Each of an SM's schedulers has a register file of its own, for whole warps.
-        warps = cost.REGISTERS // (cost.SCHEDULERS * WARP * self.registers) * cost.SCHEDULERS
+        warps = REGISTERS // (SCHEDULERS * WARP * self.registers) * SCHEDULERS
         return min(cost.occupancy(target, self.threads, self.shared_bytes, 1), warps * WARP // self.threads)
 
     @property
@@ -164,43 +166,45 @@ class DepthwiseTile:
         """That one thread issues in one step."""
         s, window = self.schedule, self.layer.op.window
         reading = self._span(s.columns) * (1 + s.channels * (self.layer.dtype.bytes == 2)) + 5 * self.copies
-        return s.columns * (s.channels * (window.taps + 3) + 3) + window.stride[0] * reading + 30
+        return s.columns * (s.channels * window.taps + 3) + window.stride[0] * reading + 30
 
     def setup_bytes(self) -> int:
         """The weights that each block reads."""
         return self.channels * self.layer.op.window.taps * self.layer.dtype.bytes
 
-    @property
-    def least_us(self) -> float:
-        return cost.memory_us(self.layer)
-
-    @cached_property
-    def estimate_us(self) -> float:
-        s, layer, target = self.schedule, self.layer, self.layer.target
-        share = self.blocks / target.sm_count
-        blocks = ceil(share)  # on the busiest SM
-        full_waves, last_wave = divmod(blocks, self.blocks_per_sm)
-        waves = full_waves + (last_wave > 0)
-        steps = s.rows + self.open_rows - 1
+    def work(self, whole: Task[Any], beside: Usage = cost.IDLE) -> Work:
+        """Of a kernel for `whole`, which may do more `beside` the walk."""
+        s, layer, window = self.schedule, self.layer, self.layer.op.window
+        tiles, warps, steps = self.blocks, self.threads // WARP, s.rows + self.open_rows - 1
         if self.skips_padding:
-            steps = min(steps, ceil_div(layer.input.sizes[0], layer.op.window.stride[0]))
+            steps = min(steps, ceil_div(layer.input.sizes[0], window.stride[0]))
+        accesses = window.stride[0] * (self._span(s.columns) + self.copies) + s.columns
+        loop = Usage(
+            float32_flops=2 * steps * self.threads * s.channels * s.columns * window.taps,
+            instructions=warps * steps * self.step_instructions(),
+            shared_bytes=warps * steps * accesses * WARP * max(s.channels * layer.dtype.bytes, 4),
+            l2_bytes=self._input_bytes / tiles,
+            round_trips=ring_trips(steps, s.stages, self.stage_bytes),
+        )
+        start = Usage(
+            instructions=warps * (window.taps * (s.channels + 1) + 100),
+            l2_bytes=self.setup_bytes(),
+            round_trips=2,
+        )
+        channels = self.channels if whole is layer else whole.output.channels
+        stretches = (start, loop.beside(finishing(whole, tiles, s.rows * self.columns, channels), beside))
+        run = self.channels * layer.dtype.bytes if self.channel_tiles > 1 else inf
+        return Work(tiles, warps, self.blocks_per_sm, memory_bytes(whole), stretches, run_bytes=run)
 
-        def turns(together: int) -> float:
-            """The warps on the busiest scheduler, and the stalls that they cannot fill for each other."""
-            warps = ceil_div(together * self.threads, WARP * cost.SCHEDULERS)
-            return warps * (1.1 if together == 1 else 1) + 0.4 * (together > 0)
+    @property
+    def _input_bytes(self) -> int:
+        """That all the blocks read. A dilated layer's tiles interleave, and so make up a larger one."""
+        layer, (down, across) = self.layer, self.layer.op.window.dilation
+        tile = (self.schedule.rows * down, self.columns * across)
+        cells = cells_under(layer.op.window, layer.input.sizes, layer.output.sizes, tile)
+        return layer.batch * cells * layer.input.channels * layer.dtype.bytes
 
-        issuing = (full_waves * turns(self.blocks_per_sm) + turns(last_wave)) * self._warp_us(steps)
-        fetching = blocks * (steps * self.stage_bytes + self.setup_bytes()) / cost.L2_BYTES_PER_US
-        waiting = waves * cost.ROUND_TRIP_US * (2 + steps / (s.stages - 1))
-        # Memory is slower in short runs, and when some SMs have no work left.
-        scattered = 1 + 16 / (self.channels * layer.dtype.bytes) if self.channel_tiles > 1 else 1
-        memory = self.least_us * scattered * sqrt(blocks / share)
-        # What a neighbour reads too may have left L2 by then, so it is not counted as hidden.
-        own = min(self.columns * layer.op.window.stride[1] / self._span(self.columns) * s.rows / steps, 1)
-        return cost.LAUNCH_US + hypot(issuing, fetching * own, waiting, memory) + fetching * (1 - own)
-
-    def variants(self) -> Iterator["DepthwiseTile"]:
+    def variants(self) -> Iterator[DepthwiseSchedule]:
         """This tile with enough stages, and with heights that make from half a wave of blocks to four."""
         deepest = self._deepened()
         height = ceil_div(self.layer.output.sizes[0], self.layer.op.window.dilation[0])
@@ -209,18 +213,7 @@ class DepthwiseTile:
         for rows in sorted(
             {ceil_div(height, max(halves * wave // (2 * uncut), 1)) for halves in (1, 2, 4, 8)}
         ):
-            yield deepest._with(rows=rows)
-
-    def _warp_us(self, steps: int) -> float:
-        """Three units bound a warp: its scheduler, its multipliers, and the one that serves all accesses."""
-        s, window, target = self.schedule, self.layer.op.window, self.layer.target
-        instructions = steps * self.step_instructions() + window.taps * (s.channels + 1) + 100
-        products = steps * s.channels * s.columns * window.taps
-        products_per_us = target.float32_tflops / 2 * 1e6 / (target.sm_count * cost.SCHEDULERS * WARP)
-        accesses = steps * (window.stride[0] * self._span(s.columns) + 2 * s.columns)
-        # Some cards take two turns for a product. Other instructions fill about half of the second ones.
-        second_turns = products * max(INSTRUCTIONS_PER_US / products_per_us - 1, 0)
-        return hypot(instructions + second_turns / 2, 2 * cost.SCHEDULERS * accesses) / INSTRUCTIONS_PER_US
+            yield replace(deepest.schedule, rows=rows)
 
     def _deepened(self) -> "DepthwiseTile":
         """A third stage is worth fewer blocks on an SM. Further ones are not."""
@@ -257,9 +250,8 @@ def thread_layouts(layer: Task[Conv], tile_channels: set[int], widest: int) -> I
             yield DepthwiseSchedule(channels, columns, lanes, groups, rows=1, stages=2)
 
 
-def fastest(layouts: Iterable[DepthwiseTile]) -> list[DepthwiseTile]:
-    tiles = (tile for layout in layouts if layout.blocks_per_sm for tile in layout.variants())
-    return sorted(tiles, key=lambda tile: tile.estimate_us)[:OFFERED]
+def schedules_of(layouts: Iterable[DepthwiseTile]) -> list[DepthwiseSchedule]:
+    return [schedule for layout in layouts if layout.blocks_per_sm for schedule in layout.variants()]
 
 
 def cannot_walk(op: Conv) -> str | None:

@@ -3,33 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil, hypot
+from math import ceil
 
 from convgen.ir.activations import ACTIVATIONS
 from convgen.ir.conv import Conv
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import Expr, X, call
+from convgen.ir.expr import X, call
 from convgen.ir.separable import Separable
-from convgen.ir.shapes import Layout, Shape, ceil_div, round_up
-from convgen.ir.size import BATCH
-from convgen.kernels.conv.depthwise import SMALL_FILTER, best_tiles
+from convgen.ir.shapes import Layout, ceil_div, round_up
 from convgen.kernels.conv.row_walk import (
     DepthwiseSchedule,
     DepthwiseTile,
     cannot_walk,
-    fastest,
+    schedules_of,
     thread_layouts,
 )
 from convgen.kernels.core import cost
-from convgen.kernels.core.family import Family, OpT, Plan
+from convgen.kernels.core.cost import Usage, Work
+from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
+from convgen.kernels.core.work import instructions_of, per_task
 from convgen.program.records import Packed
-from convgen.program.target import Target
 
 SIDE = 16  # a warp makes this many pixels by this many channels at a time, from this many channels a step
 PIECE = 4  # the adjacent output channels that one lane holds
+MOST_TAPS = 7 * 7
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,6 @@ class SeparableTile(DepthwiseTile):
         """Through what lies between the two layers. One activation is known to keep it so."""
         return [call.function in ACTIVATIONS for call in self.whole.op.between.calls] in ([], [True])
 
-    @property
-    def least_us(self) -> float:
-        return cost.memory_us(self.whole)
-
     def setup_bytes(self) -> int:
         return super().setup_bytes() + self.projection_bytes
 
@@ -96,10 +92,37 @@ class SeparableTile(DepthwiseTile):
 class SeparableFamily(Family[Separable, DepthwiseSchedule]):
     name = "separable"
     ops = (Separable,)
-    purpose = "a depthwise layer hands its rows to the next 1x1 on chip, which the cost model finds faster"
+    purpose = "a depthwise layer hands its rows to the next 1x1 on chip"
+
+    def declines(self, task: Task[Separable]) -> str | None:
+        """Its answer does not depend on the layout, which is chosen after the two layers are joined."""
+        op = task.op
+        if objection := cannot_walk(op.depthwise):
+            return objection
+        if op.depthwise.window.taps > MOST_TAPS:
+            return "its filter is above 7x7"
+        if task.dtype.bytes != 2 or not cost.on_tensor_cores(task):
+            return "it needs float16, or bfloat16 on sm_80 and later"
+        if op.pointwise.out_channels % PIECE:
+            return f"its output channels come in {PIECE}s"
+        # An input that is copied an element at a time takes the most registers.
+        planar = Tensor.dense("", task.input.shape, task.dtype, Layout.CHANNELS_FIRST.order(4))
+        fits = any(tile.blocks_per_sm for tile in _layouts(replace(task, inputs=(planar,))))
+        return None if fits else "a row and the weights do not fit on chip"
 
     def schedules(self, task: Task[Separable]) -> Sequence[DepthwiseSchedule]:
-        return [tile.schedule for tile in fastest(_layouts(task))]
+        return schedules_of(_layouts(task))
+
+    def work(self, task: Task[Separable], schedule: DepthwiseSchedule) -> Sequence[Work]:
+        tile = SeparableTile(_depthwise_part(task), schedule, task)
+        cells = schedule.rows * tile.columns * tile.channels
+        multiply_adds = schedule.rows * round_up(tile.columns, SIDE) * tile.projection_bytes / 2
+        projecting = Usage(
+            mma_flops=2 * multiply_adds,
+            instructions=cells * (2 + instructions_of(tile.layer.epilogue)) / WARP,
+            shared_bytes=2 * cells + 4 * multiply_adds / SIDE,
+        )
+        return [tile.work(task, projecting)]
 
     def plan(self, task: Task[Separable], schedule: DepthwiseSchedule) -> Sequence[Plan]:
         tile = SeparableTile(_depthwise_part(task), schedule, task)
@@ -124,44 +147,13 @@ class SeparableFamily(Family[Separable, DepthwiseSchedule]):
         ]
 
 
-def pays(op: Separable, shape: Shape, operands: int, dtype: DType, target: Target) -> bool:
-    """Whether one kernel can take the pair, however its input lies, and is estimated to beat two.
-
-    `shape` is the input's, and `operands` counts the tensors that the epilogue reads.
-    """
-
-    def task_of(part: OpT, shape: Shape, layout: Layout = Layout.CHANNELS_LAST) -> Task[OpT]:
-        source, result = (
-            Tensor.dense("", each, dtype, layout.order(len(shape)))
-            for each in (shape, part.output_shape(shape))
-        )
-        epilogue: Expr = X
-        for index in range(operands if part is op else 0):
-            epilogue = call("add", epilogue, Load(str(index), result))
-        return Task(part, (source,), result, epilogue, BATCH, target)
-
-    fused = task_of(op, shape)
-    if cannot_walk(op.depthwise) or op.depthwise.window.taps > SMALL_FILTER:
-        return False
-    if dtype.bytes != 2 or not cost.on_tensor_cores(fused) or op.pointwise.out_channels % PIECE:
-        return False
-    # An input that is copied an element at a time takes the most registers.
-    if not any(tile.blocks_per_sm for tile in _layouts(task_of(op, shape, Layout.CHANNELS_FIRST))):
-        return False
-
-    depthwise = task_of(op.depthwise, shape)
-    pointwise = task_of(op.pointwise, depthwise.output.shape)
-    # The 1x1 is given the best that any kernel could do: its floor, and a load, a product and a store.
-    pointwise_us = cost.LAUNCH_US + hypot(cost.floor_us(pointwise), 3 * cost.ROUND_TRIP_US)
-    return fastest(_layouts(fused))[0].estimate_us < best_tiles(depthwise)[0].estimate_us + pointwise_us
-
-
 def _layouts(task: Task[Separable]) -> list[DepthwiseTile]:
     layer = _depthwise_part(task)
     channels = round_up(layer.input.channels, SIDE)
     return [SeparableTile(layer, schedule, task) for schedule in thread_layouts(layer, {channels}, widest=4)]
 
 
+@per_task
 def _depthwise_part(task: Task[Separable]) -> Task[Conv]:
     """Its output is never stored. Its bias is padded as its weights are, so every lane has one."""
     op = task.op.depthwise

@@ -1,42 +1,112 @@
-"""A cost model for tiled matrix products. It ranks schedules; its times are estimates, never measurements."""
+"""The cost model: what a launch asks of the machine, and how long that may take. See docs/cost.md.
 
+Its times are estimates, never measurements.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
-from math import hypot, prod
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
-from convgen.ir.conv import Conv
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import ceil_div
+from convgen.kernels.core.sizes import SECTOR
 from convgen.kernels.core.task import Task
-from convgen.program.target import Target
+from convgen.kernels.core.traffic import least_bytes
+from convgen.program.target import (
+    CLOCKS_PER_US,
+    MMA_TFLOPS,
+    REGISTERS,
+    SCHEDULERS,
+    SHARED_BYTES_PER_CLOCK,
+    Target,
+)
 
-# Round figures for one SM. They vary little between architectures.
-L2_BYTES_PER_US = 60_000
-SHARED_BYTES_PER_US = 200_000
-REGISTERS = 65_536
-SCHEDULERS = 4  # each feeds a quarter of the multipliers, from its own warps
-ROUND_TRIP_US = 0.6  # to global memory and back
-BARRIER_US = 0.02
-LAUNCH_US = 1.5
 
-MOST_SPLITS = 32
-FEWEST_STEPS = 2  # for one split
+class Usage(NamedTuple):
+    """What one tile asks of each unit of its SM, over a stretch in which they all work at once."""
+
+    mma_flops: float = 0  # on 16-bit operands, so tfloat32's count twice
+    wgmma_flops: float = 0
+    float32_flops: float = 0
+    instructions: float = 0  # issued, each by a whole warp
+    shared_bytes: float = 0  # through shared memory or L1, which are one unit
+    l2_bytes: float = 0
+    round_trips: float = 0  # to memory, one after another
+
+    def beside(self, *others: "Usage") -> "Usage":
+        """All of them in one stretch."""
+        return Usage(*map(sum, zip(self, *others, strict=True)))
+
+
+IDLE = Usage()
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a schedule asks of the GPU, at the spec's batch. Edge waste is in the count of whole tiles."""
+    """One launch, at the spec's batch. Tiles are whole, so they count the waste at the edges."""
 
-    tiles: int
-    tile_rows: int
-    tile_columns: int
-    tile_depth: int
-    steps: float  # of one tile's sum, before it is split; a mean where phases differ
-    splits: int
-    stages: int
-    warps: int  # that multiply
-    shared_reads: int  # rows of `tile_depth` elements that they read from shared memory in one step
-    blocks_per_sm: int
+    tiles: int  # a block takes one, or many in turn if it is persistent
+    warps: int  # that work on one tile
+    tiles_per_sm: int  # at once
+    memory_bytes: int  # of the whole launch
+    stretches: tuple[Usage, ...]  # of the mean tile, one after another
+    setup: Usage = IDLE  # once on each SM, with nothing beside it
+    last_trips: float = 0  # round trips of the last block, when all else is done
+    run_bytes: float = inf  # that lie together in memory, where a tile takes only a part of each pixel
+
+    def l2_bytes(self, target: Target) -> int:
+        each = sum(stretch.l2_bytes for stretch in self.stretches)
+        return round(self.tiles * each + min(self.tiles, target.sm_count) * self.setup.l2_bytes)
+
+
+def estimate_us(target: Target, launches: Iterable[Work]) -> float:
+    return sum(_launch_us(target, work) for work in launches)
+
+
+def _launch_us(target: Target, work: Work) -> float:
+    fit = target.calibration
+    matrix_rate = target.tensor_tflops * fit.matrix_share * 1e6 / target.sm_count
+    mma_rate = min(matrix_rate, MMA_TFLOPS * 1e6 / target.sm_count)
+    float32_rate = target.float32_tflops * 1e6 / target.sm_count
+    l2_rate = target.memory_gb_per_s * fit.l2_speedup * 1e3 / target.sm_count / _ragged(work.run_bytes)
+
+    def overlapped(*times: float) -> float:
+        """The longest, and somewhat more where others come close to it."""
+        return float(sum([time**fit.overlap for time in times if time]) ** (1 / fit.overlap))
+
+    def stretch_us(usage: Usage, multipliers: float, issuers: float, waits: bool) -> float:
+        """With this share of the SM's multipliers, and of its turns to issue."""
+        return overlapped(
+            (usage.wgmma_flops / matrix_rate + usage.mma_flops / mma_rate) / multipliers,
+            usage.float32_flops / float32_rate / multipliers,
+            usage.instructions / (SCHEDULERS * CLOCKS_PER_US) / issuers,
+            usage.shared_bytes / (SHARED_BYTES_PER_CLOCK * CLOCKS_PER_US),
+            usage.l2_bytes / l2_rate,
+            usage.round_trips * fit.round_trip_us * waits,
+        )
+
+    # A tile that is alone on its SM uses only its warps' schedulers, and nothing fills their stalls.
+    turns = ceil_div(work.warps, SCHEDULERS)
+    shares = work.warps / (SCHEDULERS * turns), work.warps / (SCHEDULERS * (turns + 0.5))
+    alone = sum([stretch_us(stretch, *shares, waits=True) for stretch in work.stretches])
+    # Among many, it costs only the time for which it keeps the units busy.
+    busy = stretch_us(Usage.beside(*work.stretches), 1, 1, waits=False)
+
+    def wave_us(tiles: int) -> float:
+        return overlapped(alone, busy * (tiles**fit.overlap - 1) ** (1 / fit.overlap)) if tiles else 0
+
+    full_waves, last_wave = divmod(ceil_div(work.tiles, target.sm_count), work.tiles_per_sm)
+    setup = stretch_us(work.setup, *shares, waits=True)
+    busiest_sm = setup + full_waves * wave_us(work.tiles_per_sm) + wave_us(last_wave)
+    memory_rate = target.memory_gb_per_s * fit.memory_share * 1e3 / _ragged(max(work.run_bytes, SECTOR))
+    ends = fit.launch_us + work.last_trips * fit.round_trip_us
+    return ends + overlapped(busiest_sm, work.memory_bytes / memory_rate)
+
+
+def _ragged(run_bytes: float) -> float:
+    """Breaking off after a run costs about as much as half a sector more."""
+    return 1 + SECTOR / 2 / run_bytes
 
 
 def on_tensor_cores(task: Task[Any]) -> bool:
@@ -52,65 +122,14 @@ def peak_tflops(task: Task[Any]) -> float:
     return task.target.tensor_tflops * 2 / task.dtype.bytes
 
 
-def least_bytes(task: Task[Any]) -> int:
-    """Each input, weight and output once, at the spec's batch. Cells that a stride skips do not count."""
-    tensors = [*task.inputs, task.output]
-    if isinstance(task.op, Conv):
-        axes = zip(task.output.sizes, task.op.window.stride, task.op.window.reach, strict=True)
-        for axis, (outputs, stride, reach) in enumerate(axes, start=2):
-            if stride > reach:
-                tensors[0] = tensors[0].sliced(axis, 0, min(outputs * reach, task.input.shape[axis]))
-    weights = sum(weight.size for weight in task.op.weights()) * task.dtype.bytes
-    return weights + sum(prod(tensor.shape) * tensor.dtype.bytes for tensor in tensors)
-
-
-def memory_us(task: Task[Any]) -> float:
-    return least_bytes(task) / (task.target.memory_gb_per_s * 1e3)
-
-
 def floor_us(task: Task[Any]) -> float:
     """The least time that the target's typical card could take, by its data sheet."""
-    return max(2 * task.multiply_adds / (peak_tflops(task) * 1e6), memory_us(task))
+    moving = least_bytes(task) / (task.target.memory_gb_per_s * 1e3)
+    return max(2 * task.multiply_adds / (peak_tflops(task) * 1e6), moving)
 
 
 def occupancy(target: Target, threads: int, shared_bytes: int, registers: int) -> int:
     """How many blocks fit one SM. The driver keeps a kilobyte of shared memory for each."""
-    by_shared = target.shared_bytes_per_sm // (shared_bytes + target.features.reserved_shared_bytes)
-    return min(target.threads_per_sm // threads, by_shared, REGISTERS // (threads * registers), 16)
-
-
-def useful_splits(target: Target, tiles: int, steps: int) -> list[int]:
-    """The numbers of blocks worth sharing each tile's sum between: only 1 once tiles fill the GPU."""
-    if tiles >= target.sm_count:
-        return [1]
-    most = min(steps // FEWEST_STEPS, MOST_SPLITS)
-    filling = {min(blocks * target.sm_count // tiles, most) for blocks in (1, 2)}
-    return sorted({1, *filling, *(splits // 2 for splits in filling)} - {0})
-
-
-def estimate_us(task: Task[Any], work: Work, share_of_peak: float = 1.0) -> float:
-    target, tile = task.target, work.tile_rows * work.tile_columns
-    blocks = ceil_div(work.tiles * work.splits, target.sm_count)  # on the busiest SM
-    together = min(blocks, work.blocks_per_sm)
-    steps = work.steps / work.splits
-
-    # A step keeps three units busy. They overlap, but not perfectly.
-    row_bytes = work.tile_depth * task.dtype.bytes
-    multipliers = peak_tflops(task) * 1e6 / target.sm_count * share_of_peak
-    step = hypot(
-        2 * tile * work.tile_depth / (multipliers * min(together * work.warps / SCHEDULERS, 1)),
-        (work.tile_rows + work.tile_columns) * row_bytes / L2_BYTES_PER_US,
-        work.shared_reads * row_bytes / SHARED_BYTES_PER_US,
-    )
-    main_loop = hypot(
-        blocks * steps * (step + BARRIER_US),
-        blocks / together * steps * ROUND_TRIP_US / max(work.stages - 1, 1),  # what the stages do not hide
-        memory_us(task),
-    )
-
-    # A block waits for its first loads and its last stores. Only other blocks on its SM can fill that time.
-    sum_bytes = 4 if work.splits > 1 else task.output.dtype.bytes
-    ends = blocks / together**2 * 2 * ROUND_TRIP_US + blocks / together * tile * sum_bytes / L2_BYTES_PER_US
-    # One block reads every split's float32 sums back.
-    join = 3 * ROUND_TRIP_US + work.splits * tile * 4 / L2_BYTES_PER_US if work.splits > 1 else 0
-    return LAUNCH_US + main_loop + max(ends, 2 * ROUND_TRIP_US) + join
+    shared = max(shared_bytes + target.features.reserved_shared_bytes, 1)
+    by_registers = REGISTERS // (threads * registers)
+    return min(target.threads_per_sm // threads, target.shared_bytes_per_sm // shared, by_registers, 16)

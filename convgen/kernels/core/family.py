@@ -1,4 +1,4 @@
-"""The three questions that a kernel family answers, and the plan that is its last answer."""
+"""The questions that a kernel family answers, and the plan that is its last answer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from convgen.ir.op import Op
 from convgen.ir.size import Size
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.work import streaming
 from convgen.program.records import Packed, TensorMap
 
 Memory = Tensor | Packed | Scratch
@@ -75,22 +77,26 @@ class Family(ABC, Generic[OpT, ScheduleT]):
     name: ClassVar[str]  # what `algorithm` says in a spec
     ops: ClassVar[tuple[type[Op], ...]]
     purpose: ClassVar[str]  # why it is chosen, for `explain`
+    only_by_name: ClassVar[bool] = False  # `auto` leaves it out
 
     def declines(self, task: Task[OpT]) -> str | None:
         """Why it cannot take the task, or None if it can."""
         return None
 
-    def defers(self, task: Task[OpT]) -> str | None:
-        """Why `auto` should leave a task that it can take to a later family."""
-        return None
-
     @abstractmethod
     def schedules(self, task: Task[OpT]) -> Sequence[ScheduleT]:
-        """Every schedule that is right for the task and fits the target, the most promising first."""
+        """Every schedule that is right for the task and fits the target. The cost model ranks them."""
 
     @abstractmethod
     def plan(self, task: Task[OpT], schedule: ScheduleT) -> Sequence[Plan]:
         """The kernels to launch, in order."""
+
+    def work(self, task: Task[OpT], schedule: ScheduleT) -> Sequence[Work]:
+        """What each of them asks of the machine. The task is in plain ints, at its typical sizes.
+
+        The default suits kernels that pass over memory once.
+        """
+        return [streaming(plan) for plan in self.plan(task, schedule)]
 
 
 class FixedFamily(Family[OpT, Schedule]):

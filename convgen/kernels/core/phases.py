@@ -4,6 +4,7 @@ A transposed convolution of stride s falls into s *phases* on each axis. A phase
 pixel, and is a stride-1 convolution with the taps that reach those pixels. A `Conv` is its own one phase.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
@@ -14,6 +15,7 @@ from convgen.ir.weight import Weight
 from convgen.ir.window import Window
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
+from convgen.kernels.core.traffic import taps_inside
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ def phases_of(task: Task[Conv | ConvTranspose]) -> list[Phase]:
         for axis, (stride, size) in enumerate(zip(window.stride, task.output.sizes, strict=True))
     ]
     return sorted((_phase(task, axes) for axes in product(*choices)), key=lambda phase: -phase.window.taps)
+
+
+def cells_gathered(source: Tensor, phases: Iterable[Phase]) -> int:
+    """At the spec's batch, when each tap of each position fetches its own. Padding is not read."""
+    pixels = sum(taps_inside(phase.window, source.sizes, phase.positions) for phase in phases)
+    return source.shape[0] * pixels * source.channels
 
 
 def merged_phase(task: Task[Conv | ConvTranspose]) -> Phase:

@@ -4,6 +4,7 @@ from convgen.ir.shapes import Shape, ceil_div
 
 WARP = 32
 SECTOR = 32  # bytes: the least that moves between an SM and L2
+LINE = 128  # bytes: the most that L1 serves in one turn
 
 
 def power_of_two_above(count: int) -> int:

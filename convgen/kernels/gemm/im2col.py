@@ -8,12 +8,15 @@ from convgen.base import limits
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Layout, round_up
 from convgen.ir.window import Window
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.phases import merged_phase, phases_of
 from convgen.kernels.core.tensor import Scratch, Tensor
+from convgen.kernels.core.traffic import tensor_bytes
+from convgen.kernels.core.work import streaming
 from convgen.kernels.gemm.implicit_gemm.family import plan_product
 from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem
-from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, rank_tilings
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, GemmTile, tilings
 
 THREADS = 256
 
@@ -22,6 +25,7 @@ class Im2col(Family[Conv | ConvTranspose, GemmSchedule]):
     name = "im2col"
     ops = (Conv, ConvTranspose)
     purpose = "unrolls the windows into a workspace, then takes a matrix product"
+    only_by_name = True  # implicit_gemm takes the same product without the workspace
 
     def declines(self, task: ConvTask) -> str | None:
         elements = _unrolled(_windows(task)).source.strides[0]
@@ -29,11 +33,8 @@ class Im2col(Family[Conv | ConvTranspose, GemmSchedule]):
             return f"one sample unrolls to {elements:,} elements, and the limit is {limits.LAUNCH_ELEMENTS:,}"
         return None
 
-    def defers(self, task: ConvTask) -> str | None:
-        return "implicit_gemm takes the same product without the workspace"
-
     def schedules(self, task: ConvTask) -> Sequence[GemmSchedule]:
-        return rank_tilings([_unrolled(_windows(task))])
+        return tilings([_unrolled(_windows(task))])
 
     def plan(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Plan]:
         windows = _windows(task)
@@ -50,6 +51,11 @@ class Im2col(Family[Conv | ConvTranspose, GemmSchedule]):
             values={"windows": windows, "matrix": product.source, "width": width},
         )
         return [unroll, plan_product(product, schedule)]
+
+    def work(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Work]:
+        windows, (unroll, multiply) = _windows(task), self.plan(task, schedule)
+        product = GemmTile(_unrolled(windows), schedule).work
+        return [streaming(unroll), replace(product, memory_bytes=tensor_bytes(multiply))]
 
 
 def _windows(task: ConvTask) -> GemmProblem:

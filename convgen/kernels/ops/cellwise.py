@@ -4,11 +4,14 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
-from convgen.ir.pooling import MaxPool, MaxUnpool, Pool
+from convgen.ir.pooling import AvgPool, MaxPool, MaxUnpool, Pool
 from convgen.ir.resampling import Pad, Upsample
-from convgen.ir.shapes import most
-from convgen.kernels.core.family import FixedFamily, Plan, Schedule
+from convgen.ir.shapes import ceil_div, most
+from convgen.kernels.core.cost import Work
+from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import streaming
 
 THREADS = 256
 SPATIAL_AXES = range(2, 5)
@@ -18,6 +21,19 @@ class Pooling(FixedFamily[Pool]):
     name = "pool"
     ops = (Pool,)
     purpose = "a thread folds each window"
+
+    def declines(self, task: Task[Pool]) -> str | None:
+        is_global = isinstance(task.op, MaxPool | AvgPool) and task.op.is_global(task.input.shape)
+        return OtherKind("one thread would round too often over a whole input") if is_global else None
+
+    def work(self, task: Task[Pool], schedule: Schedule) -> Sequence[Work]:
+        """A block takes a few rows, and reads again those that it shares with its neighbours."""
+        (plan,), window, source, output = self.plan(task, schedule), task.op.window, task.input, task.output
+        cells = THREADS * output.width
+        pixels = ceil_div(cells, output.channels) if output.innermost_axis == 1 else cells
+        tile = (1, ceil_div(pixels, output.sizes[-1]), pixels)[-window.rank :]
+        rereads = cells_under(window, source.sizes, output.sizes, tile) / source.pixels
+        return [streaming(plan, rereads, loads=window.taps, round_trips=2 + window.taps / 16)]
 
     def plan(self, task: Task[Pool], schedule: Schedule) -> Sequence[Plan]:
         window = task.op.window

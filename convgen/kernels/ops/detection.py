@@ -6,9 +6,11 @@ from convgen.base import limits
 from convgen.ir.detection import Nms, YoloDecode
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import ceil_div, most
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.sizes import power_of_two_above
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.work import streaming
 
 DECODE_THREADS = 128
 # A thread keeps one bit for each of its boxes in 64, so the largest block holds limits.BOXES.
@@ -53,3 +55,7 @@ class Suppression(FixedFamily[Nms]):
                 threads=min(max(wanted, NMS_THREADS[0]), NMS_THREADS[-1]),
             )
         ]
+
+    def work(self, task: Task[Nms], schedule: Schedule) -> Sequence[Work]:
+        """Each box that is picked must be read before the next can be."""
+        return [streaming(plan, round_trips=1 + task.output.shape[1]) for plan in self.plan(task, schedule)]

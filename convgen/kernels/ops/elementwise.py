@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from convgen.ir.expr import Variable
@@ -9,9 +10,12 @@ from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Elementwise
 from convgen.ir.resampling import PixelShuffle
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
+from convgen.kernels.core.sizes import SECTOR
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
+from convgen.kernels.core.work import streaming
 
 THREADS = 256
 
@@ -44,6 +48,12 @@ class Map(FixedFamily[Elementwise | PixelShuffle]):
                 values={**values, "width": width},
             )
         ]
+
+    def work(self, task: Task[Elementwise | PixelShuffle], schedule: Schedule) -> Sequence[Work]:
+        """Where the layout changes, neighbouring threads read cells that lie apart."""
+        (plan,), source = self.plan(task, schedule), _in_output_order(_cell_for_cell(task)).input
+        scatters = abs(source.channel_stride) * source.dtype.bytes >= SECTOR
+        return [streaming(plan, run_bytes=source.dtype.bytes if scatters else inf)]
 
 
 class Integers(FixedFamily[Elementwise | PixelShuffle | IntegerMap]):

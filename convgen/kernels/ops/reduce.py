@@ -16,11 +16,13 @@ from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, 
 from convgen.ir.shapes import ceil_div, is_open, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, Parameter, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, even_share, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.work import streaming
 
 THREADS = 256
 # Loads for each thread: enough to overlap their latency, and few enough to be cached for a second pass.
@@ -164,6 +166,12 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
             return [first, replace(merge, reads={**partials, **task.operands})]
         last = replace(whole, reads={**totals, **whole.reads}, values={**values, "stages": ("apply",)})
         return [first, replace(merge, reads=partials, writes=totals), last]
+
+    def work(self, task: Task[ReducingOp], schedule: ReduceSchedule) -> Sequence[Work]:
+        """A thread waits for each burst of its loads, except in a merge, which has but one."""
+        bursts = ceil_div(_sets_of(task).loads, schedule.team * schedule.parts * FEW_LOADS)
+        plans = self.plan(task, schedule)
+        return [streaming(plan, round_trips=2 + bursts * ("input" in plan.reads)) for plan in plans]
 
 
 def _merge(whole: Plan, sets: Size, partials: int) -> Plan:

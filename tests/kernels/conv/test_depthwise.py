@@ -74,15 +74,15 @@ def test_a_nan_reaches_only_the_outputs_over_it():
 @pytest.mark.parametrize(
     ("kernel", "dtype", "family"),
     [
-        (7, "float16", "depthwise"),
-        ([1, 21], "float16", "depthwise"),
-        (9, "float16", "banded"),
+        (3, "float16", "depthwise"),
+        (7, "float16", "grouped"),
+        (15, "float16", "banded"),
         (9, "float32", "depthwise"),
     ],
 )
 def test_auto(kernel, dtype, family):
-    spec = spec_of([2, 16, 24, 24], depthwise(16, kernel, algorithm="auto"), dtype=dtype)
-    assert lowered(spec).program.groups[0].family == family
+    spec = spec_of([64, 128, 56, 56], depthwise(128, kernel, algorithm="auto"), dtype=dtype)
+    assert lowered(spec, "sm_90").program.groups[0].family == family
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from convgen.kernels.core.cost import Work, estimate_us, floor_us, occupancy, useful_splits
+from convgen.kernels.core.cost import estimate_us, floor_us, occupancy
+from convgen.kernels.core.split_sums import useful_splits
+from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule
 from convgen.program.target import KB, PORTABLE
 from tests.support import conv, lowered, spec_of
-
-WORK = Work(108, 128, 128, 32, steps=72, splits=1, stages=4, warps=4, shared_reads=512, blocks_per_sm=1)
 
 
 def task_of(input, tested):
@@ -23,7 +24,10 @@ def test_the_floor_is_the_slower_of_multiplying_and_moving():
 
 def test_one_tile_past_a_wave_costs_a_wave():
     task = task_of([54, 256, 16, 16], conv(128, 3, padding=1))
-    full, ragged = (estimate_us(task, replace(WORK, tiles=tiles)) for tiles in (108, 109))
+    (work,) = ImplicitGemm().work(task, GemmSchedule(128, 128, 32, stages=4))
+    full, ragged = (
+        estimate_us(PORTABLE, [replace(work, tiles=tiles, tiles_per_sm=1)]) for tiles in (108, 109)
+    )
     assert floor_us(task) < full < ragged / 1.8
 
 

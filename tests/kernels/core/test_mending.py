@@ -1,10 +1,13 @@
 """A NaN or an infinity reaches the outputs that read it and no others, whatever zeros a family packs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from convgen.check import seeded_inputs
 from convgen.frontends.spec.build import build_spec
+from convgen.kernels.conv.stem.family import StemSchedule
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule
 from tests.support import conv, in_a_concat, lowered, spec_of, verify
 
@@ -59,9 +62,10 @@ def test_a_causal_layer_knows_nothing_of_a_later_nan():
     ],
 )
 def test_what_packed_zeros_spoil_is_mended(family, arch, input, tested, header):
-    spec = spec_of(input, tested, **header)
-    assert not mends(verify(spec, arch))
-    run = verify(spec, arch, inputs=with_specials(spec))
+    spec = spec_of(input, tested | {"algorithm": family}, **header)
+    merged = GemmSchedule(64, 32, 32, stages=2, merged=1) if family == "implicit_gemm" else None
+    assert not mends(verify(spec, arch, schedule=merged))
+    run = verify(spec, arch, schedule=merged, inputs=with_specials(spec))
     (y,) = run.outputs().values()
     assert family in run.families and mends(run)
     assert np.isnan(y).any() and np.isfinite(y).any()
@@ -88,15 +92,16 @@ def test_the_block_that_joins_split_sums_mends_them():
 )
 def test_nothing_comes_from_a_neighbour_in_a_concat(family, arch, input, tested):
     """The layer reads tanh(x), which is finite where x, next to it in memory, is infinite."""
-    spec = in_a_concat(input, tested)
+    spec = in_a_concat(input, tested | {"algorithm": family})
     inputs = with_specials(spec)
     inputs["x"][1] = np.inf
     assert family in verify(spec, arch, inputs=inputs).families
 
 
 def test_an_input_of_nothing_but_nans_is_read_once_for_each_store():
-    spec = spec_of((1, 3, 16, 16), conv(8, 7))
-    clean, spoilt = (verify(spec, inputs={"input": np.full(spec["input"], x)}) for x in (1, np.nan))
+    spec = spec_of((1, 3, 16, 16), conv(8, 7, algorithm="stem"))
+    run = partial(verify, spec, schedule=StemSchedule(10, 16, 8, 1))
+    clean, spoilt = (run(inputs={"input": np.full(spec["input"], x)}) for x in (1, np.nan))
     loads = spoilt.counters[0].count("ld.global") - clean.counters[0].count("ld.global")
     assert 0 < loads < 7 * 7  # for all the warps together, fewer than one output has taps
 

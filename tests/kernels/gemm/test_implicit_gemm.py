@@ -119,7 +119,9 @@ def test_a_filter_too_long_for_one_mask():
 
 @pytest.mark.parametrize(("input", "features"), [([1, 512], 1000), ([3, 37], 10), ([2, 5, 3, 48], 40)])
 def test_linear(input, features):
-    spec = spec_of(input, layer("linear", out_features=features), layout="channels_first")
+    spec = spec_of(
+        input, layer("linear", out_features=features, algorithm="implicit_gemm"), layout="channels_first"
+    )
     assert verify(spec).families == ["implicit_gemm"]
 
 
@@ -175,8 +177,8 @@ def test_phases_merge_when_the_filter_is_the_stride_or_channels_are_few(tested):
 
 
 def test_auto_leaves_only_pointless_products_to_direct():
-    def family(channels, outputs):
-        spec = spec_of([1, channels, 9, 9], conv(outputs, 3, op="conv_transpose", stride=2), dtype="float32")
-        return lowered(spec).program.groups[0].family
+    def family(channels, groups):
+        tested = conv(2 * channels, 3, groups=groups)
+        return lowered(spec_of([8, channels, 32, 32], tested, dtype="float32")).program.groups[0].family
 
-    assert (family(3, 1), family(16, 1)) == ("direct", "implicit_gemm")
+    assert (family(64, groups=64), family(64, groups=1)) == ("direct", "implicit_gemm")

@@ -118,7 +118,7 @@ def test_a_linear_layer_over_tokens():
 
 
 def test_channels_that_end_inside_16_bytes_are_read_as_zeros():
-    spec = spec_of([2, 8, 9, 9], conv(21, 1), wgmma(16, 3))
+    spec = spec_of([2, 8, 9, 9], conv(21, 1, algorithm="implicit_gemm"), wgmma(16, 3))
     assert verify(spec, "sm_90").families == ["implicit_gemm", "wgmma"]
 
 

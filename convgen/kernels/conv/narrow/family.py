@@ -1,18 +1,15 @@
-"""What the narrow family takes, when a general kernel is better, and its two kernels."""
+"""What the narrow family takes, and its two kernels."""
 
 from collections.abc import Sequence
 
 from convgen.ir.conv import Conv
-from convgen.kernels.conv.narrow.patching import Patched, Patching, rank_patchings
+from convgen.kernels.conv.narrow.patching import Patched, Patching, patchings
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import matrix_map, patch_map, unmappable
 from convgen.kernels.core.tile_grid import PersistentGrid
-from convgen.kernels.gemm.implicit_gemm.product import products_of
-from convgen.kernels.gemm.implicit_gemm.tiling import GemmTile, rank_tilings
-from convgen.kernels.gemm.wgmma import tiling
-from convgen.kernels.gemm.wgmma.family import THREADS, Wgmma
-from convgen.kernels.gemm.wgmma.product import WgmmaProblem
+from convgen.kernels.gemm.wgmma.family import THREADS
 
 MOST_CHANNELS = 96
 MOST_TAPS = 49  # the main loop is unrolled
@@ -41,17 +38,13 @@ class Narrow(Family[Conv, Patching]):
             return "the input does not have channels-last pixels that start on 16 bytes"
         if task.target.features.wgmma and (reason := unmappable(task.input)):
             return f"the input {reason}"
-        return None if rank_patchings(task) else "the weights and a patch of input do not fit on chip"
-
-    def defers(self, task: Task[Conv]) -> str | None:
-        if task.op.window.taps == 1:
-            return "with one tap, no input is read twice anyway"
-        if rank_patchings(task)[0].estimate_us() > _general_us(task):
-            return "the cost model expects a general kernel to be faster"
-        return None
+        return None if any(patchings(task)) else "the weights and a patch of input do not fit on chip"
 
     def schedules(self, task: Task[Conv]) -> Sequence[Patching]:
-        return [patched.patching for patched in rank_patchings(task)]
+        return list(patchings(task))
+
+    def work(self, task: Task[Conv], schedule: Patching) -> Sequence[Work]:
+        return [Patched(task, schedule).work]
 
     def plan(self, task: Task[Conv], schedule: Patching) -> Sequence[Plan]:
         patched, hopper = Patched(task, schedule), task.target.features.wgmma
@@ -74,12 +67,3 @@ class Narrow(Family[Conv, Patching]):
                 values={"patched": patched, "patching": schedule},
             )
         ]
-
-
-def _general_us(task: Task[Conv]) -> float:
-    """The estimate for the family that would otherwise take the task."""
-    if Wgmma().declines(task):
-        (gathered,) = products_of(task)
-        return GemmTile(gathered, rank_tilings([gathered])[0]).estimate_us()
-    product = WgmmaProblem(task)
-    return tiling.estimate_us(product, tiling.tilings(product)[0])

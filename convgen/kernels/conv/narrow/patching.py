@@ -1,19 +1,24 @@
-"""How a narrow layer is cut into patches, and what each way costs.
+"""How a narrow layer is cut into patches, and the work of each way.
 
 Four warps multiply 64 *strips* at once. A strip is a column of output pixels, so taps that lie above one
 another share their input fragments. In 1D a "row" is 64 adjacent pixels. In 3D a tile lies in one plane.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from math import gcd, hypot, prod
+from math import gcd, prod
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.kernels.core import cost
+from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import Schedule
+from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import LONGEST_BOX
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
 from convgen.program.records import Packed
 
 STRIPS = 64
@@ -158,25 +163,39 @@ class Patched:
         parts = matrix.pad_to_multiple(1, WEIGHT_ROW).reshape(self.columns, -1, WEIGHT_ROW)
         return Packed(parts.transpose(1, 0, 2).reshape(-1, WEIGHT_ROW), self.task.dtype)
 
-    def estimate_us(self) -> float:
-        task, target, rows = self.task, self.task.target, self.patching.strip_rows
-        tiles = ceil_div(task.batch * prod(self.tile_counts), target.sm_count)  # on the busiest SM
+    @property
+    def work(self) -> Work:
+        task, rows, hopper = self.task, self.patching.strip_rows, self.task.target.features.wgmma
+        tiles = task.batch * prod(self.tile_counts)
         slices = task.op.window.taps * self.depth // SLICE
+        fragments = slices // self.taps_down * self.fragments
         # wgmma reads a slice of the weights once for each row of a strip; mma.sync, once for each warp.
-        shared_rows = slices * (self.columns * (rows if target.features.wgmma else 4))
-        shared_rows += slices // self.taps_down * self.fragments * STRIPS
-        multipliers = cost.peak_tflops(task) * 1e6 / target.sm_count
-        load = 2 * self.patch_pixels * self.depth / cost.L2_BYTES_PER_US
-        tile = hypot(
-            2 * STRIPS * rows * self.columns * slices * SLICE / multipliers,
-            load + 2 * STRIPS * rows * self.columns / cost.L2_BYTES_PER_US,
-            2 * SLICE * shared_rows / cost.SHARED_BYTES_PER_US,
+        weight_rows = slices * self.columns * (rows if hopper else 4)
+        flops = 2 * STRIPS * rows * self.columns * slices * SLICE
+        products = slices * (rows if hopper else (2 * rows + 1) * self.columns / 16)
+        multiply = Usage(
+            mma_flops=0 if hopper else flops,
+            wgmma_flops=flops if hopper else 0,
+            instructions=4 * (fragments + products + START_INSTRUCTIONS),
+            shared_bytes=2 * SLICE * (weight_rows + fragments * STRIPS),
         )
-        # A patch's buffer lies idle while it is refilled, which only work on other patches can hide.
-        patches = min(self.patching.stages * self.blocks_per_sm, tiles)
-        each = max(tile, (tile + load + 2 * cost.ROUND_TRIP_US) / patches)
-        start = cost.LAUNCH_US + self.weight_bytes / cost.L2_BYTES_PER_US
-        return start + hypot(tiles * each, cost.ROUND_TRIP_US * tiles / patches, cost.memory_us(task))
+        cells = cells_under(task.op.window, task.input.sizes, task.output.sizes, self.tile)
+        load = Usage(
+            instructions=0 if hopper else 8 * self.patch_pixels * self.depth / (8 * WARP),
+            l2_bytes=2 * task.batch * cells * task.op.in_channels / tiles,
+        )
+        finish, wait = (
+            finishing(task, tiles, STRIPS * rows, self.columns, 4 * self.width),
+            Usage(round_trips=1),
+        )
+        together = 2 if hopper else self.blocks_per_sm
+        sms = min(tiles, task.target.sm_count)
+        blocks = min(tiles, sms * self.blocks_per_sm)
+        setup = Usage(l2_bytes=self.weight_bytes * blocks / sms, round_trips=2)
+        # A consumer with a second patch has it loaded while it multiplies the first.
+        ahead = self.patching.stages > 2
+        stretches = (multiply.beside(load, wait), finish) if ahead else (load, wait, multiply, finish)
+        return Work(tiles, 4, together, memory_bytes(task), stretches, setup)
 
     @property
     def _halo(self) -> Shape:
@@ -185,10 +204,10 @@ class Patched:
         )
 
 
-def rank_patchings(task: Task[Conv]) -> list[Patched]:
-    """All that fit, the most promising first."""
+def patchings(task: Task[Conv]) -> Iterator[Patching]:
+    """All that fit."""
     widths = (STRIPS,) if task.op.window.rank == 1 else (8, 16, 32, STRIPS)
     # Each of Hopper's two consumers has its own patches. Elsewhere other blocks hide a block's loads.
     stages = (2, 4) if task.target.features.wgmma else (1,)
     every = (Patched(task, Patching(*fields)) for fields in product(widths, (1, 2, 3, 4, 6, 8), stages))
-    return sorted((patched for patched in every if patched.fits), key=Patched.estimate_us)
+    return (patched.patching for patched in every if patched.fits)

@@ -9,13 +9,15 @@ from convgen.ir.shapes import FEW_CHANNELS, ceil_div, round_up
 from convgen.kernels.conv.stem.patch import Patch
 from convgen.kernels.conv.stem.product import as_product
 from convgen.kernels.core import resident
-from convgen.kernels.core.cost import occupancy
+from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
 from convgen.kernels.core.sizes import WARP, even_share, in_3d
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes, per_task
 from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule
 from convgen.program.target import KB
@@ -23,8 +25,6 @@ from convgen.program.target import KB
 STRIP = 8  # pixels; two strips are the rows of one mma
 MOST_PATCH_BYTES = 32 * KB  # so that several blocks share an SM, and some multiply while others wait
 OTHER_REGISTERS = 44
-# What a block's start and a line's ragged ends cost, as if they were bytes moved.
-BLOCK_COST, LINE_COST = 4 * KB, 64
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,18 @@ class Stem(Family[Conv, StemSchedule | GemmSchedule]):
     def declines(self, task: Task[Conv]) -> str | None:
         if task.op.groups > 1 or task.op.in_channels > FEW_CHANNELS:
             return OtherKind(f"it takes one group of at most {FEW_CHANNELS} input channels")
-        return None if _large_product(task) else _objection(Patch(task))
+        return None if _large_product(task) else _objection(_patch_of(task))
 
     def schedules(self, task: Task[Conv]) -> Sequence[StemSchedule | GemmSchedule]:
         if product := _large_product(task):
             return ImplicitGemm().schedules(product)
-        patch = Patch(task)
+        patch = _patch_of(task)
         tiles = list(_tiles(patch))
         schedules: list[StemSchedule] = []
         for channels in _warp_channels(patch):
             total = ceil_div(task.op.out_channels, channels)
             slices = even_share(total, 4)
-            options = (StemSchedule(rows, columns, channels, slices) for rows, columns in tiles)
-            schedules += sorted(options, key=lambda schedule: _cost(patch, schedule))
+            schedules += (StemSchedule(rows, columns, channels, slices) for rows, columns in tiles)
         return schedules
 
     def plan(self, task: Task[Conv], schedule: StemSchedule | GemmSchedule) -> Sequence[Plan]:
@@ -64,6 +63,16 @@ class Stem(Family[Conv, StemSchedule | GemmSchedule]):
         product = as_product(task)
         assert product, "only a product is offered a tiling"
         return ImplicitGemm().plan(product, schedule)
+
+    def work(self, task: Task[Conv], schedule: StemSchedule | GemmSchedule) -> Sequence[Work]:
+        if isinstance(schedule, StemSchedule):
+            return [_work(_patch_of(task), schedule)]
+        product = _large_product(task)
+        assert product, "only a product is offered a tiling"
+        return ImplicitGemm().work(product, schedule)
+
+
+_patch_of = per_task(Patch)
 
 
 def _objection(patch: Patch) -> str | None:
@@ -79,6 +88,7 @@ def _objection(patch: Patch) -> str | None:
     return None
 
 
+@per_task
 def _large_product(task: Task[Conv]) -> Task[Conv] | None:
     """A patch embedding with more weights than a full slice can hold is better off with a product's tiles."""
     too_deep = task.op.in_channels * task.op.window.taps * task.dtype.bytes // 4 > MOST_WEIGHT_REGISTERS
@@ -93,10 +103,7 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
     matrices = matrices.reshape(patch.phases, -1, 4, channels // 8, 2, matrices.shape[2])
     matrices = matrices.transpose(1, 0, 3, 2, 4, 5).reshape(-1, channels, 1, matrices.shape[-1])
 
-    filters = schedule.slices * patch.phases
-    threads = WARP * filters * ceil_div(4, filters)
-    shared_bytes = _patch_bytes(patch, schedule.rows, schedule.columns)
-    registers = round_up(patch.chunks * channels // 8 + OTHER_REGISTERS, 32)
+    threads, shared_bytes, blocks_per_sm = _block(patch, schedule)
     copies_async = task.copies_async(patch.piece)
     mending = mending_reads(task, packs_zeros=patch.reads_spare_cells)
     return Plan(
@@ -112,7 +119,7 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
         grid=_grid(task, schedule),
         threads=threads,
         shared_bytes=shared_bytes,
-        blocks_per_sm=min(occupancy(task.target, threads, shared_bytes, registers), 8),
+        blocks_per_sm=blocks_per_sm,
         values={
             "schedule": schedule,
             "patch": patch,
@@ -121,6 +128,15 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
             "in_3d": in_3d,
         },
     )
+
+
+def _block(patch: Patch, schedule: StemSchedule) -> tuple[int, int, int]:
+    """Its threads, its shared bytes, and how many fit an SM."""
+    filters = schedule.slices * patch.phases
+    threads = WARP * filters * ceil_div(4, filters)
+    shared_bytes = _patch_bytes(patch, schedule.rows, schedule.columns)
+    registers = round_up(patch.chunks * schedule.warp_channels // 8 + OTHER_REGISTERS, 32)
+    return threads, shared_bytes, min(occupancy(patch.task.target, threads, shared_bytes, registers), 8)
 
 
 def _warp_channels(patch: Patch) -> list[int]:
@@ -160,11 +176,27 @@ def _block_channels(schedule: StemSchedule) -> int:
     return schedule.slices * schedule.warp_channels
 
 
-def _cost(patch: Patch, schedule: StemSchedule) -> int:
-    """The bytes that the busiest SM moves, with two blocks more for the start and end that nothing hides."""
-    task, rows, columns = patch.task, schedule.rows, schedule.columns
-    weights = patch.phases * patch.chunks * 16 * _block_channels(schedule) // 2  # most come from L1
-    outputs = rows * columns * _block_channels(schedule) * task.dtype.bytes
-    inputs = _patch_bytes(patch, rows, columns) + patch.lines(rows) * LINE_COST
-    blocks = ceil_div(_grid(task, schedule).blocks(batch=task.batch), task.target.sm_count)
-    return (blocks + 2) * (BLOCK_COST + inputs + weights + outputs)
+def _work(patch: Patch, schedule: StemSchedule) -> Work:
+    task, pixels, channels = patch.task, schedule.rows * schedule.columns, _block_channels(schedule)
+    threads, shared_bytes, blocks_per_sm = _block(patch, schedule)
+    tiles, warps = _grid(task, schedule).blocks(batch=task.batch), threads // WARP
+    tile = (1, schedule.rows, schedule.columns)[-task.op.window.rank :]
+    cells = task.batch * cells_under(task.op.window, task.input.sizes, task.output.sizes, tile)
+    inputs = cells * task.input.channels * task.dtype.bytes * ceil_div(task.op.out_channels, channels)
+    pieces = shared_bytes / (patch.piece * task.dtype.bytes)
+    load = Usage(
+        instructions=10 * pieces / WARP + warps * (2 * START_INSTRUCTIONS + patch.chunks),
+        shared_bytes=warps * patch.chunks * 16 * schedule.warp_channels,
+        l2_bytes=inputs / tiles + patch.phases * patch.chunks * 16 * channels,
+    )
+    # A warp takes two strips at a time, with a load from each for each chunk.
+    pairs = pixels / (2 * STRIP) * schedule.slices
+    multiply = Usage(
+        mma_flops=pixels * channels * patch.chunks * 16,
+        instructions=pairs * (patch.chunks * (2 + schedule.warp_channels / 16) + 15),
+        shared_bytes=pairs * patch.chunks * 2 * 4 * WARP,
+    )
+    finish = finishing(task, tiles, pixels, channels, schedule.warp_channels)
+    stretches = (load, Usage(round_trips=2), multiply.beside(finish))
+    run = schedule.columns * channels * task.output.dtype.bytes  # the output is most of what moves
+    return Work(tiles, warps, blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)

@@ -6,17 +6,15 @@ from itertools import accumulate
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Shape, ceil_div
 from convgen.ir.weight import Weight
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, Plan
 from convgen.kernels.core.phases import Phase
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.split_sums import split_scratch
 from convgen.kernels.core.tile_grid import TileGrid, several
 from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem, products_of
-from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, GemmTile, rank_tilings
+from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, GemmTile, tilings
 from convgen.program.records import Packed
-
-# Below this many weights for each tap of a group, nearly all of a tile would be padding.
-FEWEST_WEIGHTS = 8
 
 
 class ImplicitGemm(Family[Conv | ConvTranspose, GemmSchedule]):
@@ -24,18 +22,19 @@ class ImplicitGemm(Family[Conv | ConvTranspose, GemmSchedule]):
     ops = (Conv, ConvTranspose)
     purpose = "a tiled matrix product, gathered straight from the input"
 
-    def defers(self, task: ConvTask) -> str | None:
-        inputs, outputs = task.op.in_channels // task.op.groups, task.op.out_channels // task.op.groups
-        if inputs * outputs < FEWEST_WEIGHTS:
-            return f"{inputs} input and {outputs} output channels in a group are too few for a matrix product"
-        return None
-
     def schedules(self, task: ConvTask) -> Sequence[GemmSchedule]:
-        return rank_tilings(products_of(task))
+        return tilings(products_of(task))
 
     def plan(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Plan]:
-        (product,) = (product for product in products_of(task) if product.merged == schedule.merged)
-        return [plan_product(product, schedule)]
+        return [plan_product(_product_for(task, schedule), schedule)]
+
+    def work(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Work]:
+        return [GemmTile(_product_for(task, schedule), schedule).work]
+
+
+def _product_for(task: ConvTask, schedule: GemmSchedule) -> GemmProblem:
+    (product,) = (product for product in products_of(task) if product.merged == schedule.merged)
+    return product
 
 
 def plan_product(product: GemmProblem, tiling: GemmSchedule) -> Plan:

@@ -12,9 +12,10 @@ from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Shape, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.cost import on_tensor_cores
-from convgen.kernels.core.phases import Phase, merged_phase, phases_of
+from convgen.kernels.core.phases import Phase, cells_gathered, merged_phase, phases_of
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
+from convgen.kernels.core.work import per_task
 
 ConvTask = Task[Conv | ConvTranspose]
 
@@ -115,7 +116,12 @@ class GemmProblem:
     def depths(self) -> Shape:
         return tuple(phase.window.taps * self.channels for phase in self.phases)
 
-    @property
+    @cached_property
+    def gathered_bytes(self) -> int:
+        """Of the left matrix, without its zeros."""
+        return cells_gathered(self.source, self.phases) * self.source.dtype.bytes
+
+    @cached_property
     def run(self) -> int:
         """The most adjacent output channels that a thread should store at once."""
         output = self.task.output
@@ -137,7 +143,7 @@ class GemmProblem:
     def padded_axes(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis.overhangs)
 
-    @property
+    @cached_property
     def masked(self) -> bool:
         """Whether one word can say, for each tap of each padded axis, if it falls on zeros."""
         bits = sum(max(axis.taps) for axis in self.padded_axes)
@@ -169,6 +175,7 @@ class GemmProblem:
         return replace(axis, taps=tuple(taps), corners=tuple(corners))
 
 
+@per_task
 def products_of(task: ConvTask) -> list[GemmProblem]:
     """The ways to see a task. Phases are merged only where that multiplies no more than it must."""
     apart = GemmProblem(task, task.input, tuple(phases_of(task)))

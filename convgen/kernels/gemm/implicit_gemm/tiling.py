@@ -1,15 +1,17 @@
-"""The tiles that a product can be cut into, and which of them suit it best."""
+"""The tiles that a product can be cut into, and the work of each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product as combinations
-from math import gcd, prod
+from math import gcd, inf, prod
 
 from convgen.ir.shapes import Shape, ceil_div, round_up
-from convgen.kernels.core.cost import Work, estimate_us, occupancy, useful_splits
+from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Schedule
-from convgen.kernels.core.sizes import WARP
+from convgen.kernels.core.sizes import LINE, WARP
+from convgen.kernels.core.split_sums import useful_splits, with_join
+from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes, ring_trips
 from convgen.kernels.gemm.implicit_gemm.product import GemmProblem
 
 # A block's rows and columns, and each of its warps'.
@@ -40,8 +42,7 @@ MOST_REGISTERS = 255
 MOST_STORES = 64  # by one lane; each has its own unrolled copy of the epilogue
 OTHER_REGISTERS = 19  # for addresses and counters
 OTHER_INSTRUCTIONS = 50  # in a step, to find its tap and start its copies
-# About the most that mma.sync reaches on any card; the rest of a newer peak takes other instructions.
-MMA_TFLOPS = 600
+ROW_INSTRUCTIONS = 30  # to find a row's pixel, before the first step
 
 
 @dataclass(frozen=True)
@@ -143,35 +144,43 @@ class GemmTile:
             and prod(self.warp_tile) // (WARP * self.run) <= MOST_STORES
         )
 
-    def estimate_us(self) -> float:
-        tiling, task = self.tiling, self.product.task
-        work = Work(
-            self.tiles,
-            tiling.tile_rows,
-            tiling.tile_columns,
-            tiling.tile_depth,
-            steps=sum(self.steps) / len(self.steps),
-            splits=tiling.splits,
-            stages=tiling.stages,
-            warps=self.warps,
-            shared_reads=self.warps * sum(self.warp_tile),
-            blocks_per_sm=self.blocks_per_sm,
+    @property
+    def work(self) -> Work:
+        product, tiling, task = self.product, self.tiling, self.product.task
+        rows, columns, tiles = tiling.tile_rows, tiling.tile_columns, self.tiles * tiling.splits
+        steps = sum(self.steps) / len(self.steps) / tiling.splits
+        multiply_adds = steps * rows * columns * tiling.tile_depth
+        gathered = product.gathered_bytes * self.column_tiles / tiles
+        # A group has only a short run of each pixel, which takes a turn of L1 to itself.
+        run = product.inputs * task.dtype.bytes if product.groups > 1 else inf
+        loop = Usage(
+            mma_flops=multiply_adds * task.dtype.bytes * product.on_tensor_cores,
+            float32_flops=2 * multiply_adds * (not product.on_tensor_cores),
+            instructions=steps * self.warps * self._step_instructions,
+            shared_bytes=steps * self.warps * sum(self.warp_tile) * self.row_bytes + gathered * LINE / run,
+            l2_bytes=gathered + steps * columns * self.row_bytes,
+            round_trips=ring_trips(steps, tiling.stages, (rows + columns) * self.row_bytes),
         )
-        return estimate_us(task, work, self._share_of_peak)
+        sums = task.batch * task.output.pixels * task.output.channels / self.tiles
+        finish = finishing(task, tiles, rows, columns, min(4 * self.run, product.outputs))
+        start = Usage(instructions=self.warps * (2 * START_INSTRUCTIONS + self.passes * ROW_INSTRUCTIONS))
+        stretches = (start, Usage(round_trips=2), loop, finish)  # it waits for first loads and last stores
+        work = Work(tiles, self.warps, self.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)
+        return with_join(work, tiling.splits, sums)
 
     @property
-    def _share_of_peak(self) -> float:
-        if self.product.on_tensor_cores:
-            return min(MMA_TFLOPS / self.product.task.target.tensor_tflops, 1)
-        # Every other instruction takes the turn of a multiply-add.
-        (rows, columns), depth = self.warp_tile, self.tiling.tile_depth
-        multiplies, loads = rows * columns * depth / WARP, (rows / 8 + columns / 4) * depth / 4
-        return multiplies / (multiplies + loads + OTHER_INSTRUCTIONS)
+    def _step_instructions(self) -> float:
+        product, (rows, columns), depth = self.product, self.warp_tile, self.tiling.tile_depth
+        pieces = self.passes * product.source.dtype.lanes // product.piece
+        copying = OTHER_INSTRUCTIONS + pieces * (3 if product.copies_async else 6)
+        if product.on_tensor_cores:
+            return copying + self.row_bytes / 32 * (rows * columns / 128 + (rows + columns) / 16)
+        return copying + depth * (rows * columns / WARP + (rows / 8 + columns / 4) / 4)
 
 
-def rank_tilings(products: Sequence[GemmProblem]) -> list[GemmSchedule]:
-    fitting = {tiled.tiling: tiled for product in products for tiled in _candidates(product) if tiled.fits}
-    return sorted(fitting, key=lambda tiling: fitting[tiling].estimate_us())
+def tilings(products: Sequence[GemmProblem]) -> list[GemmSchedule]:
+    """All that fit."""
+    return [tiled.tiling for product in products for tiled in _candidates(product) if tiled.fits]
 
 
 def _candidates(product: GemmProblem) -> Iterator[GemmTile]:

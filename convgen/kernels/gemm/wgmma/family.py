@@ -6,6 +6,7 @@ from math import prod
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import ceil_div
+from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.core.split_sums import split_scratch
 from convgen.kernels.core.task import Task
@@ -20,8 +21,8 @@ from convgen.kernels.core.tensor_maps import (
     unmappable,
 )
 from convgen.kernels.core.tile_grid import PersistentGrid, several
-from convgen.kernels.gemm.wgmma.product import WgmmaProblem
-from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, WgmmaSchedule, footprint, tilings
+from convgen.kernels.gemm.wgmma.product import WgmmaProblem, problem_of
+from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, WgmmaSchedule, footprint, tilings, work_of
 
 THREADS = 128 * (1 + CONSUMERS)
 # Each phase has its own maps, among 4 KB of parameters, and its taps in a table in constant memory.
@@ -49,16 +50,19 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
                 return f"the {role} {reason}"
         if op.out_channels % task.dtype.lanes:
             return f"it stores 16 bytes at a time, so output channels come in {task.dtype.lanes}s"
-        product = WgmmaProblem(task)
+        product = problem_of(task)
         if isinstance(op, ConvTranspose) and (reason := _transposed_objection(product)):
             return reason
         return product.pixel_box.objection(task.input.sizes, max(map(max, product.tap_offsets)))
 
     def schedules(self, task: Task[Conv | ConvTranspose]) -> Sequence[WgmmaSchedule]:
-        return tilings(WgmmaProblem(task))
+        return tilings(problem_of(task))
+
+    def work(self, task: Task[Conv | ConvTranspose], schedule: WgmmaSchedule) -> Sequence[Work]:
+        return [work_of(problem_of(task), schedule)]
 
     def plan(self, task: Task[Conv | ConvTranspose], schedule: WgmmaSchedule) -> Sequence[Plan]:
-        product = WgmmaProblem(task)
+        product = problem_of(task)
         space = footprint(product, schedule)
         across = ceil_div(task.op.out_channels, schedule.tile_channels)
         reads: dict[str, Parameter] = {

@@ -8,10 +8,11 @@ from math import prod
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
-from convgen.kernels.core.phases import Phase, phases_of
+from convgen.kernels.core.phases import Phase, cells_gathered, phases_of
 from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import PixelBox, unmappable
+from convgen.kernels.core.work import per_task
 from convgen.program.records import Packed
 
 
@@ -45,6 +46,11 @@ class WgmmaProblem:
             )
             offsets += product(*(range(own - first, own - first + reach, d) for own, first, reach, d in axes))
         return offsets
+
+    @cached_property
+    def gathered_bytes(self) -> int:
+        """Of the left matrix, without its zeros."""
+        return cells_gathered(self.task.input, self.phases) * self.task.dtype.bytes
 
     @property
     def first_taps(self) -> list[int]:
@@ -95,3 +101,6 @@ class WgmmaProblem:
             )
             parts.append(grouped.transpose(2, 1, 0, 3).reshape(-1, depth))
         return Packed(Weight.concatenate(parts), self.task.dtype)
+
+
+problem_of = per_task(WgmmaProblem)

@@ -1,13 +1,14 @@
-"""The ways to cut a product into tiles, and which is likely to be fastest."""
+"""The ways to cut a product into tiles, and the work of each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from convgen.ir.dtypes import DType
-from convgen.ir.formulas import in_primitives
 from convgen.ir.shapes import ceil_div, round_up
-from convgen.kernels.core import cost
+from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import Schedule
+from convgen.kernels.core.split_sums import useful_splits, with_join
+from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
 from convgen.program.target import KB
 
@@ -19,10 +20,6 @@ MOST_SUMS = 160  # for one thread, which has 232 registers
 STAGES = range(3, 9)
 BARRIER_BYTES = KB
 LEAST_STAGING = 16 * KB  # for one consumer
-# What one SM finishes: with a bias and a ReLU, and for each activation that needs an exponential.
-SUMS_PER_US = 40_000
-EXPONENTIALS_PER_US = 12_000
-EXPONENTIAL = {"logistic", "tanh", "erf", "exp", "expm1", "log", "sin", "cos", "pow"}
 
 
 @dataclass(frozen=True)
@@ -86,46 +83,48 @@ def footprint(product: WgmmaProblem, tiling: WgmmaSchedule) -> Footprint:
 
 
 def tilings(product: WgmmaProblem) -> list[WgmmaSchedule]:
-    """All that fit, the most promising first."""
+    """All that fit."""
     found = []
     for shape in _shapes(product):
         divisible = shape.ping_pong and len(product.phases) == 1
         tiles, steps = _tiles(product, shape), int(_steps(product, shape))
-        for splits in cost.useful_splits(product.task.target, tiles, steps) if divisible else [1]:
+        for splits in useful_splits(product.task.target, tiles, steps) if divisible else [1]:
             space = footprint(product, replace(shape, splits=splits))
             # Room for a whole result lets a consumer go straight on. Less may buy another stage.
             depths = {
                 space.stages_beside(n) for n in (space.slabs, ceil_div(LEAST_STAGING, space.slab_bytes))
             }
             found += [replace(space.tiling, stages=stages) for stages in sorted(depths) if stages in STAGES]
-    return sorted(found, key=lambda tiling: estimate_us(product, tiling))
+    return found
 
 
-def estimate_us(product: WgmmaProblem, tiling: WgmmaSchedule) -> float:
+def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> Work:
     task, space = product.task, footprint(product, tiling)
-    tiles, steps = _tiles(product, tiling), _steps(product, tiling)
-    work = cost.Work(
-        tiles=tiles,
-        tile_rows=tiling.tile_rows,
-        tile_columns=tiling.tile_channels,
-        tile_depth=tiling.tile_depth,
-        steps=steps,
-        splits=tiling.splits,
-        stages=tiling.stages,
-        warps=4 * CONSUMERS,
-        shared_reads=tiling.tile_rows // BLOCK_ROWS * (BLOCK_ROWS + tiling.tile_channels),
-        blocks_per_sm=1,
+    rows, channels, row_bytes = tiling.tile_rows, tiling.tile_channels, tiling.tile_depth * task.dtype.bytes
+    tiles, steps = _tiles(product, tiling) * tiling.splits, _steps(product, tiling) / tiling.splits
+    # Consumers that take turns share the ring, and one's epilogue runs beside the other's products.
+    together = CONSUMERS if tiling.ping_pong and tiles > task.target.sm_count else 1
+    gathered = product.gathered_bytes * ceil_div(task.op.out_channels, channels) / tiles
+    loop = Usage(
+        wgmma_flops=steps * rows * channels * row_bytes,
+        shared_bytes=steps * (rows // BLOCK_ROWS * (BLOCK_ROWS + channels) * row_bytes + space.stage_bytes),
+        l2_bytes=gathered + steps * channels * row_bytes,
+        round_trips=together * ring_trips(steps, tiling.stages, space.stage_bytes),
     )
-    # The tensor cores idle in an epilogue, unless the other consumer has its own tile to multiply.
+    finish = finishing(task, tiles, rows, channels)
     # A slab with no free slot waits for a store, and then for its residual.
-    stalls = (space.slabs - space.slots) * cost.ROUND_TRIP_US * (1.5 if product.residual else 0.5)
-    exponentials = sum(call.function in EXPONENTIAL for call in in_primitives(task.epilogue).calls)
-    each = 1 / SUMS_PER_US + exponentials / EXPONENTIALS_PER_US
-    epilogue = idle = tiling.tile_rows * tiling.tile_channels * each + stalls
-    if tiling.ping_pong:
-        operations = 2 * tiling.tile_rows * tiling.tile_channels * tiling.tile_depth * steps
-        idle = max(epilogue - operations * task.target.sm_count / (cost.peak_tflops(task) * 1e6), 0) / 2
-    return cost.estimate_us(task, work) + (ceil_div(tiles, task.target.sm_count) - 1) * idle + epilogue
+    stalls = Usage(round_trips=(space.slabs - space.slots) * (1.5 if product.residual else 0.5))
+    sums = task.batch * task.output.pixels * task.output.channels * tiling.splits / tiles
+    work = Work(
+        tiles,
+        warps=4 if tiling.ping_pong else 4 * CONSUMERS,
+        tiles_per_sm=together,
+        memory_bytes=memory_bytes(task),
+        stretches=(loop, finish, stalls),
+        # The producer runs ahead, so only the first loads and the last epilogue are waited for.
+        setup=Usage(instructions=finish.instructions * (together - 1), round_trips=2),
+    )
+    return with_join(work, tiling.splits, sums)
 
 
 def _shapes(product: WgmmaProblem) -> Iterator[WgmmaSchedule]:

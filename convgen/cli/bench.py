@@ -23,6 +23,7 @@ def command(
     dtype: options.DType = None,
     layout: options.Layout = None,
     input_shape: options.InputShape = None,
+    size: options.Size = None,
     device: options.Device = "auto",
     cudnn: Annotated[bool, typer.Option(help="Time PyTorch too, where it is installed for CUDA.")] = True,
     compiled: Annotated[bool, typer.Option("--torch-compile", help="Time torch.compile too.")] = False,
@@ -30,7 +31,7 @@ def command(
 ) -> None:
     """Check, then time on a GPU with seeded weights, beside cuDNN where PyTorch is installed."""
     gpu = require_gpu(device, "timing")
-    overrides, rows = options.Overrides(arch, dtype, layout, input_shape), []
+    overrides, rows = options.Overrides(arch, dtype, layout, input_shape, size), []
     with Worker() as worker, progress_bar("timing", len(sources)) as advance:
         subjects = [bench.prepare(open_net(source, None, gpu.name, overrides)) for source in sources]
         call: bench.Call = partial(worker.call, SECONDS)

@@ -7,7 +7,7 @@ import typer
 from convgen.api import load
 from convgen.cli import options
 from convgen.cli.nets import is_folder_as_built, plan_net
-from convgen.cli.printing import print_json
+from convgen.cli.printing import print_json, sizes_entry
 from convgen.errors import SpecError
 from convgen.export.folder import is_edited
 from convgen.export.manifest import read_manifest
@@ -26,11 +26,12 @@ def command(
     dtype: options.DType = None,
     layout: options.Layout = None,
     input_shape: options.InputShape = None,
+    size: options.Size = None,
     force: Annotated[bool, typer.Option("--force", help="Go ahead where that leaves edits behind.")] = False,
     json: options.Json = False,
 ) -> None:
     """Write a folder of CUDA, a C header and a Python module, and compile it to prove it. Needs no GPU."""
-    overrides = options.Overrides(arch, dtype, layout, input_shape)
+    overrides = options.Overrides(arch, dtype, layout, input_shape, size)
     if name is not None:
         valid_name(name)  # before any time is spent
     keeps_edit = not force and _is_edited_folder_built_elsewhere(Path(source), output, name)
@@ -45,7 +46,7 @@ def command(
     manifest = read_manifest(folder)
     program = manifest.program
     kernels = [launch.kernel for launch in program.launches]
-    workspace = program.workspace_bytes(program.batch)
+    workspace = program.typical.workspace_bytes(program.batch)
     weights_file = str(folder / file) if (file := f"{program.name}.weights") in manifest.files else None
     if json:
         print_json(
@@ -57,6 +58,7 @@ def command(
                 "weights_file": weights_file,
                 "workspace_bytes": workspace,
                 "fixed_batch": program.fixed_batch,
+                **sizes_entry(program.sizes),
             }
         )
         return
@@ -65,8 +67,8 @@ def command(
         f"wrote {folder} for {program.arch}: {len(kernels)} launch{'es' * (len(kernels) != 1)}, "
         f"{program.weights_bytes:,} bytes of weights{to_come}, {workspace:,} bytes of workspace at "
         f"{'the fixed ' * program.fixed_batch}batch {program.batch}"
-        + "; it keeps your edit, which --force would undo"
-        * keeps_edit
+        + "".join(f", {each.name} {each.typical}" for each in program.sizes)
+        + "; it keeps your edit, which --force would undo" * keeps_edit
     )
 
 

@@ -23,12 +23,13 @@ def command(
     dtype: options.DType = None,
     layout: options.Layout = None,
     input_shape: options.InputShape = None,
+    size: options.Size = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Check at another batch than the spec's.")] = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Run the kernels against the float64 oracle, element by element. Weights not given are seeded."""
-    net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape))
+    net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape, size))
     if input and batch:
         raise SpecError("--batch is the size of the seeded inputs; give it or --input")
     paths = input_paths(net, input) if input else {}

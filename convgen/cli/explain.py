@@ -27,12 +27,13 @@ def command(
     dtype: options.DType = None,
     layout: options.Layout = None,
     input_shape: options.InputShape = None,
+    size: options.Size = None,
     json: options.Json = False,
 ) -> None:
     """Show each layer's shape, cost and receptive field, and each kernel with its reason. Needs no GPU."""
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise SpecError(f"--html {html}: name a file that ends in .html")
-    overrides = options.Overrides(arch, dtype, layout, input_shape)
+    overrides = options.Overrides(arch, dtype, layout, input_shape, size)
     as_built = is_folder_as_built(source, overrides)
     net = load(source, device=EMULATOR) if as_built else plan_net(source, None, overrides)
     explanation = explain(net.compilation, net.binary, net.provenance.tuning)

@@ -8,7 +8,7 @@ import typer
 from convgen.base.files import write_together
 from convgen.checkpoint import load_checkpoint
 from convgen.cli import options
-from convgen.cli.printing import print_json
+from convgen.cli.printing import print_json, sizes_entry
 from convgen.compiler.driver import spec_of
 from convgen.errors import SpecError
 from convgen.frontends.source import read_source
@@ -19,6 +19,7 @@ def command(
     model: Annotated[str, typer.Argument(help="An .onnx file.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for both files.")] = Path(),
     input_shape: options.InputShape = None,
+    size: options.Size = None,
     weights: options.Weights = None,
     dtype: options.DType = None,
     layout: options.Layout = None,
@@ -28,7 +29,8 @@ def command(
     """Write an ONNX model as a spec to edit, NAME.toml, and its weights, NAME.safetensors."""
     if not model.lower().endswith(".onnx"):
         raise SpecError(f"{model}: give an .onnx file")
-    source = read_source(model, options.input_shapes(input_shape), weights).with_layout(layout)
+    shapes, sizes = options.input_shapes(input_shape), options.named_sizes(size)
+    source = read_source(model, shapes, weights, sizes=sizes).with_layout(layout)
     spec = spec_of(source, dtype)
     graph = spec.graph
     tensors = load_checkpoint(source.weights or {}, graph.stored_weights)
@@ -43,9 +45,10 @@ def command(
     layers = len(spec.tables["layers"])
     if json:
         paths = {"spec": str(spec_path), "weights": str(weights_path)}
-        print_json({**paths, "layers": layers, "fixed_batch": graph.fixed_batch})
+        print_json({**paths, "layers": layers, "fixed_batch": graph.fixed_batch, **sizes_entry(graph.sizes)})
     else:
         batch = f"the fixed batch {graph.batch}" if graph.fixed_batch else graph.batches.of("batch")
+        batch += "".join(f"; {each.name} {each.promises}" for each in graph.sizes)
         print(f"wrote {spec_path} and {weights_path}: {layers} layer{'s' * (layers != 1)}, for {batch}")
 
 

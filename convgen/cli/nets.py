@@ -15,21 +15,22 @@ from convgen.runtime.selection import EMULATOR
 def open_net(source: str, weights: str | None, device: str, overrides: Overrides) -> Net:
     """A generated folder gives the kernels that lie in it; anything else is compiled."""
     if not os.path.isdir(source):
-        arch, dtype, layout, _ = overrides
-        shapes = overrides.shapes
+        arch, dtype, layout, *_ = overrides
+        shapes, sizes = overrides.shapes, overrides.sizes
         return api.compile(
-            source, weights, input=shapes, dtype=dtype, layout=layout, arch=arch, device=device
+            source, weights, input=shapes, sizes=sizes, dtype=dtype, layout=layout, arch=arch, device=device
         )
     if any(overrides):
         raise SpecError(
             f"{source} has its arch, dtype, layout and shapes built in; pass them to `convgen build`"
+            + ". A named size takes its value from --input" * bool(overrides.size)
         )
     return api.load(source, weights, device=device)
 
 
 def plan_net(source: str, weights: str | None, overrides: Overrides) -> Net:
     """For a command that needs no GPU. A generated folder stands for its spec, and keeps its arch."""
-    model = api.read_model(source, overrides.shapes, weights)
+    model = api.read_model(source, overrides.shapes, weights, overrides.sizes)
     arch = overrides.arch or (_arch_of(source) if model.is_generated else PORTABLE.name)
     return api.compile_model(model, overrides.dtype, overrides.layout, target_named(arch), EMULATOR)
 

@@ -16,7 +16,7 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.header import Image as Preparation
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.shapes import Shape, show
+from convgen.ir.shapes import Shape, is_open, show
 
 
 @dataclass(frozen=True)
@@ -181,10 +181,18 @@ def _fault(file: Any, packing: str | None) -> str | None:
 
 def _resized(own: Shape, how: Preparation, wanted: Shape) -> Shape:
     if how.resize is None:
-        return own if how.crop else wanted
+        return own if how.crop else _fitted(own, wanted)
     if len(how.resize) == 1:
         return tuple(size * how.resize[0] // min(own) for size in own)
     return _pair("resize", how.resize) if how.resize else own
+
+
+def _fitted(own: Shape, wanted: Shape) -> Shape:
+    """A named size is the picture's own. Beside a fixed side, it keeps the picture's proportions."""
+    zoom = next((side / had for side, had in zip(wanted, own, strict=True) if not is_open(side)), 1)
+    return tuple(
+        max(round(had * zoom), 1) if is_open(side) else side for side, had in zip(wanted, own, strict=True)
+    )
 
 
 def _pair(key: str, sizes: Shape) -> Shape:

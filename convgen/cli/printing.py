@@ -10,9 +10,16 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from convgen.ir.named_sizes import NamedSizes
+
 
 def print_json(report: object) -> None:
     print(json.dumps(_finite(report), indent=2))
+
+
+def sizes_entry(sizes: NamedSizes) -> dict[str, object]:
+    """For a JSON report. A net of fixed sizes has none."""
+    return {"sizes": sizes.as_table()} if sizes else {}
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:

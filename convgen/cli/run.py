@@ -14,7 +14,7 @@ from convgen.errors import SpecError
 from convgen.ir.detection import YoloDecode
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.graph import Node
-from convgen.ir.shapes import show
+from convgen.ir.shapes import is_open, show
 from convgen.net.net import Net
 
 Kind = Literal["classes", "boxes", "labels", "picture", "array"]
@@ -37,11 +37,12 @@ def command(
     dtype: options.DType = None,
     layout: options.Layout = None,
     input_shape: options.InputShape = None,
+    size: options.Size = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Run a net on arrays or a picture. Prints classes or boxes, and writes arrays or a picture."""
-    net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape))
+    net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape, size))
     paths = input_paths(net, input)
     given = {name: read_input(net, name, path) for name, path in paths.items()}
     picture = next((each for each in given.values() if isinstance(each, pictures.Picture)), None)
@@ -84,7 +85,7 @@ def _kind(node: Node) -> Kind:
         return "picture"
     if node.dtype.is_integer:
         return "labels" if len(shape) == 3 or (len(shape) == 4 and shape[1] == 1) else "array"
-    if len(shape) > 1 and shape[1] > 1 and set(shape[2:]) <= {1}:
+    if len(shape) > 1 and not is_open(shape[1]) and shape[1] > 1 and set(shape[2:]) <= {1}:
         return "classes"
     if len(shape) == 4:
         return "picture" if shape[1] in (1, 3) else "labels"

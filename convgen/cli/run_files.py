@@ -13,6 +13,7 @@ from convgen.checkpoint.hub import local_path
 from convgen.cli import pictures
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
+from convgen.ir.shapes import is_open
 from convgen.net.net import Net
 
 
@@ -39,7 +40,9 @@ def read_input(net: Net, name: str, path: Path) -> Array | pictures.Picture:
         array = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError, EOFError) as error:
         raise SpecError(f"{path}: cannot read it as an array of numbers: {error}") from None
-    lacks_batch = array.ndim == len(shape) - 1 and array.shape[:1] == shape[1:2]
+    lacks_batch = array.ndim == len(shape) - 1 and (
+        array.shape[:1] == shape[1:2] or any(map(is_open, shape[1:2]))
+    )
     return array[None] if lacks_batch else array
 
 

@@ -23,11 +23,13 @@ def command(
     dtype: options.DType = None,
     layout: options.Layout = None,
     input_shape: options.InputShape = None,
+    size: options.Size = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Time each convolution's schedules on a GPU, and save the best beside the spec as NAME.tuning.json."""
-    model = read_model(source, options.input_shapes(input_shape)).with_layout(layout)
+    shapes, sizes = options.input_shapes(input_shape), options.named_sizes(size)
+    model = read_model(source, shapes, sizes=sizes).with_layout(layout)
     if model.folder is None or model.is_generated:
         raise SpecError(
             f"{source} has its schedules built in; tune the spec that it came from, and build again"

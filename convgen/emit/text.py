@@ -1,8 +1,9 @@
 """The text files of a generated folder."""
 
 import re
+from functools import partial
 
-from convgen.emit.c_launcher import launcher_text
+from convgen.emit.c_launcher import launcher_text, shape_text
 from convgen.emit.render import render
 from convgen.program.records import Program
 
@@ -14,6 +15,7 @@ def cuda_text(program: Program, device_code: str) -> str:
         "export/net.cu.j2",
         program=program,
         device_code=device_code,
+        shape_of=partial(shape_text, program),
         host_guard=HOST_GUARD,
         launcher=launcher_text(program),
     )

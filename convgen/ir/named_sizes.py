@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice, zip_longest
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import PlainSerializer, PlainValidator, ValidationInfo
+from pydantic import PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
 
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.ir.shapes import Shape, extent, round_up
-from convgen.ir.size import BATCH, Size
+from convgen.ir.size import Size
 
 Values = Mapping[str, int]  # one for each named size
 Relation = Literal["==", ">=", "<="]
@@ -21,12 +21,14 @@ _STEPS_TRIED = 1024  # to either side, in the search for a size that works
 
 
 def _read(stored: object, info: ValidationInfo) -> Size:
-    """The context lists the net's named sizes."""
-    return Size.parse(str(stored), (BATCH, SM_COUNT, *(info.context or ())))
+    """The context is a function that reads a size's text."""
+    size: Size = cast(Any, info.context)(str(stored))
+    return size
 
 
-def _stored(value: Size | int) -> int | str:
-    return int(value) if Size.of(value).is_constant else str(value)
+def _stored(value: Size | int, info: SerializationInfo) -> int | str:
+    """The context is a function that writes it."""
+    return int(value) if Size.of(value).is_constant else (info.context or str)(value)
 
 
 # In a manifest, either is a number or its text.
@@ -49,6 +51,12 @@ class NamedSize:
     @cached_property
     def size(self) -> Size:
         return Size.named(self.name, self.least, self.most, self.multiple_of, self.typical)
+
+    @property
+    def promises(self) -> str:
+        """In words."""
+        top = "up" if self.most == limits.LAUNCH_ELEMENTS else f"to {self.most}"
+        return f"from {self.least} {top}" + f", a multiple of {self.multiple_of}" * (self.multiple_of > 1)
 
     def broken_promise(self, value: int) -> str | None:
         if not self.least <= value <= self.most:
@@ -86,6 +94,11 @@ class Rule:
         least, most = (self.left - self.right).bounds
         return (least >= 0 or self.relation == "<=") and (most <= 0 or self.relation == ">=")
 
+    @property
+    def limits_indices(self) -> bool:
+        """Reports say all such rules in one sentence."""
+        return self.relation == "<=" and self.right == limits.LAUNCH_ELEMENTS
+
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
 
@@ -106,6 +119,18 @@ class NamedSizes:
     @property
     def typical(self) -> dict[str, int]:
         return {each.name: each.typical for each in self}
+
+    def as_table(self) -> dict[str, dict[str, int]]:
+        """As a spec's [sizes]."""
+        return {
+            each.name: {
+                "typical": each.typical,
+                "min": each.least,
+                "max": each.most,
+                "multiple_of": each.multiple_of,
+            }
+            for each in self
+        }
 
     def with_rules(self, rules: Iterable[Rule]) -> "NamedSizes":
         """Each once, and none that goes without saying."""

@@ -171,6 +171,7 @@ class Program:
     batches: Range = UNBOUNDED  # that a call may have, unless the batch is fixed
     spreads_nans: bool = False  # as kernels of 0.1.0 do, where they multiply a cell by zero
     sizes: NamedSizes = NO_NAMES
+    slots_end: StoredSize | None = None  # where named sizes divide the workspace into slots: their sum
 
     def at(self, values: Values) -> "Program":
         """With a number for each named size. Only the batch and the GPU's SM count stay open."""
@@ -203,6 +204,7 @@ class Program:
                 for g in self.groups
             ),
             sizes=NO_NAMES,
+            slots_end=self.slots_end and given(self.slots_end),
         )
 
     @cached_property
@@ -234,17 +236,20 @@ class Program:
 
     @cached_property
     def weights_bytes(self) -> int:
-        return int(self._extent(Role.WEIGHTS))
+        return int(self._end_of_last(Role.WEIGHTS))
 
     @cached_property
     def workspace(self) -> Size:
         """In bytes, for one chunk."""
-        return self._extent(Role.ZEROED, Role.WORKSPACE)
+        if self.slots_end:
+            return self.slots_end
+        ends = dict.fromkeys(b.offset + b.size for b in self.buffers.values() if b.role is Role.WORKSPACE)
+        return reduce(maximum, ends) if ends else self.zeroed
 
     @cached_property
     def zeroed(self) -> Size:
         """How much of the workspace, from its start, is cleared before each chunk."""
-        return self._extent(Role.ZEROED)
+        return self._end_of_last(Role.ZEROED)
 
     def workspace_bytes(self, batch: int) -> int:
         return self.workspace(batch=min(batch, self.max_batch))
@@ -252,7 +257,7 @@ class Program:
     def zeroed_bytes(self, batch: int) -> int:
         return self.zeroed(batch=min(batch, self.max_batch))
 
-    def _extent(self, *roles: Role) -> Size:
-        """The bytes from offset 0 to the end of the last buffer in these roles."""
-        ends = dict.fromkeys(b.offset + b.size for b in self.buffers.values() if b.role in roles)
-        return reduce(maximum, ends, Size.of(0))
+    def _end_of_last(self, role: Role) -> Size:
+        """For a role whose buffers lie one after another."""
+        ends = (b.offset + b.size for b in reversed(self.buffers.values()) if b.role is role)
+        return next(ends, Size.of(0))

@@ -20,7 +20,7 @@ def test_buffers_alive_together_never_overlap(buffers):
     lives = {
         str(n): Lifetime(size, range(first, first + span)) for n, (size, first, span) in enumerate(buffers)
     }
-    offsets = assign_offsets(lives)
+    offsets, _ = assign_offsets(lives)
     for a, b in combinations(lives, 2):
         if set(lives[a].groups) & set(lives[b].groups):
             assert offsets[a] + lives[a].size <= offsets[b] or offsets[b] + lives[b].size <= offsets[a]

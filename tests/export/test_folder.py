@@ -207,7 +207,7 @@ def test_build_does_not_vouch_for_damaged_weights(cli, folder):
 
 
 def test_a_manifest_from_a_newer_release_says_so(folder):
-    edit(folder / "manifest.json", '"version": 2', '"version": 3')
+    edit(folder / "manifest.json", '"version": 3', '"version": 4')
     with pytest.raises(SpecError, match="newer convgen"):
         convgen.load(folder)
 

@@ -45,5 +45,5 @@ def test_every_size_of_version_1_keeps_its_values(folder):
 def test_a_migrated_manifest_is_written_and_read_back_whole(folder, tmp_path):
     manifest = read_manifest(RELEASE / folder)
     (tmp_path / FILE_NAME).write_text(text := manifest_text(manifest))
-    assert json.loads(text)["version"] == 2
+    assert json.loads(text)["version"] == 3
     assert read_manifest(tmp_path) == manifest

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from convgen.base import limits
-from convgen.compiler.lowering.workspace import Lifetime, assign_offsets, largest_of
+from convgen.compiler.lowering.workspace import Lifetime, assign_offsets, in_net_sizes, largest_of
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Graph
 from convgen.ir.named_sizes import Rule
@@ -30,7 +30,7 @@ class _Entry:
 
     @property
     def slot(self) -> int:
-        return round_up(self.bytes, ALIGNMENT)
+        return round_up(in_net_sizes(self.bytes), ALIGNMENT)
 
 
 class Buffers:
@@ -71,7 +71,8 @@ class Buffers:
         largest, limit = Size.of(self._largest()), Size.of(limits.LAUNCH_ELEMENTS)
         return [Rule(largest, "<=", limit, "a sample's buffers must fit 32-bit indices")] * largest.is_open
 
-    def lay_out(self) -> dict[str, Buffer]:
+    def lay_out(self) -> tuple[dict[str, Buffer], Size | None]:
+        """Each buffer, and the end of the last slot where the workspace has slots."""
         offsets: dict[str, int] = {}
         ends = {Role.WEIGHTS: 0, Role.ZEROED: 0}
         for entry in self._entries.values():
@@ -83,14 +84,16 @@ class Buffers:
             for entry in self._entries.values()
             if entry.role is Role.WORKSPACE
         }
-        offsets |= {name: ends[Role.ZEROED] + offset for name, offset in assign_offsets(lifetimes).items()}
+        shared, end = assign_offsets(lifetimes)
+        offsets |= {name: ends[Role.ZEROED] + offset for name, offset in shared.items()}
 
         def buffer(entry: _Entry) -> Buffer:
             copies = Size.of(1) if entry.role is Role.WEIGHTS else BATCH
-            size, offset = copies * entry.bytes, copies * offsets.get(entry.name, 0)
+            size, offset = copies * in_net_sizes(entry.bytes), copies * offsets.get(entry.name, 0)
             return Buffer(entry.name, entry.role, size, offset, entry.last_group)
 
-        return {entry.name: buffer(entry) for entry in self._entries.values()}
+        buffers = {entry.name: buffer(entry) for entry in self._entries.values()}
+        return buffers, None if end is None else BATCH * (ends[Role.ZEROED] + end)
 
     def _largest(self) -> int:
         return largest_of(
@@ -104,8 +107,6 @@ class Buffers:
     def _touch(self, key: object, role: Role, dtype: DType, elements: int) -> str:
         if key not in self._entries:
             name = f"{role}{len(self._entries)}"
-            self._entries[key] = _Entry(
-                name, role, dtype, extent(Size.of(elements).expanded), self.group, self.group
-            )
+            self._entries[key] = _Entry(name, role, dtype, extent(elements), self.group, self.group)
         self._entries[key].last_group = self.group
         return self._entries[key].name

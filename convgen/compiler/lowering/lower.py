@@ -8,6 +8,7 @@ from convgen.compiler.lowering.aliases import with_aliases, with_local_names
 from convgen.compiler.lowering.buffers import Buffers
 from convgen.compiler.lowering.choice import Choice, Chooser, choose
 from convgen.compiler.lowering.placement import place
+from convgen.compiler.lowering.rules import without_implied_rules
 from convgen.compiler.lowering.source import Kernels
 from convgen.compiler.lowering.tasks import task_of
 from convgen.compiler.passes.pipeline import Pass, all_passes, run_passes
@@ -108,6 +109,7 @@ class _Lowering:
     def result(self, pieces: Sequence[Piece]) -> tuple[Program, str]:
         graph = self.graph
         groups = tuple(self._group(index, graph[p.name], p.task) for index, p in enumerate(pieces))
+        buffers, slots_end = self.buffers.lay_out()
         program = Program(
             name=graph.name,
             arch=self.target.name,
@@ -118,10 +120,11 @@ class _Lowering:
             max_batch=self.buffers.max_batch(),
             inputs={name: self._region(name) for name in self.inputs},
             outputs={name: self._region(node) for name, node in self.outputs.items()},
-            buffers=self.buffers.lay_out(),
+            buffers=buffers,
             weights=self.buffers.weights(),
             groups=groups,
-            sizes=graph.sizes.with_rules(self.buffers.rules()),
+            sizes=without_implied_rules(graph.sizes).with_rules(self.buffers.rules()),
+            slots_end=slots_end,
         )
         return program, self.kernels.device_code(program, self.target)
 

@@ -1,0 +1,135 @@
+"""One C export at many sizes, beside the Python executor."""
+
+import ctypes
+import itertools
+import keyword
+import re
+from dataclasses import replace
+
+import pytest
+
+from convgen.emit.c_launcher import launcher_text
+from convgen.export.manifest import read_manifest
+from convgen.frontends.spec.header import size_name
+from tests.export.exports import Export, assert_same_work, build
+from tests.export.standin_runtime import INVALID_VALUE, link, needs_nvcc, run
+from tests.support import conv, lowered, spec_of
+
+pytestmark = needs_nvcc
+
+INT_MAX = 2**31 - 1
+
+
+def direct(*arguments, **keys):
+    return conv(*arguments, algorithm="direct", **keys)
+
+
+# Its names are a keyword, a macro and a parameter of ours.
+NET = {
+    "inputs": {"volume": [2, 8, "int", "linux", "stream"], "row": [2, 64, "stream"]},
+    "sizes": {"int": {"typical": 12, "max": 4096, "multiple_of": 2}, "linux": 9, "stream": 40},
+    "outputs": ["up", "row_out"],
+    "dtype": "float16",
+    "layout": "channels_last",
+    "layers": [
+        direct(16, 3, stride=2, padding="same", **{"from": "volume"}),
+        direct(8, [1, 3, 2]),
+        direct(24, 1),
+        direct(4, 3, op="conv_transpose", stride=2, name="up"),
+        direct(8, 5, name="row_out", **{"from": "row"}),
+    ],
+}
+FIXED = spec_of([3, 2, "length"], direct(4, 3), fixed_batch=True, sizes={"length": 8})
+BOUNDED = spec_of([5, 2, "length"], direct(4, 3), sizes={"length": 8, "batch": {"min": 4, "max": 7}})
+EXPORTS = {"named": (NET, "sm_90"), "fixed": (FIXED, "sm_75"), "bounded": (BOUNDED, "sm_75")}
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """Overflow in the host's code traps."""
+    parent = tmp_path_factory.mktemp("exports")
+    built = {name: build(parent, name, *source, "-Xcompiler=-ftrapv") for name, source in EXPORTS.items()}
+    library = link(parent / "nets.so", *(folder / "net.o" for _, folder in built.values()))
+    return {name: Export(program, library, folder) for name, (program, folder) in built.items()}
+
+
+def shape_of(export, output, batch, rank):
+    shape = (ctypes.c_int64 * (rank + 1))(*[-7] * (rank + 1))
+    status = getattr(export.library, f"{export.program.name}_{output}_shape")(batch, *export.sizes, shape)
+    assert shape[rank] == -7
+    return status, tuple(shape[:rank])
+
+
+def test_c_takes_and_refuses_what_python_does(exports):
+    export, taken = exports["named"], 0
+    ends = (-(2**31), -1, 0, 2**15, 2**30, INT_MAX)
+    for sizes in itertools.product((2, 7, 4096, 4098, *ends), (4, 5, 33, *ends), (4, 5, 1001, *ends)):
+        values = dict(zip(export.program.sizes.typical, sizes, strict=True))
+        if not export.program.sizes.allow(values):
+            refused, runtime = replace(export, sizes=sizes), export.runtime()
+            assert refused.run(1) == refused.run(0) == INVALID_VALUE and not runtime.calls
+            assert refused.bytes("workspace", 1) == refused.bytes("output_1", INT_MAX) == 0
+            assert shape_of(refused, "output_1", 1, 3) == (INVALID_VALUE, (-7,) * 3)
+            continue
+        sized, taken = export.at(values), taken + 1
+        assert_same_work(sized, 3)
+        assert shape_of(sized, "output_0", 3, 5) == (0, (3, *sized.program.outputs["up"].shape[1:]))
+        for batch in (0, 3, INT_MAX):
+            assert sized.bytes("workspace", batch) == sized.program.workspace_bytes(batch)
+            assert sized.bytes("input_1", batch) == batch * 64 * values["stream"] * 2
+    assert taken > 10
+
+
+def test_the_chunks_follow_the_sizes(exports):
+    sized = exports["named"].at({"int": 100, "linux": 51, "stream": 99})
+    assert_same_work(sized, 2 * sized.program.max_batch + 5)
+
+
+def test_bad_arguments_start_no_work(exports):
+    sized = exports["named"].at(exports["named"].program.sizes.typical)
+    runtime, good = sized.runtime(), sized.pointers
+    assert sized.run(-1) == sized.run(1, [*good[:-1], good[-2] + 256]) == INVALID_VALUE
+    assert sized.library.named_output_0_shape(1, *sized.sizes, None) == INVALID_VALUE
+    assert sized.run(0, [0] * len(good)) == 0 and not runtime.calls
+
+
+def test_a_fixed_or_bounded_batch(exports):
+    fixed, bounded = (exports[name].at({"length": 11}) for name in ("fixed", "bounded"))
+    assert_same_work(fixed, 1)
+    assert_same_work(bounded, 7)
+    assert shape_of(fixed, "output", 3, 3) == (0, (3, 4, 9))
+    assert [fixed.run(0), fixed.run(1), bounded.run(3), bounded.run(8)] == [INVALID_VALUE] * 4
+    assert bounded.run(0) == 0
+
+
+def test_the_header_is_plain_c_and_states_the_rules(exports, tmp_path):
+    header = exports["named"].folder / "named.h"
+    (tmp_path / "main.c").write_text(f'#include "{header}"\n')
+    run("nvcc", "-Xcompiler=-std=gnu99,-Wall,-Werror", "-c", tmp_path / "main.c", "-o", tmp_path / "main.o")
+    assert "int_size: from 1 to 4096, a multiple of 2" in header.read_text()
+    assert re.search(r"stream_size - 4 >= 1: .*'row_out'", header.read_text())
+    plain = (exports["bounded"].folder / "bounded.h").read_text()
+    assert "bounded_workspace_bytes(int batch, int length);" in plain
+
+
+def test_the_manifest_gives_the_program_back(exports):
+    for export in exports.values():
+        assert read_manifest(export.folder).program == export.program
+
+
+@pytest.mark.slow
+def test_a_size_may_have_any_name_that_the_launcher_uses(tmp_path):
+    def is_allowed(word):
+        try:
+            return size_name(word) and not keyword.iskeyword(word)
+        except ValueError:
+            return False
+
+    code = re.sub("//.*", "", launcher_text(lowered({**NET, "name": "net"}, "sm_90").program))
+    words = sorted(filter(is_allowed, {*re.findall(r"\w+", code), "maps", "errno", "stdin", "unix"}))
+    inputs = {f"x{n}": [1, 2, word] for n, word in enumerate(words)}
+    layers = [direct(2, 3, stride=2, name=f"y{name}", **{"from": name}) for name in inputs]
+    spec = {"inputs": inputs, "outputs": [f"y{name}" for name in inputs], "layers": layers}
+    program, folder = build(tmp_path, "net", spec | {"sizes": dict.fromkeys(words, 8)}, "sm_90")
+    export = Export(program, link(tmp_path / "net.so", folder / "net.o"), folder)
+    assert_same_work(export.at({word: 3 + n for n, word in enumerate(words)}), 2)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from math import inf
 
+from convgen.ir.shapes import is_open
 from convgen.ir.size import Size
 
 # Text is a C expression in the kernel's scope, such as "row" or "first + i".
@@ -30,6 +31,11 @@ def digits(index: Index, counts: Iterable[Index]) -> list[Size]:
         coordinates.append(whole // passed % count)
         passed *= count
     return [*coordinates, whole // passed]
+
+
+def by_name(name: str, count: Size | int) -> Index:
+    """A count that the kernel declares with `constants`, for `digits` to divide by."""
+    return Size.of(count).alias(name) if is_open(count) else name
 
 
 def _size(index: Index, least: float = -inf) -> Size:

@@ -65,7 +65,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(zip=zip, prod=math.prod, gcd=common_factor)
     environment.filters.update(least=least, most=most, typical=typical)
     environment.tests.update(open=is_open)
-    environment.globals.update(total=indices.total, digits_of=indices.digits)
+    environment.globals.update(total=indices.total, digits_of=indices.digits, by_name=indices.by_name)
     environment.globals.update(
         statements=statements, integer_statements=integer_statements, keeps_nan=keeps_nan
     )

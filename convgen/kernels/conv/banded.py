@@ -11,7 +11,8 @@ from itertools import product
 from math import gcd, inf
 
 from convgen.ir.conv import Conv
-from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import ceil_div, is_open, most, round_up
 from convgen.kernels.core import cost
 from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import NOT_DEPTHWISE, Family, Plan, Schedule
@@ -72,19 +73,20 @@ class BandedTile:
     @property
     def margin(self) -> int:
         """The patch's columns to the left of its tile. A tile that spans the image has only padding there."""
-        return self.task.op.window.before[1] if self.x_tiles > 1 else 0
+        return self.task.op.window.before[1] if self.x_tiles != 1 else 0
 
     @cached_property
     def patch_columns(self) -> int:
         span = self.schedule.columns + self.task.op.window.kernel[1] - 1
-        return round_up(span if self.x_tiles > 1 else min(span, self.task.input.sizes[1]), BLOCK)
+        return round_up(span if self.x_tiles != 1 else int(min(span, most(self.task.input.sizes[1]))), BLOCK)
 
     @cached_property
     def patch_rows(self) -> int:
         """The most rows of the image that lie under one tile."""
         window, rows = self.task.op.window, self.schedule.rows
+        if is_open(height := self.task.input.sizes[0]):
+            return int(min(rows + window.kernel[0] - 1, most(height)))
         tops = (tile * rows - window.before[0] for tile in range(self.y_tiles))
-        height = self.task.input.sizes[0]
         return max(min(top + rows + window.kernel[0] - 1, height) - max(top, 0) for top in tops)
 
     @property
@@ -233,7 +235,7 @@ class Banded(Family[Conv, BandedSchedule]):
 
 
 def _fitting(task: Task[Conv]) -> Iterator[BandedSchedule]:
-    height, width = task.output.sizes
+    height, width = typical(task.output.sizes)
     for rows in range(1, min(ceil_div(height, 16), 4) + 1):
         for columns in range(1, min(ceil_div(width, BLOCK), MOST_FRAGMENTS // rows, 8) + 1):
             tile = BandedTile(task, BandedSchedule(16 * rows, BLOCK * columns))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from convgen.ir.conv import Conv
-from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.shapes import ceil_div, is_open, round_up
 from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import NOT_DEPTHWISE, Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, power_of_two_above
@@ -141,6 +141,8 @@ class Windows:
         window = task.op.window
         (stride,), (dilation,), (before,) = window.stride, window.dilation, window.before
         aligned = task.with_channel_axis(2).input.width if task.op.padding_mode == "zeros" else 1
+        if is_open(before):
+            aligned, before = 1, 0
         piece, cells = gcd(aligned, run * stride), (run - 1) * stride + 1
         if dilation <= cells:
             return cls(piece, 1, ceil_div(-before % piece + cells + window.reach[0] - 1, piece))

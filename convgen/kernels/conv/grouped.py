@@ -7,14 +7,15 @@ from itertools import product
 from math import gcd, inf
 
 from convgen.ir.conv import Conv
-from convgen.ir.shapes import Shape, ceil_div, round_up
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, ceil_div, larger, round_up, smaller
 from convgen.ir.weight import Weight
 from convgen.kernels.core import resident
 from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
-from convgen.kernels.core.sizes import WARP, in_2d, power_of_two_above
+from convgen.kernels.core.sizes import WARP, even_share, in_2d, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tile_grid import TileGrid
@@ -107,11 +108,11 @@ class GroupedTile:
 
     @cached_property
     def x_tiles(self) -> int:
-        return ceil_div(self.task.output.sizes[-1], MOST_COLUMNS)
+        return ceil_div(self.task.output.sizes[-1], self.columns)
 
     @cached_property
     def columns(self) -> int:
-        return ceil_div(self.task.output.sizes[-1], self.x_tiles)
+        return even_share(typical(self.task.output.sizes[-1]), MOST_COLUMNS)
 
     @property
     def stride(self) -> Shape:
@@ -133,8 +134,8 @@ class GroupedTile:
         apart = height + self.live - 1
         if op.padding_mode != "zeros" or op.window.rank == 1:
             return apart
-        sharing = ceil_div(self.task.input.sizes[0] + max(op.window.padding[0]), self.stride[0])
-        return min(apart, max(height, sharing))
+        sharing = ceil_div(self.task.input.sizes[0] + larger(*op.window.padding[0]), self.stride[0])
+        return smaller(apart, larger(height, sharing))
 
     @property
     def weight_registers(self) -> int:
@@ -262,8 +263,8 @@ def _row_counts(tile: GroupedTile) -> list[int]:
     """Those that give each SM of the typical card a whole number of blocks."""
     task, resident_blocks = tile.task, tile.blocks_per_sm
     grids = (blocks * task.target.sm_count for blocks in (1, resident_blocks, 2 * resident_blocks))
-    runs = (max(grid // (tile.x_tiles * tile.channel_tiles), 1) for grid in grids)
-    return sorted({ceil_div(task.batch * tile.period, count) for count in runs})
+    runs = (max(grid // (typical(tile.x_tiles) * tile.channel_tiles), 1) for grid in grids)
+    return sorted({ceil_div(task.batch * typical(tile.period), count) for count in runs})
 
 
 def _work(tile: GroupedTile) -> Work:

@@ -11,7 +11,8 @@ from math import gcd, inf
 from typing import Any
 
 from convgen.ir.conv import Conv
-from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import ceil_div, least, round_up
 from convgen.kernels.core import cost
 from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import NOT_DEPTHWISE, Schedule
@@ -79,8 +80,8 @@ class DepthwiseTile:
 
     @property
     def blocks(self) -> int:
-        """At the spec's batch."""
-        return self.layer.batch * self.y_tiles * self.x_tiles * self.channel_tiles
+        """At the spec's batch and its typical sizes."""
+        return self.layer.batch * typical(self.y_tiles) * typical(self.x_tiles) * self.channel_tiles
 
     @cached_property
     def threads(self) -> int:
@@ -99,7 +100,7 @@ class DepthwiseTile:
     def skips_padding(self) -> bool:
         """Under a tall filter, the steps that read only zeros are worth a loop of their own."""
         op = self.layer.op
-        return op.padding_mode == "zeros" and sum(op.window.padding[0]) > 2 * op.window.stride[0]
+        return op.padding_mode == "zeros" and least(sum(op.window.padding[0])) > 2 * op.window.stride[0]
 
     @cached_property
     def open_rows(self) -> int:
@@ -207,7 +208,7 @@ class DepthwiseTile:
     def variants(self) -> Iterator[DepthwiseSchedule]:
         """This tile with enough stages, and with heights that make from half a wave of blocks to four."""
         deepest = self._deepened()
-        height = ceil_div(self.layer.output.sizes[0], self.layer.op.window.dilation[0])
+        height = ceil_div(typical(self.layer.output.sizes[0]), self.layer.op.window.dilation[0])
         uncut = self._with(rows=height).blocks
         wave = self.layer.target.sm_count * deepest.blocks_per_sm
         for rows in sorted(
@@ -240,7 +241,7 @@ class DepthwiseTile:
 
 def thread_layouts(layer: Task[Conv], tile_channels: set[int], widest: int) -> Iterator[DepthwiseSchedule]:
     """The ways to lay a block's threads over so many channels, each with the least shared memory."""
-    width = ceil_div(layer.output.sizes[1], layer.op.window.dilation[1])
+    width = ceil_div(typical(layer.output.sizes[1]), layer.op.window.dilation[1])
     for channels, columns, total in product((4, 2, 1), (1, 2, 4, 7), sorted(tile_channels)):
         if channels > widest or columns > width:
             continue

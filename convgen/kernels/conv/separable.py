@@ -157,7 +157,7 @@ def _layouts(task: Task[Separable]) -> list[DepthwiseTile]:
 def _depthwise_part(task: Task[Separable]) -> Task[Conv]:
     """Its output is never stored. Its bias is padded as its weights are, so every lane has one."""
     op = task.op.depthwise
-    hidden = replace(task.output, shape=op.output_shape(task.input.shape))
+    hidden = replace(task.output, shape=(*task.input.shape[:2], *task.output.sizes))
     between = task.op.between
     if op.bias is not None:
         packed = Packed(op.bias.pad_to_multiple(0, SIDE), DType.FLOAT32)

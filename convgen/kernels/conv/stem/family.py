@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from convgen.ir.conv import Conv
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import FEW_CHANNELS, ceil_div, round_up
 from convgen.kernels.conv.stem.patch import Patch
 from convgen.kernels.conv.stem.product import as_product
@@ -147,7 +148,7 @@ def _warp_channels(patch: Patch) -> list[int]:
 
 def _tiles(patch: Patch) -> Iterator[tuple[int, int]]:
     """Rows and columns that split the output evenly, in whole pairs of strips, and whose patch fits."""
-    _, height, width = in_3d(patch.task.output.sizes)
+    _, height, width = in_3d(typical(patch.task.output.sizes))
     strip = STRIP * patch.phases
     for rows in sorted({even_share(height, most) for most in (1, 2, 4, 8, 16)}):
         multiple = strip * (1 + rows % 2)

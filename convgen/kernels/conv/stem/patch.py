@@ -8,10 +8,10 @@ of those words, a *chunk* of the product's depth, for each of eight pixels.
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 
 from convgen.ir.conv import Conv
-from convgen.ir.shapes import ceil_div, round_up
+from convgen.ir.shapes import ceil_div, common_factor, extent, is_open, round_up
 from convgen.ir.weight import Weight
 from convgen.kernels.core.sizes import in_3d
 from convgen.kernels.core.task import Task
@@ -44,10 +44,10 @@ class Patch:
         image = self.task.input
         if self.task.op.padding_mode != "zeros" or image.strides[-1] != self.pixel:
             return 1
-        if not self.planar and image.channel_stride != 1:
+        if (not self.planar and image.channel_stride != 1) or is_open(self.task.op.window.before[-1]):
             return 1
         between_lines = (image.strides[0], *image.strides[1 if self.planar else 2 : -1])
-        return gcd(image.dtype.lanes, image.offset, image.sizes[-1] * self.pixel, *between_lines)
+        return common_factor(image.dtype.lanes, image.offset, image.sizes[-1] * self.pixel, *between_lines)
 
     @cached_property
     def word(self) -> int:
@@ -71,7 +71,7 @@ class Patch:
     @cached_property
     def skip(self) -> int:
         """From the start of a line to its first window."""
-        return self.lead - self.task.op.window.before[-1] * self.pixel
+        return extent(self.lead - self.task.op.window.before[-1] * self.pixel)
 
     @cached_property
     def chunk_words(self) -> int:

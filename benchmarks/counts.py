@@ -1,19 +1,23 @@
 """What each row of the layer suite compiles to, and what the emulator counts on a sample of its blocks.
 
-    python -m benchmarks.counts [ROW ...] [--arch sm_90] [--markdown]
+    python -m benchmarks.counts [ROW ...] [--arch sm_90] [--markdown] [--named]
 
 A ROW is a name from layers.csv, or a whole kind such as `depthwise`. No GPU is used and nothing is timed.
+
+`--named` compares each row's machine code with that for named sizes instead. It exits with 1 if those change
+the kernel, spill, or lengthen the main loop by over 3%. Where no loop multiplies, the whole kernel counts.
 """
 
 import argparse
 import random
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from benchmarks import layers
+from benchmarks import layers, sass
 from convgen.compiler.lowering.lower import lower
 from convgen.emulator import Counters
 from convgen.emulator.counters import SECTOR
@@ -31,6 +35,7 @@ SAMPLED_BLOCKS = 8
 # A persistent block does a whole SM's share of a layer. Past this many multiply-adds the emulator is given
 # more SMs than the card has, so that such a block stays short. That can only raise the traffic counted.
 WORK_PER_SM = 2**25
+MOST_GROWTH = 0.03  # of a main loop, with named sizes
 
 HEADINGS = (
     *("row", "arch", "family", "schedule", "registers", "spilled bytes", "shared bytes", "tensor cores"),
@@ -115,22 +120,68 @@ def _run_sample(program: Program, binary: Binary, sm_count: int) -> list[Counter
     return device.counters
 
 
+@dataclass(frozen=True)
+class Code:
+    """What the machine code alone says of a spec of one convolution."""
+
+    family: str
+    schedule: dict[str, int]
+    main_loop: int  # instructions
+    registers: int
+    spill_bytes: int
+
+
+def code_of(spec: dict[str, Any], target: Target) -> Code:
+    lowered = lower(build_spec(spec), target)
+    (group,) = lowered.program.groups
+    binary, kernel = compile_cuda(lowered.device_code, target.name), group.launches[-1].kernel
+    code, usage = sass.disassemble(binary.cubin, kernel), binary.usage(kernel)
+    loop = sass.main_loop(code)
+    if not any(instruction.opcode in sass.MULTIPLIES for instruction in loop):
+        loop = [instruction for instruction in code if instruction.opcode != "NOP"]
+    return Code(group.family, group.schedule, len(loop), usage.registers, usage.spill_bytes)
+
+
+def compare_named(spec: dict[str, Any], target: Target) -> bool:
+    """Prints one line, and says whether named sizes cost the row next to nothing."""
+    fixed, named = code_of(spec, target), code_of(layers.with_open_axes(spec), target)
+    growth = named.main_loop / fixed.main_loop - 1
+    faults = {
+        f"becomes {named.family} ({schedule_text(named.schedule)})": named.family != fixed.family
+        or named.schedule != fixed.schedule,
+        f"spills {named.spill_bytes} bytes": named.spill_bytes > 0,
+        "too long": growth > MOST_GROWTH,
+    }
+    print(
+        f"{spec['name']} on {target.name}: {fixed.family}, {fixed.main_loop} -> {named.main_loop} "
+        f"instructions ({growth:+.1%}), {fixed.registers} -> {named.registers} registers",
+        *(f"FAILS: {fault}" for fault, found in faults.items() if found),
+        sep="; ",
+        flush=True,
+    )
+    return not any(faults.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
     parser.add_argument("--arch", action="append", choices=TARGETS, help="default: sm_80 and sm_90")
     parser.add_argument("--markdown", action="store_true", help="print a table for the docs")
+    parser.add_argument("--named", action="store_true", help="compare fixed sizes with named ones")
     options = parser.parse_args()
 
     rows = layers.rows()
     if unknown := set(options.rows) - {row[column] for row in rows for column in ("name", "family")}:
         parser.error(f"layers.csv has no row or kind called {', '.join(sorted(unknown))}")
+    rows = [row for row in rows if not options.rows or {row["name"], row["family"]} & set(options.rows)]
+    arches = options.arch or ["sm_80", "sm_90"]
+    if options.named:
+        met = [compare_named(layers.spec_of(row), TARGETS[arch]) for row in rows for arch in arches]
+        sys.exit(not all(met))
     if options.markdown:
         print(f"| {' | '.join(HEADINGS)} |\n|{' --- |' * len(HEADINGS)}")
     for row in rows:
-        if options.rows and not {row["name"], row["family"]} & set(options.rows):
-            continue
-        for arch in options.arch or ["sm_80", "sm_90"]:
+        for arch in arches:
             cells = count(layers.spec_of(row), TARGETS[arch]).cells()
             if options.markdown:
                 print(f"| {' | '.join(cells)} |", flush=True)

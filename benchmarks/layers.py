@@ -38,3 +38,10 @@ def spec_of(row: Row, dtype: str = "float16", algorithm: str = "auto") -> dict[s
         "layout": "channels_last",
         "layers": [layer],
     }
+
+
+def with_open_axes(spec: dict[str, Any]) -> dict[str, Any]:
+    """Each spatial size of the input becomes a name, and its typical value."""
+    batch, channels, *sizes = spec["input"]
+    names = ["depth", "height", "width"][-len(sizes) :]
+    return {**spec, "input": [batch, channels, *names], "sizes": dict(zip(names, sizes, strict=True))}

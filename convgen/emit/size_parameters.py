@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from convgen.emit.scanning import bare
-from convgen.ir.shapes import extent, is_open
+from convgen.ir.shapes import Shape, extent, is_open
 from convgen.ir.size import Size
 from convgen.program.records import Divisor
 
@@ -26,6 +26,17 @@ class Constants:
             elif self._open.setdefault(name, Size.of(number)).expanded != Size.of(number).expanded:
                 raise AssertionError(f"{name} names two sizes")
         return f"constexpr int {', '.join(fixed)};" if fixed else _NOTHING
+
+    def counts(self, name: str, sizes: Shape) -> Shape:
+        """Those of the spatial axes, to divide by. An open one that has no name gets one, as in `NAME_X`."""
+
+        def named(axis: str, size: int) -> int:
+            if not is_open(size) or str(size) in self._open:
+                return size
+            self(**{f"{name}_{axis}": size})
+            return extent(Size.of(size).alias(f"{name}_{axis}", least=1))
+
+        return tuple(map(named, "ZYX"[-len(sizes) :], sizes))
 
     def passed_to(self, kernel: str) -> tuple[str, list[Size | Divisor]]:
         """The kernel with a parameter for each open size that it reads, and the arguments for those."""

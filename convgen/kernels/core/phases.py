@@ -10,7 +10,8 @@ from itertools import product
 from math import gcd, prod
 
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.ir.shapes import Shape, ceil_div
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, ceil_div, extent, most
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
 from convgen.kernels.core.task import Task
@@ -24,7 +25,7 @@ class Phase:
 
     window: Window  # its padding is negative where it skips input; it may have no taps
     weight: Weight  # [group, column, tap, input channel of the group]
-    positions: Shape
+    positions: Shape  # an open count is 0 where a call's output is too small for the phase
     first: Shape
     spacing: Shape
 
@@ -52,13 +53,13 @@ class Phase:
 
 
 def phases_of(task: Task[Conv | ConvTranspose]) -> list[Phase]:
-    """Every phase that has an output pixel, those with the most taps first. A column is an output channel."""
+    """Every phase that can have a pixel, those with the most taps first. A column is an output channel."""
     op, window = task.op, task.op.window
     if isinstance(op, Conv):
         weight = op.weight.reshape(op.groups, -1, op.weight.shape[1], window.taps).transpose(0, 1, 3, 2)
         return [Phase(window, weight, task.output.sizes, (0,) * window.rank, (1,) * window.rank)]
     choices = [
-        [_axis(task, axis, range(first, first + 1)) for first in range(min(stride, size))]
+        [_axis(task, axis, range(first, first + 1)) for first in range(stride) if first < most(size)]
         for axis, (stride, size) in enumerate(zip(window.stride, task.output.sizes, strict=True))
     ]
     return sorted((_phase(task, axes) for axes in product(*choices)), key=lambda phase: -phase.window.taps)
@@ -80,7 +81,7 @@ def merged_phase(task: Task[Conv | ConvTranspose]) -> Phase:
     for axis, (stride, crop) in enumerate(zip(task.op.window.stride, task.op.window.before, strict=True)):
         # Counted from the uncropped output, all phases start on one input cell, but need one more position.
         options = (_axis(task, axis, range(first, first + stride)) for first in (0, -(crop % stride)))
-        axes.append(min(options, key=lambda option: option.kernel * option.positions))
+        axes.append(min(options, key=lambda option: option.kernel * typical(option.positions)))
     return _phase(task, tuple(axes))
 
 
@@ -107,8 +108,10 @@ def _axis(task: Task[Conv | ConvTranspose], axis: int, firsts: range) -> _Axis:
     read = sorted({cell for _, cell in tap_at})
     dilation = gcd(*(cell - read[0] for cell in read)) or 1
     cells = range(read[0], read[-1] + 1, dilation) if read else range(0)
-    positions = ceil_div(task.output.sizes[axis] - firsts.start, stride)
-    after = positions + cells.stop - 1 - task.input.sizes[axis]
+    size, positions = task.input.sizes[axis], ceil_div(task.output.sizes[axis] - firsts.start, stride)
+    if extent(positions - size) == 0:
+        positions = size  # open sizes compare equal only under one name
+    after = extent(positions + cells.stop - 1 - size)
     taps = tuple(tap_at.get((phase, cell), length) for phase in range(len(firsts)) for cell in cells)
     return _Axis(taps, len(cells), dilation, (-cells.start, after), positions, firsts)
 

@@ -6,7 +6,7 @@ The limits are those that cuda.h gives for cuTensorMapEncodeTiled and cuTensorMa
 from dataclasses import dataclass, replace
 
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Shape, extent, least, most
 from convgen.ir.size import Size
 from convgen.kernels.core.family import Memory
 from convgen.kernels.core.tensor import Tensor
@@ -36,7 +36,7 @@ class PixelBox:
     def upper_corner(self, sizes: Shape) -> Shape:
         """The last position, counted from the tensor's last pixel."""
         axes = zip(self.corner, self.positions, self.stride, sizes, strict=True)
-        return tuple(first + (count - 1) * step - (size - 1) for first, count, step, size in axes)
+        return tuple(extent(first + (count - 1) * step - (size - 1)) for first, count, step, size in axes)
 
     def objection(self, sizes: Shape, farthest_tap: int) -> str | None:
         half = 2 ** (_BITS_BY_RANK[len(sizes)] - 1)
@@ -44,7 +44,8 @@ class PixelBox:
             return f"TMA takes strides up to {LONGEST_STEP}"
         if farthest_tap >= 2 * half - 1:
             return f"in {len(sizes)}D, TMA takes filters that span up to {2 * half - 1} cells"
-        if not all(-half <= cell < half for cell in self.corner + self.upper_corner(sizes)):
+        corners = self.corner + self.upper_corner(sizes)
+        if min(map(least, corners)) < -half or max(map(most, corners)) >= half:
             return f"in {len(sizes)}D, TMA cannot start or end a window {half} cells or more from the edge"
         return None
 
@@ -54,8 +55,7 @@ def unmappable(tensor: Tensor) -> str | None:
     if tensor.alignment < tensor.dtype.lanes:
         return "does not have channels-last pixels that start on 16 bytes, which TMA needs"
     strides = _strides(tensor)
-    spans = [size * stride for size, stride in zip(_sizes(tensor), (1, *strides), strict=False)]
-    nested = len(tensor.sizes) <= 3 and all(map(int.__le__, spans, strides))
+    nested = len(tensor.sizes) <= 3 and all(map(_lies_within, _sizes(tensor), (1, *strides), strides))
     return None if nested else "is broadcast, permuted or has over three spatial axes, which TMA cannot walk"
 
 
@@ -102,6 +102,14 @@ def _map(base: Tensor | Packed, sizes: tuple[Size, ...], strides: Shape, box: Sh
     return TensorMap(base, _TYPES[base.dtype], sizes, in_bytes, box, (1,) * len(sizes), swizzle)
 
 
+def _lies_within(size: int, stride: int, outer_stride: int) -> bool:
+    """Whether an axis ends within one step of the next, at every call."""
+    if min(least(stride), least(outer_stride)) <= 0:
+        return False
+    # Bounds see further into a count of cells than into a product of open sizes.
+    return most(size * stride - outer_stride) <= 0 or most(size - outer_stride // stride) <= 0
+
+
 def _sizes(tensor: Tensor) -> Shape:
     return (tensor.channels, *tensor.sizes[::-1])
 
@@ -114,5 +122,5 @@ def _strides(tensor: Tensor) -> Shape:
     """Of the spatial axes and the batch, innermost first. An axis of one cell may have come with any."""
     strides = [tensor.strides[0]]
     for size, stride in zip(tensor.sizes, tensor.strides[2:], strict=True):
-        strides.append(stride if size > 1 else strides[-1])
+        strides.append(stride if size != 1 else strides[-1])
     return tuple(strides[::-1])

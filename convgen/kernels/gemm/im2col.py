@@ -28,7 +28,7 @@ class Im2col(Family[Conv | ConvTranspose, GemmSchedule]):
     only_by_name = True  # implicit_gemm takes the same product without the workspace
 
     def declines(self, task: ConvTask) -> str | None:
-        elements = _unrolled(_windows(task)).source.strides[0]
+        elements = _unrolled(_windows(task.typical)).source.strides[0]
         if elements > limits.LAUNCH_ELEMENTS:
             return f"one sample unrolls to {elements:,} elements, and the limit is {limits.LAUNCH_ELEMENTS:,}"
         return None

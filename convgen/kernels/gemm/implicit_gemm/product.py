@@ -9,7 +9,7 @@ from functools import cached_property
 from math import gcd, prod
 
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.ir.shapes import Shape, round_up
+from convgen.ir.shapes import Shape, larger, least, most, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.cost import on_tensor_cores
 from convgen.kernels.core.phases import Phase, cells_gathered, merged_phase, phases_of
@@ -42,11 +42,12 @@ class Axis:
 
     @property
     def overhangs(self) -> bool:
-        """Whether a tap ever lies outside the source."""
+        """Whether a tap lies outside the source, at any call."""
         last = (self.positions - 1) * self.stride
         windows = zip(self.corners, self.taps, strict=True)
         return any(
-            corner < 0 or corner + last + (taps - 1) * self.dilation >= self.size for corner, taps in windows
+            least(corner) < 0 or most(corner + last + (taps - 1) * self.dilation - self.size) >= 0
+            for corner, taps in windows
         )
 
 
@@ -59,7 +60,7 @@ class GemmProblem:
     @cached_property
     def sizes(self) -> Shape:
         """Positions on each axis. All phases take the same, and drop those that have no output pixel."""
-        return tuple(map(max, zip(*(phase.positions for phase in self.phases), strict=True)))
+        return tuple(larger(*each) for each in zip(*(phase.positions for phase in self.phases), strict=True))
 
     @property
     def positions(self) -> int:
@@ -179,6 +180,9 @@ class GemmProblem:
 def products_of(task: ConvTask) -> list[GemmProblem]:
     """The ways to see a task. Phases are merged only where that multiplies no more than it must."""
     apart = GemmProblem(task, task.input, tuple(phases_of(task)))
+    if task.open_sizes:
+        merges = [product.merged for product in products_of(task.typical)]
+        return [GemmProblem(task, task.input, (merged_phase(task),)) if each else apart for each in merges]
     if len(apart.phases) == 1:
         return [apart]
     merged = GemmProblem(task, task.input, (merged_phase(task),))

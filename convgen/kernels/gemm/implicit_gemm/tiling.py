@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import product as combinations
 from math import gcd, inf, prod
 
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Schedule
@@ -93,8 +94,8 @@ class GemmTile:
 
     @property
     def tiles(self) -> int:
-        """At the spec's batch."""
-        rows = self.product.task.batch * self.product.positions
+        """At the spec's batch and the typical sizes."""
+        rows = self.product.task.batch * typical(self.product.positions)
         return ceil_div(rows, self.tiling.tile_rows) * self.tiles_across
 
     @cached_property

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from convgen.ir.dtypes import DType
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import ceil_div, round_up
 from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import Schedule
@@ -143,7 +144,7 @@ def _shapes(product: WgmmaProblem) -> Iterator[WgmmaSchedule]:
 
 
 def _tiles(product: WgmmaProblem, tiling: WgmmaSchedule) -> int:
-    down = ceil_div(product.task.batch * product.pixels, tiling.tile_rows)
+    down = ceil_div(product.task.batch * typical(product.pixels), tiling.tile_rows)
     return down * ceil_div(product.task.op.out_channels, tiling.tile_channels) * len(product.phases)
 
 

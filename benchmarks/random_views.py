@@ -58,6 +58,10 @@ def permuted(random: Random, x: Node, graph: Graph) -> list[Table]:
     groups, sizes = random.choice([2, 2, 3, 4]), list(x.shape[2:])
     if random.random() < 0.4:
         first, channels = [{"op": "tanh"}], prod(x.shape[1:2])
+    elif random.random() < 0.4:
+        parts = [f"{name}in{number}" for number in range(groups)]
+        first = [_step(random, x, part, x.name, channels // groups) for part in parts]
+        first.append({"op": "concat", "from": parts})
     shuffle = [
         {"op": "reshape", "shape": [groups, -1, *random.choice([sizes, [prod(sizes)]])]},
         {"op": "transpose", "dim0": 1, "dim1": 2},
@@ -87,9 +91,10 @@ def regrouped(random: Random, x: Node, graph: Graph) -> list[Table]:
             dims = random.sample(range(len(shape)), len(shape))
             shape = [shape[dim] for dim in dims]
             layers.append({"op": "transpose", "dims": [0, *(dim + 1 for dim in dims)]})
-    name = f"regrouped{len(graph.nodes)}"
+    name, axis = f"regrouped{len(graph.nodes)}", random.randint(1, max(len(shape), 1))
     layers.append({"op": "identity", "name": name})
-    sides = [{"op": "tanh", "name": f"{name}a"}, {"op": "concat", "from": [name, f"{name}a"], "axis": -1}]
+    layers[:0] = [{"op": "sigmoid"}] * random.randint(0, 1)
+    sides = [{"op": "tanh", "name": f"{name}a"}, {"op": "concat", "from": [name, f"{name}a"], "axis": axis}]
     back = [
         {"op": "tanh"},
         {"op": "reshape", "name": f"{name}b", "shape": list(x.shape[1:])},

@@ -116,9 +116,18 @@ class Graph:
 
     def allows_gap(self, node: Node, axis: int) -> bool:
         """Whether its memory may be longer on an axis than it is: padded, or a part of a concat's."""
-        if node.name in self.delivered or isinstance(node.op, Input | Constant):
+        gapped = strides_of(resized(node.shape, axis, node.shape[axis] + 1), node.order)
+        # A view can move only by taking along the value that it alone reads.
+        owner, strides = node, gapped
+        while isinstance(owner.op, View):
+            source = self[owner.inputs[0]]
+            inverse = owner.op.inverse(source.shape)
+            if not (inverse and inverse.suits(owner.shape, strides)) or self.uses[source.name] > 1:
+                return False
+            owner, strides = source, inverse.strides(owner.shape, strides)
+        if owner.name in self.delivered or isinstance(owner.op, Input | Constant):
             return False
-        pending = [(node, strides_of(resized(node.shape, axis, node.shape[axis] + 1), node.order))]
+        pending = [(node, gapped)]
         while pending:
             source, strides = pending.pop()
             for reader in map(self.__getitem__, self.flow.successors(source.name)):

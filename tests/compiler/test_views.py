@@ -119,6 +119,22 @@ def test_a_producer_with_another_reader_keeps_its_channels():
     assert copies(verify(spec_of(X, *layers)).lowered) == ["2"]
 
 
+def test_a_shuffle_that_cannot_fold_picks_its_cells_from_the_parts_of_a_concat():
+    halves = [layer("split", split_size_or_sections=4, name="h"), product("m", "h.1", 4)]
+    net = convgen.compile(spec_of(X, *halves, concat("j", "h.0", "m"), *shuffle("j")), device="emulator")
+    assert len(net.program.groups) == 2 and net.check().ok
+
+
+def test_a_value_is_written_into_a_concat_through_a_reshape():
+    layers = [
+        layer("global_avg_pool"),
+        layer("flatten", name="a"),
+        layer("max_pool", "input", kernel_size=[3, 4]),
+    ]
+    layers += [layer("flatten", name="b"), concat("j", "a", "b")]
+    assert not copies(verify(spec_of(X, *layers)).lowered)
+
+
 def test_a_flip_of_some_channels_folds_into_its_reader():
     layers = [layer("slice", start=2, stop=7), layer("slice", step=-1, name="f"), product("a", "f")]
     (task,) = verify(spec_of(X, *layers)).lowered.tasks

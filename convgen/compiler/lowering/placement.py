@@ -6,7 +6,7 @@ from dataclasses import replace
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import FEW_CHANNELS, least, strides_of
+from convgen.ir.shapes import FEW_CHANNELS, Shape, least, strides_of
 from convgen.ir.views import Concat, Slice, View
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
@@ -26,11 +26,17 @@ def place(graph: Graph) -> dict[str, Tensor]:
             assert isinstance(concat, Concat)
             whole = tensors[node.home.concat]
             tensors[node.name] = whole.sliced(concat.axis, node.home.start, node.shape[concat.axis])
-        elif not isinstance(node.op, View):
-            tensors[node.name] = _own_memory(node, _pads_channels(graph, node, residents[node.name]))
+        if not isinstance(node.op, View):
+            if node.name not in tensors:
+                tensors[node.name] = _own_memory(node, _pads_channels(graph, node, residents[node.name]))
+        elif node.name in tensors:  # its source is written where the view must lie
+            source = graph[node.inputs[0]]
+            inverse = node.op.inverse(source.shape)
+            assert inverse
+            tensors[source.name] = _view(inverse, source.shape, tensors[node.name])
     for node in graph:
-        if isinstance(node.op, View):
-            tensors[node.name] = _view(node.op, node, tensors[node.inputs[0]])
+        if isinstance(node.op, View) and node.name not in tensors:
+            tensors[node.name] = _view(node.op, node.shape, tensors[node.inputs[0]])
     return tensors
 
 
@@ -52,7 +58,7 @@ def _pads_channels(graph: Graph, node: Node, residents: list[Node]) -> bool:
     )
 
 
-def _view(op: View, node: Node, source: Tensor) -> Tensor:
-    assert typical(op).suits(typical(source.shape), typical(source.strides)), f"{node.name!r} is no view"
+def _view(op: View, shape: Shape, source: Tensor) -> Tensor:
+    assert typical(op).suits(typical(source.shape), typical(source.strides)), f"no strides give this {op}"
     offset = source.offset + (op.start * source.strides[op.axis] if isinstance(op, Slice) else 0)
-    return replace(source, shape=node.shape, strides=op.strides(source.shape, source.strides), offset=offset)
+    return replace(source, shape=shape, strides=op.strides(source.shape, source.strides), offset=offset)

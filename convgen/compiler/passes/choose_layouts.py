@@ -11,6 +11,7 @@ from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.open_extents import typical
+from convgen.ir.reductions import Collapse
 from convgen.ir.shapes import FEW_CHANNELS, Layout, Order, Shape, most, same_memory, strides_of
 from convgen.ir.views import Concat, Reshape, Slice, Transpose, View
 
@@ -77,7 +78,7 @@ class _Layouts:
     def _concat_order(self, node: Node, axis: int) -> Order:
         """That for which the fewest cells are copied."""
         parts, wanted = [self.nodes[name] for name in node.inputs], self.wanted[node.name]
-        movable = [part for part in parts if not isinstance(part.op, Input | Constant | Reshape | Transpose)]
+        movable = [part for part in parts if self._can_move(part)]
 
         def copied(order: Order) -> int:
             others = [part for part in movable if not same_memory(node.shape, part.order, order)]
@@ -85,6 +86,10 @@ class _Layouts:
             return sum(typical(each.shape[axis]) for each in others)
 
         return min(dict.fromkeys([*(part.order for part in parts), wanted or parts[0].order]), key=copied)
+
+    def _can_move(self, part: Node) -> bool:
+        whole = self.nodes[self._whole(part.name)]
+        return not isinstance(whole.op, Input | Constant) and (whole is part or not whole.op.mixes_channels)
 
     def _read_order(self, node: Node, source: Node) -> Order | None:
         """That in which a node needs its first input, if it cares."""
@@ -96,6 +101,9 @@ class _Layouts:
 
     def _write_order(self, node: Node, source: Node, operands: list[Node]) -> Order:
         op, rank = node.op, len(node.shape)
+        if isinstance(op, Collapse) and len(source.shape) != rank:
+            kept = [axis for axis in range(len(source.shape)) if axis not in op.axes]
+            return tuple(kept.index(axis) for axis in source.order if axis in kept)
         if isinstance(op, Linear) or len(source.shape) != rank:
             return _row_major(node)
         # It changes the layout as cheaply as a copy does, but its operands would each need one.

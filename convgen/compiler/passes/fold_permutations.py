@@ -132,6 +132,8 @@ def _into_reader(graph: Graph, nodes: dict[str, Node], node: Node, known: dict[s
     source = nodes[picks.source]
     if not op or not (wanted := _channels(nodes[node.inputs[0]], source, picks)):
         return None
+    if not all(_dense_product(graph[reader]) for reader in graph.flow.successors(node.inputs[0])):
+        return None  # the value is made anyway
     for name in (source.name, *sorted(picks.steps, key=graph.positions.__getitem__)):
         held = (
             list(range(source.shape[1]))

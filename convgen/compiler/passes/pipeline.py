@@ -11,6 +11,7 @@ from convgen.compiler.passes.fold_flattening import fold_flattening
 from convgen.compiler.passes.fold_permutations import fold_permutations
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.fuse_separable import fuse_separable
+from convgen.compiler.passes.interleave import interleave
 from convgen.compiler.passes.merge_upsample import merge_upsample
 from convgen.compiler.passes.place_concats import place_concats
 from convgen.compiler.passes.skip_exact_casts import skip_exact_casts
@@ -32,6 +33,7 @@ def all_passes(target: Target) -> tuple[Pass, ...]:
         skip_exact_casts,
         fuse_epilogues,
         fold_permutations,
+        interleave,
         merge_upsample,
         partial(fuse_separable, target=target),
         choose_layouts,

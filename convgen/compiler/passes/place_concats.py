@@ -12,7 +12,7 @@ from convgen.base import limits
 from convgen.ir.graph import Graph, Home, Node, fresh_name
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Order, resized, same_memory
-from convgen.ir.views import Concat, Slice, View
+from convgen.ir.views import Concat, Slice
 
 
 def place_concats(graph: Graph, in_place: bool = True) -> Graph:
@@ -112,7 +112,7 @@ class _Placer:
     def _fits(self, stretch: _Stretch, before: list[_Stretch], concat: Node, axis: int) -> bool:
         """Whether its block can come next. Only at the concat's ends may one reach past what is used."""
         node = self.nodes[stretch.block]
-        if node.home or isinstance(node.op, View) or any(each.block == node.name for each in before):
+        if node.home or any(each.block == node.name for each in before):
             return False
         block, own = self._block(node.name), self._block(concat.name)
         if axis not in block.gaps or not _alike(concat, node.order, axis):
@@ -143,9 +143,13 @@ class _Placer:
     def _block(self, name: str) -> _Block:
         if name not in self.blocks:
             graph, node = self.graph, self.graph[name]
+            owner = graph.owner(name)
+            # Through a view, neither a concat's parts nor a convolution's pixels would lie as they need to.
+            stays = owner is not node and (isinstance(owner.op, Concat) or owner.op.mixes_channels)
+            axes = range(0) if stays else range(1, len(node.shape))
             readers = graph.flow.successors(name) if isinstance(node.op, Concat) else ()
             self.blocks[name] = _Block(
-                frozenset(axis for axis in range(1, len(node.shape)) if graph.allows_gap(node, axis)),
+                frozenset(axis for axis in axes if graph.allows_gap(node, axis)),
                 any(graph[each].op.mixes_channels for each in (name, *readers)),
             )
         return self.blocks[name]

@@ -12,18 +12,15 @@ import json
 import sys
 import warnings
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
-from typing import Any
 
 import convgen
 from convgen.base import cache
 from convgen.compiler.driver import lower_model
 from convgen.compiler.lowering.lower import Compilation
+from convgen.explain.report import group_figures
 from convgen.frontends.model import Model
 from convgen.frontends.source import read_source
-from convgen.kernels.core import cost
-from convgen.kernels.core.task import Task
 from convgen.program.target import target_named
 
 # Launches and megabytes, worked out on paper.
@@ -71,20 +68,13 @@ class Figures:
     estimated_us: float
 
 
-def _tensor_bytes(task: Task[Any]) -> int:
-    operands = sum(
-        prod(size for size, stride in zip(each.shape, each.strides, strict=True) if stride) * each.dtype.bytes
-        for each in task.operands.values()
-    )
-    return cost.least_bytes(task) + operands
-
-
 def figures(compilation: Compilation) -> list[Figures]:
-    """Of each group."""
-    return [
-        Figures(len(group.launches), _tensor_bytes(task) / 1e6, cost.floor_us(task))
-        for group, task in zip(compilation.program.groups, compilation.tasks, strict=True)
-    ]
+    """Of each group, as `explain` gives them."""
+    rows = []
+    for group, task in zip(compilation.program.groups, compilation.tasks, strict=True):
+        tensor_bytes, _, estimated_us = group_figures(task, group)
+        rows.append(Figures(len(group.launches), tensor_bytes / 1e6, estimated_us))
+    return rows
 
 
 def print_row(*cells: object) -> None:
@@ -131,7 +121,9 @@ def agrees(name: str, arch: str) -> bool:
     module, inputs = responsive(entry), example(entry)
     with torch.no_grad():
         expected = flattened(module(*inputs))
-    net = convgen.compile(module, input=entry.input, dtype="float16", arch=arch, device="emulator")
+    net = convgen.compile(
+        module, input=entry.input, dtype="float16", layout="channels_last", arch=arch, device="emulator"
+    )
     actual = flattened(net(*inputs))
     error = float((actual - expected).abs().max() / expected.abs().max())
     print_row(name, arch, len(net.kernels), f"{error:.1e}", "yes" if error <= TOLERANCE else "NO")

@@ -138,7 +138,7 @@ def _group(compilation: Compilation, group: Group, binary: Binary) -> GroupRepor
         kernels.append(
             KernelReport(launch.kernel, blocks, launch.threads, usage.registers, usage.spill_bytes, shared)
         )
-    tensor_bytes, l2_bytes, estimated_us = _figures(task, group)
+    tensor_bytes, l2_bytes, estimated_us = group_figures(task, group)
     return GroupReport(
         name=group.name,
         layers=group.layers,
@@ -155,7 +155,7 @@ def _group(compilation: Compilation, group: Group, binary: Binary) -> GroupRepor
     )
 
 
-def _figures(task: Task[Any] | None, group: Group) -> tuple[int, int, float] | tuple[None, None, None]:
+def group_figures(task: Task[Any] | None, group: Group) -> tuple[int, int, float] | tuple[None, None, None]:
     choice = task and offered(task, group.family, group.schedule)
     if not task or not choice:
         return None, None, None

@@ -1,12 +1,12 @@
 """An `Expr` as CUDA: statements on `Floats`, and the functions that those call."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
 from convgen.emit.literals import float_literal
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import ARITHMETIC, Call, Expr, Number, Variable, call
+from convgen.ir.expr import ARITHMETIC, PRIMITIVES, Call, Expr, Number, Variable, call
 from convgen.ir.formulas import in_primitives, parameters_of
 
 # The symbol on `Floats`, and how tightly it binds. Conditions inside conditions are always in parentheses.
@@ -36,11 +36,10 @@ _FORMULAS = {
     "where": "{0} ? {1} : {2}",
     "prelu": "{0} < 0.0f ? {0} * {1} : {0}",
     "sign": "{0} > 0.0f ? 1.0f : {0} < 0.0f ? -1.0f : {0}",
-    "logistic": "{0} / (1.0f + expf(-{1}))",
 }
-# The fast exponential errs far below what a 16-bit result can show.
-_FAST_FORMULAS = _FORMULAS | {"logistic": "__fdividef({0}, 1.0f + __expf(-{1}))"}
-_FAST = "fast_"  # starts the name of a function that uses it
+# For a 16-bit result, these come from device/fast_activations.cuh.j2.
+_FAST_FORMS = ("sigmoid", "silu", "hardswish", "gelu", "gelu_tanh", "softplus", "mish")
+_FAST = "fast_"  # starts the name of a function that uses one
 # A longer part of a statement gets a name.
 _LONGEST_PART = 60
 
@@ -117,8 +116,8 @@ def _is_fast(part: Call, result: DType) -> bool:
 
 @cache
 def _has_fast_form(function: str) -> bool:
-    body = in_primitives(call(function, *map(Variable, parameters_of(function))))
-    return any(part.function == "logistic" for part in body.calls)
+    body = in_primitives(call(function, *map(Variable, parameters_of(function))), _FAST_FORMS)
+    return any(part.function in _FAST_FORMS for part in body.calls)
 
 
 def _turned(part: Call) -> bool:
@@ -134,7 +133,6 @@ def _numbers(part: Call) -> tuple[bool, ...]:
 
 
 def _function(name: str, numbers: tuple[bool, ...], fast: bool) -> Function:
-    formulas = _FAST_FORMULAS if fast else _FORMULAS
     is_number = dict(zip(parameters_of(name), numbers, strict=True))
 
     def of_leaf(leaf: Number | Variable) -> _Text:
@@ -142,25 +140,22 @@ def _function(name: str, numbers: tuple[bool, ...], fast: bool) -> Function:
             return _number(leaf)
         return _Text(leaf.name if is_number[leaf.name] else f"{leaf.name}[i]")
 
-    body = in_primitives(call(name, *map(Variable, is_number))).fold(of_leaf, _on_floats(formulas))
+    body = in_primitives(call(name, *map(Variable, is_number)), _FAST_FORMS if fast else ())
     return Function(
         f"operator{_OPERATORS[name][0]}" if name in _OPERATORS else _FAST * fast + name,
         tuple(f"{'float' if number else 'Floats<N>'} {parameter}" for parameter, number in is_number.items()),
-        body.text,
+        body.fold(of_leaf, _on_floats).text,
     )
 
 
-def _on_floats(formulas: Mapping[str, str]) -> Callable[[Call, list[_Text]], _Text]:
-    def of_call(part: Call, arguments: list[_Text]) -> _Text:
-        name = part.function
-        if name in formulas:
-            loosest = _CONDITION if name == "where" else _ATOM
-            return _Text(formulas[name].format(*(each.within(loosest) for each in arguments)), _CONDITION - 1)
-        if name in _SPELLINGS:
-            return _Text(_SPELLINGS[name].format(*(each.text for each in arguments)))
-        return _applied(name if name in _OPERATORS else f"{name}f", arguments)
-
-    return of_call
+def _on_floats(part: Call, arguments: list[_Text]) -> _Text:
+    name = part.function
+    if name in _FORMULAS:
+        loosest = _CONDITION if name == "where" else _ATOM
+        return _Text(_FORMULAS[name].format(*(each.within(loosest) for each in arguments)), _CONDITION - 1)
+    if name in _SPELLINGS:
+        return _Text(_SPELLINGS[name].format(*(each.text for each in arguments)))
+    return _applied(name if name in _OPERATORS else f"{_FAST * (name not in PRIMITIVES)}{name}f", arguments)
 
 
 def _applied(function: str, arguments: list[_Text]) -> _Text:

@@ -39,7 +39,6 @@ PRIMITIVES = {
     **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), ("x",)),
     "where": ("condition", "a", "b"),
     "prelu": ("x", "slope"),
-    "logistic": ("height", "x"),  # height / (1 + exp(-x))
 }
 
 # How functions behave, for those who must know what to expect of a result.

@@ -34,8 +34,7 @@ _TESTS = {
     "isinf": call("eq", call("abs", X), inf),
     "isfinite": call("lt", call("abs", X), inf),
 }
-# What a spec may call. The activations' own formulas may call any primitive.
-_UNNAMED = {*_OPERATORS.values(), "logistic"} - {*DIVISIONS, "pow"}
+_UNNAMED = {*_OPERATORS.values()} - {*DIVISIONS, "pow"}
 FUNCTIONS = tuple(name for name in {**PRIMITIVES, **_TESTS, **ACTIVATIONS} if name not in _UNNAMED)
 
 _ON_NUMBERS = {
@@ -59,7 +58,7 @@ _MOST_FACTORS = 8
 
 def parse_expr(text: str, variables: Collection[str], masks: Collection[str] = ()) -> Expr:
     """`masks` are the variables that hold bools."""
-    return _Parser(text, variables, FUNCTIONS, masks).result()
+    return _Parser(text, variables, masks).result()
 
 
 def parameters_of(function: str) -> tuple[str, ...]:
@@ -85,12 +84,16 @@ def defined(activation: Call) -> Expr:
 
 
 @functools.lru_cache(64)  # a cost model asks again for each schedule
-def in_primitives(expr: Expr) -> Expr:
+def in_primitives(expr: Expr, kept: tuple[str, ...] = ()) -> Expr:
+    """With each activation as its formula, but for those that are `kept`."""
+
     def expanded(old: Call, arguments: list[Expr]) -> Expr:
-        if old.function in PRIMITIVES:
+        if old.function in PRIMITIVES or old.function in kept:
             return call(old.function, *arguments)
         variables = map(Variable, parameters_of(old.function))
-        return in_primitives(_formula(old.function)).substitute(dict(zip(variables, arguments, strict=True)))
+        return in_primitives(_formula(old.function), kept).substitute(
+            dict(zip(variables, arguments, strict=True))
+        )
 
     return expr.fold(lambda leaf: leaf, expanded)
 
@@ -117,21 +120,17 @@ def keeps_nan(expr: Expr) -> bool:
 
 @functools.cache
 def _formula(activation: str) -> Expr:
-    return _Parser(
-        ACTIVATIONS[activation][0], parameters_of(activation), [*PRIMITIVES, *ACTIVATIONS]
-    ).result()
+    return _Parser(ACTIVATIONS[activation][0], parameters_of(activation)).result()
 
 
 class _Parser:
-    def __init__(
-        self, text: str, variables: Collection[str], functions: Collection[str], masks: Collection[str] = ()
-    ) -> None:
+    def __init__(self, text: str, variables: Collection[str], masks: Collection[str] = ()) -> None:
         if len(text) > limits.EXPRESSION_LENGTH:
             raise SpecError(
                 f"it has {len(text):,} characters, and the limit is {limits.EXPRESSION_LENGTH:,}; "
                 "split it into layers"
             )
-        self.text, self.variables, self.functions = re.sub(r"\s", " ", text).rstrip(), variables, functions
+        self.text, self.variables = re.sub(r"\s", " ", text).rstrip(), variables
         self.margin = len(self.text) - len(self.text.lstrip())
         self.masks = set(map(Variable, masks))
         self.calls: set[Call] = set()
@@ -215,11 +214,9 @@ class _Parser:
         return call(function, *arguments)
 
     def _call(self, node: ast.Call, name: str, depth: int) -> Expr:
-        if name not in self.functions:
-            nearest = difflib.get_close_matches(name[:100], self.functions, n=1)
-            remedy = (
-                f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(self.functions)}"
-            )
+        if name not in FUNCTIONS:
+            nearest = difflib.get_close_matches(name[:100], FUNCTIONS, n=1)
+            remedy = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(FUNCTIONS)}"
             self._refuse(node.col_offset, f"{name!r:.80} is no function; {remedy}")
         keywords = [(keyword.arg, keyword.value) for keyword in node.keywords]
         match name, keywords:

@@ -15,13 +15,11 @@ from convgen.ir.expr import (
     BITWISE,
     COMPARISONS,
     DIVISIONS,
-    PRIMITIVES,
     Call,
     Expr,
     Number,
     Operand,
     Variable,
-    X,
     call,
 )
 from convgen.ir.formulas import defined, parameters_of
@@ -81,13 +79,7 @@ def apply(
 
     def by_formula(part: Call, arguments: list[Expected]) -> Expected:
         given = dict[Expr, Expected](zip(map(Variable, parameters_of(part.function)), arguments, strict=True))
-        # The only primitive without a rule is the logistic.
-        is_logistic = part.function in PRIMITIVES
-        formula = (
-            call("mul", Variable("height"), call("sigmoid", X))
-            if is_logistic
-            else defined(call(part.function, *given))
-        )
+        formula = defined(call(part.function, *given))
         return formula.fold(lambda leaf: given[leaf] if leaf in given else of_leaf(leaf), of_call)
 
     if not expr:

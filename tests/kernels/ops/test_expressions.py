@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -92,7 +94,7 @@ def test_branches_that_meet_again_are_one_kernel():
     layers = [conv(8, 3, name="c"), layer("sigmoid", name="gate"), layer("mul", "c", "gate")]
     result = verify(spec_of(X, *layers))
     assert len(result.families) == 1
-    assert "value = value * fast_sigmoid(value);" in result.lowered.device_code
+    assert re.search(r"(\S+) = \1 \* fast_sigmoid\(\1\);", result.lowered.device_code)
 
 
 def test_shared_parts_are_computed_once():

@@ -7,7 +7,7 @@ import typer
 from convgen.api import load
 from convgen.cli import options
 from convgen.cli.nets import is_folder_as_built, plan_net
-from convgen.cli.printing import print_json, sizes_entry
+from convgen.cli.printing import print_json, progress_bar, sizes_entry
 from convgen.errors import SpecError
 from convgen.export.folder import is_edited
 from convgen.export.manifest import read_manifest
@@ -40,8 +40,9 @@ def command(
             f"the .cu in {source} was edited, and these options give other kernels; "
             "leave them out to keep the edit, or pass --force to build without it"
         )
-    net = load(source, weights, device=EMULATOR) if keeps_edit else plan_net(source, weights, overrides)
-    folder = net.build(output, name, force=force)
+    with progress_bar("compiling"):
+        net = load(source, weights, device=EMULATOR) if keeps_edit else plan_net(source, weights, overrides)
+        folder = net.build(output, name, force=force)
 
     manifest = read_manifest(folder)
     program = manifest.program

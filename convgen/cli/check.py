@@ -29,7 +29,9 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Run the kernels against the float64 oracle, element by element. Weights not given are seeded."""
-    net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape, size))
+    with progress_bar("compiling"):
+        net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape, size))
+        _ = net.binary  # or else its first use would compile it
     if input and batch:
         raise SpecError("--batch is the size of the seeded inputs; give it or --input")
     paths = input_paths(net, input) if input else {}

@@ -8,7 +8,7 @@ from convgen.api import load
 from convgen.base.files import write_whole
 from convgen.cli import options
 from convgen.cli.nets import is_folder_as_built, plan_net
-from convgen.cli.printing import print_json, print_table
+from convgen.cli.printing import print_json, print_table, progress_bar
 from convgen.errors import SpecError
 from convgen.explain.page import page
 from convgen.explain.report import Explanation, GroupReport, explain, short
@@ -35,8 +35,9 @@ def command(
         raise SpecError(f"--html {html}: name a file that ends in .html")
     overrides = options.Overrides(arch, dtype, layout, input_shape, size)
     as_built = is_folder_as_built(source, overrides)
-    net = load(source, device=EMULATOR) if as_built else plan_net(source, None, overrides)
-    explanation = explain(net.compilation, net.binary, net.provenance.tuning)
+    with progress_bar("compiling"):
+        net = load(source, device=EMULATOR) if as_built else plan_net(source, None, overrides)
+        explanation = explain(net.compilation, net.binary, net.provenance.tuning)
     if html:
         write_whole(html, page(explanation, net.compilation).encode())
     if json:

@@ -8,7 +8,7 @@ import typer
 from convgen.base.files import write_together
 from convgen.checkpoint import load_checkpoint
 from convgen.cli import options
-from convgen.cli.printing import print_json, sizes_entry
+from convgen.cli.printing import print_json, progress_bar, sizes_entry
 from convgen.compiler.driver import spec_of
 from convgen.errors import SpecError
 from convgen.frontends.source import read_source
@@ -30,8 +30,9 @@ def command(
     if not model.lower().endswith(".onnx"):
         raise SpecError(f"{model}: give an .onnx file")
     shapes, sizes = options.input_shapes(input_shape), options.named_sizes(size)
-    source = read_source(model, shapes, weights, sizes=sizes).with_layout(layout)
-    spec = spec_of(source, dtype)
+    with progress_bar("importing"):
+        source = read_source(model, shapes, weights, sizes=sizes).with_layout(layout)
+        spec = spec_of(source, dtype)
     graph = spec.graph
     tensors = load_checkpoint(source.weights or {}, graph.stored_weights)
     spec_path, weights_path = output / f"{graph.name}.toml", output / f"{graph.name}.safetensors"

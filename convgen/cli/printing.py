@@ -2,11 +2,12 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -43,11 +44,14 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress_bar(doing: str, total: int) -> Iterator[Callable[[object], None]]:
-    """Gives a function to call after each step."""
+def progress_bar(doing: str, total: int | None = None) -> Iterator[Callable[[object], None]]:
+    """Gives a function to call after each step. With no `total`, the bar only shows that work goes on."""
+    counts = [MofNCompleteColumn()] if total else []
+    columns = (TextColumn("{task.description}"), BarColumn(), *counts, TimeElapsedColumn())
+    # Not rich's own test, which FORCE_COLOR sways.
+    is_piped = not sys.stderr.isatty()
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=is_piped) as bar:
         task = bar.add_task(doing, total=total)
         yield lambda step: bar.advance(task)
 

@@ -16,6 +16,7 @@ from convgen.ir.dtypes import Array, DType
 from convgen.ir.graph import Node
 from convgen.ir.shapes import is_open, show
 from convgen.net.net import Net
+from convgen.runtime.selection import EMULATOR
 
 Kind = Literal["classes", "boxes", "labels", "picture", "array"]
 _PRINTED_VALUES = 16
@@ -42,7 +43,9 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Run a net on arrays or a picture. Prints classes or boxes, and writes arrays or a picture."""
-    net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape, size))
+    with progress_bar("compiling"):
+        net = open_net(source, weights, device, options.Overrides(arch, dtype, layout, input_shape, size))
+        _ = net.binary  # or else its first use would compile it
     paths = input_paths(net, input)
     given = {name: read_input(net, name, path) for name, path in paths.items()}
     picture = next((each for each in given.values() if isinstance(each, pictures.Picture)), None)
@@ -57,7 +60,8 @@ def command(
     arrays = {
         name: each.tensor if isinstance(each, pictures.Picture) else each for name, each in given.items()
     }
-    with progress_bar("running", len(net.program.groups)) as advance:
+    doing = "emulating" if net.device == EMULATOR else "running"
+    with progress_bar(doing, len(net.program.groups)) as advance:
         returned = net.run(arrays, progress=advance)
     results = returned if isinstance(returned, dict) else dict.fromkeys(kinds, returned)
     # A .npy file has no name for bfloat16.

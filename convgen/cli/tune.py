@@ -38,7 +38,8 @@ def command(
     read_for_update(path)  # before any time is spent
     gpu = require_gpu(device, "tuning")
     target = target_named(arch) if arch else target_for(gpu)
-    pieces, outcomes = convolutions(lower_model(model, dtype, target).pieces), []
+    with progress_bar("compiling"):
+        pieces, outcomes = convolutions(lower_model(model, dtype, target).pieces), []
     with Worker() as worker, progress_bar("tuning", len(pieces)) as advance:
         for outcome in tune(pieces, gpu, seconds, worker):
             outcomes.append(outcome)

@@ -1,11 +1,26 @@
 """Files named as hf://OWNER/MODEL[/FILE], from the Hugging Face Hub."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from convgen.errors import SpecError
 
 _SCHEME = "hf://"
+
+
+def first_of(name: str | os.PathLike[str], files: Sequence[str]) -> str | os.PathLike[str]:
+    """For hf://OWNER/MODEL, the name of the first of these files that it has. Any other name stays."""
+    if not (isinstance(name, str) and name.startswith(_SCHEME)) or name.rstrip("/").count("/") != 3:
+        return name
+    errors = []
+    for file in files:
+        try:
+            local_path(name.rstrip("/"), file)
+            return f"{name.rstrip('/')}/{file}"
+        except SpecError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def local_path(name: str | os.PathLike[str], default_file: str, folder: Path | None = None) -> Path:

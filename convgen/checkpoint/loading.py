@@ -1,19 +1,14 @@
 """A user's weights: read, and checked against what a graph needs."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
+from itertools import product
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from convgen.base import limits
-from convgen.checkpoint.hub import local_path
+from convgen.checkpoint.formats import opened
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import Shape, show
@@ -23,103 +18,91 @@ from convgen.runtime.host_arrays import to_numpy
 Checkpoint = Mapping[str, Array]
 WeightSource = Mapping[str, Any] | str | os.PathLike[str]
 
-# What DataParallel and torch.compile put before every key.
-_WRAPPERS = ("", "module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    TypeError,
-    EOFError,
-    MemoryError,
-    SafetensorError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+# What DataParallel, torch.compile and a trainer's attribute put before every key. The shortest come first.
+_WRAPPER = ("module.", "_orig_mod.", "model.", "net.")
+_WRAPPERS = tuple("".join(parts) for count in range(4) for parts in product(_WRAPPER, repeat=count))
+_DEEPEST_NESTING = 3
 
 
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
     """Copies of the wanted tensors, so that the caller may go on changing theirs."""
-    with _opened(source) as (origin, keys, read):
-        wrapper = _wrapper(keys, wanted)
-        if missing := [key for key in wanted if wrapper + key not in keys]:
-            spare = sorted(map(str, keys - {wrapper + key for key in wanted}))
+    with _found(source, wanted) as (origin, state, wrapper):
+        if missing := [key for key in wanted if wrapper + key not in state]:
+            spare = sorted(map(str, set(state) - {wrapper + key for key in wanted}))
             raise SpecError(
                 f"{origin}: missing {some_of(missing)}"
                 + (f"; unused there: {some_of(spare)}" if spare else "")
                 + ("; a layer with no bias needs bias = false" if missing[0].endswith(".bias") else "")
             )
-        return {key: _checked(origin, key, read(wrapper + key), weight) for key, weight in wanted.items()}
+        return {key: _checked(origin, key, state[wrapper + key], weight) for key, weight in wanted.items()}
 
 
 def read_tensors(source: WeightSource, wanted: Collection[str]) -> dict[str, Array]:
     """Those of the named tensors that the source holds."""
-    with _opened(source) as (origin, keys, read):
-        wrapper = _wrapper(keys, wanted)
-        found = (name for name in wanted if wrapper + name in keys)
-        return {name: to_numpy(f"{origin}: {name!r}", read(wrapper + name)) for name in found}
+    with _found(source, wanted) as (origin, state, wrapper):
+        found = (name for name in wanted if wrapper + name in state)
+        return {name: to_numpy(f"{origin}: {name!r}", state[wrapper + name]) for name in found}
 
 
 def spare_shapes(source: WeightSource, wanted: Collection[str]) -> dict[str, Shape]:
     """Of the tensors that `read_tensors` leaves behind."""
-    with _opened(source) as (_, keys, read):
-        wrapper = _wrapper(keys, wanted)
-        spare = sorted(keys - {wrapper + name for name in wanted}, key=str)
-        return {key: tuple(getattr(read(key), "shape", ())) for key in spare}
+    with _found(source, wanted) as (_, state, wrapper):
+        spare = sorted(set(state) - {wrapper + name for name in wanted}, key=str)
+        return {key: tuple(getattr(state[key], "shape", ())) for key in spare}
 
 
 @contextmanager
-def _opened(source: WeightSource) -> Iterator[tuple[str, set[str], Any]]:
-    """A name for errors, the keys, and a function that reads one tensor."""
-    if isinstance(source, Mapping):
-        yield "weights", set(source), source.__getitem__
-        return
-    if not isinstance(source, str | os.PathLike):
+def _found(source: WeightSource, wanted: Collection[str]) -> Iterator[tuple[str, Mapping[Any, Any], str]]:
+    """A name for errors, the state dict that has the most of the wanted keys, and the prefix of those."""
+    if not isinstance(source, Mapping | str | os.PathLike):
         raise SpecError(f"weights: give a mapping or a file's path, not {type(source).__name__}")
-    path = local_path(source, "model.safetensors")
-    try:
-        match path.suffix.lower():
-            case ".safetensors":
-                with safe_open(path, framework="numpy") as file:
-                    yield str(path), set(file.keys()), partial(_read_safetensor, path, file)
-            case ".npz":
-                with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-                    unpacked = max(
-                        (entry.file_size for entry in zipfile.ZipFile(stream).infolist()), default=0
-                    )
-                    if unpacked > 8 * limits.WEIGHT_ELEMENTS:
-                        raise SpecError(
-                            f"{path}: an array of {unpacked:,} bytes passes the limit for one weight"
-                        )
-                    yield str(path), set(archive), archive.__getitem__
-            case _:
-                raise SpecError(
-                    f"{path}: weights come from .safetensors or .npz files, which cannot run code; "
-                    "convert a pickled checkpoint with safetensors.torch.save_file"
-                )
-    except _UNREADABLE as error:
-        raise SpecError(
-            f"{path}: cannot read the weights: {getattr(error, 'strerror', None) or error}"
-        ) from None
+    with (
+        nullcontext(("weights", source)) if isinstance(source, Mapping) else opened(source) as (origin, whole)
+    ):
+        states: dict[tuple[str, ...], Mapping[Any, Any]] = {(): whole}
+        if not _matches(whole, wanted)[0]:
+            states |= _nested(whole)
+        matches = {place: _matches(state, wanted) for place, state in states.items()}
+        most = max(count for count, _ in matches.values())
+        best, *others = (place for place, (count, _) in matches.items() if count == most)
+        if not most:  # the largest has the keys that an error should show
+            best = max(states, key=lambda place: len(states[place]))
+        elif others:
+            places = some_of(["#".join(place) for place in (best, *others)])
+            example = "" if whole is source else f", as in {source}#{'#'.join(best)}"
+            raise SpecError(f"{origin} has weights for this net under each of {places}; choose one{example}")
+        yield origin, states[best], matches[best][1]
 
 
-def _read_safetensor(path: Path, file: Any, key: str) -> Any:
-    if (dtype := file.get_slice(key).get_dtype()).startswith(("F4", "F6_", "F8_")):
-        raise SpecError(f"{path}: {key!r} is quantised, as {dtype}; save it in 16 bits or more")
-    return file.get_tensor(key)
+def _matches(state: Mapping[Any, Any], wanted: Collection[str]) -> tuple[int, str]:
+    """How many of the wanted keys it has under its best prefix, and that prefix."""
+    keys = [key for key in state if isinstance(key, str)]
+    present = (prefix for prefix in _WRAPPERS if not prefix or any(key.startswith(prefix) for key in keys))
+    counts = ((sum(prefix + key in state for key in wanted), prefix) for prefix in present)
+    return max(counts, key=lambda each: each[0])
 
 
-def _wrapper(keys: set[str], wanted: Collection[str]) -> str:
-    return max(_WRAPPERS, key=lambda prefix: sum(prefix + key in keys for key in wanted))
+def _nested(whole: Mapping[Any, Any]) -> dict[tuple[str, ...], Mapping[Any, Any]]:
+    """The dicts inside a dict, each once, by the keys that lead to them."""
+    found: list[tuple[tuple[str, ...], Mapping[Any, Any]]] = [((), whole)]
+    seen = {id(whole)}
+    for place, outer in found:
+        if isinstance(outer, dict) and len(place) < _DEEPEST_NESTING:
+            for key, inner in outer.items():
+                if isinstance(key, str) and isinstance(inner, Mapping) and id(inner) not in seen:
+                    seen.add(id(inner))
+                    found.append(((*place, key), inner))
+    return dict(found)
 
 
 def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:
-    array = to_numpy(f"{origin}: {key!r}", tensor).copy()
+    array = to_numpy(f"{origin}: {key!r}", tensor)
     if array.shape != wanted.shape:
         found, needed = (show(shape) or "a scalar" for shape in (array.shape, wanted.shape))
         raise SpecError(f"{origin}: {key!r} is {found}, but its layer needs {needed}")
     if array.dtype.kind in "iu" and (np.abs(array) > 2**53).any():
         raise SpecError(f"{origin}: {key!r} has an integer past 2**53, which a weight cannot hold")
-    return array
+    return array.copy()
 
 
 def some_of(keys: list[str]) -> str:

@@ -10,7 +10,12 @@ from convgen.frontends.model import InputShapes, Sizes
 
 Source = Annotated[str, typer.Argument(help="A .toml spec, an .onnx model or a generated folder.")]
 Weights = Annotated[
-    str | None, typer.Option("--weights", "-w", help="A .safetensors or .npz file, or hf://OWNER/MODEL.")
+    str | None,
+    typer.Option(
+        "--weights",
+        "-w",
+        help="A .safetensors, .npz or PyTorch file, a folder of shards, or hf://OWNER/MODEL.",
+    ),
 ]
 Arch = Annotated[
     str | None, typer.Option("--arch", help="sm_75, sm_80, sm_86, sm_87, sm_89, sm_90, sm_100 or sm_120.")

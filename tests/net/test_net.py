@@ -286,7 +286,7 @@ def test_weights_are_copied_when_compiling():
         (WEIGHTS | {"c.bias": ["a"] * 4}, "real numbers"),
         (WEIGHTS | {"c.weight": WEIGHTS["c.weight"].astype(float) * 1e40}, "too large for float32"),
         ("absent.safetensors", "absent.safetensors"),
-        ("model.pth", "cannot run code"),
+        (__file__, "weights come from a .safetensors"),
         (7, "mapping or a file"),
     ],
 )

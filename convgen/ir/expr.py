@@ -26,6 +26,8 @@ DIVISIONS = (
     "fmod",
 )  # a remainder has the divisor's sign, and fmod the dividend's
 LOGARITHMS = ("log", "log2", "log10", "log1p")
+TRIGONOMETRIC = ("sin", "cos", "tan", "asin", "acos", "atan")
+HYPERBOLIC = tuple(f"{name}h" for name in TRIGONOMETRIC)
 # They work on int64, which a float becomes as in a cast.
 BITWISE = tuple(f"bitwise_{name}" for name in ("and", "or", "xor", "left_shift", "right_shift"))
 
@@ -35,8 +37,7 @@ PRIMITIVES = {
     **dict.fromkeys(("minimum", "maximum", *COMPARISONS, "and", "or", *BITWISE), ("a", "b")),
     **dict.fromkeys(("neg", "not", "abs", "sign", *ROUNDINGS, "sqrt", "rsqrt"), ("x",)),
     **dict.fromkeys(("exp", "expm1", *LOGARITHMS, "erf", "erfc"), ("x",)),
-    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), ("x",)),
-    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), ("x",)),
+    **dict.fromkeys((*TRIGONOMETRIC, *HYPERBOLIC), ("x",)),
     "where": ("condition", "a", "b"),
     "prelu": ("x", "slope"),
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from convgen.ir.expr import Expr
+from convgen.ir.expr import HYPERBOLIC, LOGARITHMS, TRIGONOMETRIC, Expr
 from convgen.ir.formulas import in_primitives
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import Usage, Work, occupancy
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-EXPONENTIAL = {"logistic", "tanh", "erf", "exp", "expm1", "log", "sin", "cos", "pow"}
+EXPONENTIAL = {"pow", "exp", "expm1", *LOGARITHMS, "erf", "erfc", *TRIGONOMETRIC, *HYPERBOLIC}
 # Instructions of one thread.
 EXPONENTIAL_INSTRUCTIONS = 19
 STORE_INSTRUCTIONS = 3  # for each cell: to convert it, and its share of an address and a store

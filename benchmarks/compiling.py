@@ -18,9 +18,8 @@ from convgen import api, nvrtc
 from convgen.check import seeded_inputs
 from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler.driver import spec_of
-from convgen.compiler.passes.pipeline import all_passes, run_passes
+from convgen.compiler.passes.pipeline import ALL_PASSES, run_passes
 from convgen.frontends.source import read_source
-from convgen.program.target import PORTABLE
 
 SPECS = Path(__file__).parents[1] / "specs"
 
@@ -62,7 +61,7 @@ def passes_scaling() -> str:
                 {"name": str(block + 1), "op": "add", "from": [f"{block}.norm", str(block)]},
             ]
         graph = spec_of(read_source({"input": [1, 16, 8, 8], "layers": tables})).graph
-        return min(timed(lambda: run_passes(graph.with_nodes(graph), all_passes(PORTABLE))) for _ in range(5))
+        return min(timed(lambda: run_passes(graph.with_nodes(graph), ALL_PASSES)) for _ in range(5))
 
     few, many = seconds(100), seconds(1000)
     return f"{many / few:.1f} times ({few:.3f} s and {many:.3f} s)"

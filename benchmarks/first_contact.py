@@ -14,7 +14,8 @@ from benchmarks.families import SAMPLES, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
 from convgen.compiler.driver import lower_model
-from convgen.compiler.lowering.lower import Piece, pieces_of
+from convgen.compiler.lowering.grouping import Piece
+from convgen.compiler.lowering.lower import pieces_of
 from convgen.frontends.spec.build import build_spec
 from convgen.measure.bench import WrongResult, against_the_oracle
 from convgen.measure.trial import convolutions

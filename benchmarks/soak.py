@@ -18,6 +18,7 @@ from benchmarks.random_specs import Table, add_specials, random_spec
 from convgen.check import Report, check, examine, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, candidates, choose
+from convgen.compiler.lowering.grouping import Fusing
 from convgen.compiler.lowering.lower import lower
 from convgen.frontends.spec.build import build_spec
 from convgen.kernels.core.task import Task
@@ -48,7 +49,8 @@ def trial(seed: int, probes: bool = False) -> Report:
         family = choose(task).family if random.random() < 0.5 else offered[0].family
         return random.choice([choice for choice in offered if choice.family is family])
 
-    lowered = lower(spec, target, random.choice([choose, any_choice]))
+    fusings: list[Fusing] = ["cheapest", "most"]
+    lowered = lower(spec, target, random.choice([choose, any_choice]), fusing=random.choice(fusings))
     program, weights = lowered.program.at(values), seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
     load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))

@@ -7,6 +7,7 @@ from convgen.check import check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, choose
 from convgen.compiler.lowering.lower import Compilation, lower
+from convgen.compiler.passes.pipeline import ALL_PASSES
 from convgen.frontends.spec.build import build_spec
 from convgen.nvrtc import Binary, compile_cuda
 from convgen.program.target import target_named
@@ -46,7 +47,7 @@ def in_a_concat(input, tested, **header):
     return spec
 
 
-def lowered(spec, arch="sm_80", schedule=None, passes=None):
+def lowered(spec, arch="sm_80", schedule=None, passes=None, fusing="cheapest"):
     """`schedule` replaces the choice of whichever family offers schedules of its type."""
 
     def chooser(task):
@@ -55,7 +56,9 @@ def lowered(spec, arch="sm_80", schedule=None, passes=None):
             return Choice(choice.family, schedule, "the test asks for it")
         return choice
 
-    return lower(build_spec(spec), target_named(arch), chooser, passes)
+    return lower(
+        build_spec(spec), target_named(arch), chooser, passes or ALL_PASSES, "none" if passes else fusing
+    )
 
 
 @dataclass
@@ -81,12 +84,13 @@ def verify(
     weights=None,
     passes=None,
     sizes=None,
+    fusing="cheapest",
 ):
     """Assert that every element of every group agrees with the oracle, with every emulator check on.
 
     `sizes` lists the values of the named sizes at which the net runs; by default, the typical ones.
     """
-    result = lowered(spec, arch, schedule, passes)
+    result = lowered(spec, arch, schedule, passes, fusing)
     graph = result.spec.graph
     binary = compile_cuda(result.device_code, arch)
     weights = weights or seeded_checkpoint(graph.stored_weights, graph.dtype)

@@ -1,6 +1,6 @@
 """The values that a device holds, and what the oracle expects of a layer from them."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from convgen.ir.graph import Graph, Node
 from convgen.ir.views import Concat, View
 
 
-def ancestry(graph: Graph, name: str, ends: Container[str]) -> list[Node]:
-    """A node and those that it is computed from, back to `ends` and with them, in the graph's order."""
-    found, pending = {name}, [name]
+def ancestry(graph: Graph, names: Iterable[str], ends: Container[str]) -> list[Node]:
+    """Nodes and those that they are computed from, back to `ends` and with them, in the graph's order."""
+    found = set(pending := list(names))
     while pending:
         if (reader := pending.pop()) not in ends:
             pending += (fresh := set(graph[reader].reads) - found)
@@ -39,7 +39,7 @@ class Known:
     def _learn_rearrangements(self, name: str) -> None:
         """Views and concats of known values are known too. Many layers may read one, so it is made once."""
         graph, exact = self.graph, set()
-        for node in ancestry(graph, name, self.values):
+        for node in ancestry(graph, [name], self.values):
             if node.name in self.values:
                 exact.add(node.name)
             elif isinstance(node.op, View | Concat) and exact.issuperset(node.inputs):

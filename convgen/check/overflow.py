@@ -90,7 +90,7 @@ def _passes_float64(known: Known, group: Group) -> bool:
     """Whether an infinity of the oracle's may be an overflow too, as exp(1000) is."""
     if not any(call.function in EXPONENTIALS for call in _calls(known.graph, group)):
         return False
-    nodes = ancestry(known.graph, group.holds, known.values)
+    nodes = ancestry(known.graph, [group.holds], known.values)
     return all(np.isfinite(known.values.get(node.name, 0)).all() for node in nodes)
 
 

@@ -59,7 +59,7 @@ def probes_of(graph: Graph, program: Program) -> Iterator[Probe]:
     for group in program.groups:
         if (signature := _signature(group)) not in seen:
             seen.add(signature)
-            nodes = ancestry(graph, group.holds, stored)
+            nodes = ancestry(graph, [each.holds for each in group.results], stored)
             earlier = (holder for node in nodes for holder in holders.get(node.name, ()))
             buffers = group.buffers
             yield Probe(
@@ -69,9 +69,10 @@ def probes_of(graph: Graph, program: Program) -> Iterator[Probe]:
                 _diet(graph, program, group, nodes),
                 program.spreads_nans and _multiplies_by_zeros(group, graph),
             )
-        holders.setdefault(group.holds, []).append(group)
-        if group.layers:
-            stored.add(group.holds)
+        for each in group.results:
+            holders.setdefault(each.holds, []).append(each)
+            if each.layers:
+                stored.add(each.holds)
 
 
 def _multiplies_by_zeros(group: Group, graph: Graph) -> bool:

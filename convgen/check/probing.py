@@ -17,7 +17,7 @@ from convgen.errors import KernelFault
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.pooling import MaxTaps
-from convgen.program.records import Region, Role
+from convgen.program.records import Group, Region, Role
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Chunk, Executor
 from convgen.runtime.gpu.device import POISON
@@ -85,10 +85,10 @@ class _Stand:
         executor.run_group(group, chunk, probe.sm_count(self._device.sm_count))
         if any(map(self._overrun, chunk.addresses.keys() - self._weights.keys())):
             return GroupReport.failed(group, "it writes outside its buffers; the emulator names the line")
-        return GroupReport.compared(group, self._compare(probe, executor.read(group.result, chunk)))
+        verdicts = [self._compare(probe, each, executor.read(each.result, chunk)) for each in group.results]
+        return GroupReport.compared(group, next((each for each in verdicts if not each.ok), verdicts[-1]))
 
-    def _compare(self, probe: Probe, actual: Array) -> oracle.Comparison:
-        group = probe.group
+    def _compare(self, probe: Probe, group: Group, actual: Array) -> oracle.Comparison:
         expected = self._known.expect(group.holds, group.rewrites_weights)
         if probe.spreads_nans:
             spread = np.isnan(actual) & self._holed(probe).reshape(-1, *[1] * (actual.ndim - 1))

@@ -11,7 +11,7 @@ from convgen.checkpoint import Checkpoint
 from convgen.errors import KernelFault, SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph
-from convgen.program.records import Group
+from convgen.program.records import Group, Region
 from convgen.runtime.executor import Executor
 
 # At the least, in float64: a value, its bound, the kernel's value and their difference.
@@ -66,17 +66,19 @@ def _check_chunk(
         known.learn(name, value)
     reports: list[GroupReport] = []
 
-    def observe(group: Group, read: Callable[[], Array]) -> None:
-        actual = read()
-        reports.append(judge(known, group, actual))
-        known.learn(group.holds, actual)
-        progress(group)
+    waiting = list(executor.program.groups)
 
-    groups = executor.program.groups
+    def observe(group: Group, read: Callable[[Region], Array]) -> None:
+        for each in group.results:
+            actual = read(each.result)
+            reports.append(judge(known, each, actual))
+            known.learn(each.holds, actual)
+        progress(waiting.pop(0))
+
     try:
         outputs = executor.run_host(inputs, observe)
     except KernelFault as fault:
-        return [*reports, GroupReport.failed(groups[min(len(reports), len(groups) - 1)], str(fault))]
+        return [*reports, GroupReport.failed((waiting or executor.program.groups[-1:])[0], str(fault))]
 
     # A concat has no kernel, and a later kernel could have overwritten a result that was right.
     for name, actual in outputs.items():

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import Expr
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
 
@@ -31,10 +30,6 @@ class Op(ABC):
     def output_bias(self, rank: int) -> Weight | None:
         """A bias at the output's rank, which lowering puts at the head of the epilogue."""
         return None
-
-    def inner_epilogues(self) -> tuple[Expr, ...]:
-        """Those that it applies before its end, as when two layers are fused."""
-        return ()
 
     def weights(self) -> Iterator[Weight]:
         for field in fields(self):

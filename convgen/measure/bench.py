@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 from typing import Any
 
-from convgen.compiler.lowering.lower import Piece
+from convgen.compiler.lowering.grouping import Piece
 from convgen.errors import Error, KernelFault
 from convgen.ir.graph import Graph
 from convgen.kernels.core.cost import floor_us

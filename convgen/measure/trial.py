@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, for_any_family, offered
-from convgen.compiler.lowering.lower import Piece, lower_piece
+from convgen.compiler.lowering.grouping import Piece
+from convgen.compiler.lowering.lower import lower_piece
 from convgen.compiler.tuning import TaskKey, key_of
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.expr import JUMPS, PARTIAL, POLES, Call, Number
@@ -41,8 +42,10 @@ def convolutions(pieces: Iterable[Piece]) -> list[Piece]:
     """One of each distinct piece of a net that can be compared with `direct`."""
     found: dict[TaskKey, Piece] = {}
     for piece in pieces:
-        if isinstance(piece.task.op, Direct.ops) and not any(
-            map(_magnifies_rounding, piece.task.epilogue.calls)
+        if (
+            isinstance(piece.task.op, Direct.ops)
+            and not piece.task.is_fused
+            and not any(map(_magnifies_rounding, piece.task.epilogue.calls))
         ):
             found.setdefault(key_of(piece.task), piece)
     return list(found.values())

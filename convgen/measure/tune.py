@@ -12,7 +12,7 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from convgen.compiler.lowering.choice import Choice, candidates, choose
-from convgen.compiler.lowering.lower import Piece
+from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.tuning import Entry, key_of
 from convgen.errors import CompileError, DeviceError, KernelFault
 from convgen.kernels.core.task import Task

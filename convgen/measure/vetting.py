@@ -14,7 +14,8 @@ from math import prod
 
 from convgen import nvrtc
 from convgen.base import cache
-from convgen.compiler.lowering.lower import Compilation, Piece
+from convgen.compiler.lowering.grouping import Piece
+from convgen.compiler.lowering.lower import Compilation
 from convgen.errors import DeviceError, KernelFault
 from convgen.measure.agreement import compare
 from convgen.measure.trial import DIRECT, Trial, choice_in, convolutions, trial_of

@@ -4,7 +4,7 @@ The Python launcher, the C launcher, the manifest and the reports all read this 
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from functools import cached_property, reduce
 from typing import Generic, TypeVar
@@ -146,6 +146,19 @@ class Group:
     reason: str
     result: Region
     launches: tuple[Launch, ...]
+    also: dict[str, Region] = field(default_factory=dict)  # earlier values that it stores, by their nodes
+
+    @property
+    def results(self) -> list["Group"]:
+        """It, as if it gave one result alone: once for each, with the layers up to that."""
+        earlier = (
+            replace(self, name=name, holds=name, result=region, layers=self._layers_to(name), also={})
+            for name, region in self.also.items()
+        )
+        return [*earlier, self]
+
+    def _layers_to(self, name: str) -> tuple[str, ...]:
+        return self.layers[: self.layers.index(name) + 1] if name in self.layers else ()
 
     @property
     def buffers(self) -> set[str]:
@@ -200,7 +213,12 @@ class Program:
             outputs={name: fixed(region) for name, region in self.outputs.items()},
             buffers={name: with_extents(buffer, given) for name, buffer in self.buffers.items()},
             groups=tuple(
-                replace(g, result=fixed(g.result), launches=tuple(map(launch, g.launches)))
+                replace(
+                    g,
+                    result=fixed(g.result),
+                    launches=tuple(map(launch, g.launches)),
+                    also={name: fixed(region) for name, region in g.also.items()},
+                )
                 for g in self.groups
             ),
             sizes=NO_NAMES,

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -34,8 +35,8 @@ class Chunk:
 # In one piece, or by buffer. Executors that are given the same array for a buffer share it on the device.
 PackedWeights = Array | Mapping[str, Array]
 
-# Called after each group, with a function that reads the group's result.
-Observer = Callable[[Group, Callable[[], Array]], None]
+# Called after each group, with a function that reads its results.
+Observer = Callable[[Group, Callable[[Region], Array]], None]
 
 
 class Executor:
@@ -113,7 +114,7 @@ class Executor:
         for index, group in enumerate(self.program.groups):
             self.run_group(group, chunk, device.sm_count)
             if observe:
-                observe(group, lambda: self.read(group.result, chunk))  # noqa: B023
+                observe(group, partial(self.read, chunk=chunk))
             for buffer in self._dying[index]:
                 device.retire(chunk.addresses[buffer.name], buffer.size(batch=chunk.batch))
 

@@ -13,11 +13,10 @@ from benchmarks.random_specs import conv as any_conv
 from convgen import oracle
 from convgen.check import seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
-from convgen.compiler.passes.pipeline import REQUIRED, all_passes, run_passes
+from convgen.compiler.passes.pipeline import ALL_PASSES, REQUIRED, run_passes
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.verify import BrokenGraph
 from convgen.nvrtc import compile_cuda
-from convgen.program.target import PORTABLE
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
 from tests.support import conv, layer, lowered, spec_of, verify
@@ -128,7 +127,7 @@ def test_layers_of_one_shape_share_a_kernel():
 def test_passes_leave_their_argument_alone():
     spec = spec_of(X, same("c"), layer("batch_norm"), layer("concat", "1", "input"), layout="channels_first")
     graph = build_spec(spec).graph
-    run_passes(graph, all_passes(PORTABLE))
+    run_passes(graph, ALL_PASSES)
     assert graph == build_spec(spec).graph
 
 

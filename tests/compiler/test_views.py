@@ -15,13 +15,12 @@ from convgen.check import seeded_inputs
 from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler.lowering.aliases import with_aliases
 from convgen.compiler.lowering.placement import place
-from convgen.compiler.passes.pipeline import all_passes, run_passes
+from convgen.compiler.passes.pipeline import ALL_PASSES, run_passes
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.named_sizes import NO_NAMES
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import strides_of
 from convgen.ir.views import Concat, Reshape, View
-from convgen.program.target import PORTABLE
 from tests.support import conv, layer, lowered, spec_of, verify
 
 X = [2, 8, 3, 4]
@@ -180,7 +179,7 @@ def test_a_reshape_is_a_view_just_when_numpy_makes_it_one():
 def assert_memory_holds_every_value(spec):
     """Writes each computed value where it is placed, and then reads all, the views and concats too."""
     graph = build_spec(spec).graph
-    placed = with_aliases(run_passes(graph, all_passes(PORTABLE)))
+    placed = with_aliases(run_passes(graph, ALL_PASSES))
     tensors, graph, placed = {n: typical(t) for n, t in place(placed).items()}, *map(fixed, (graph, placed))
     given = seeded_inputs(graph), seeded_checkpoint(graph.stored_weights, graph.dtype)
     values = oracle.evaluate(replace(placed, outputs={name: name for name in placed.nodes}), *given)

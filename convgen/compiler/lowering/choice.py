@@ -1,7 +1,9 @@
 """Which family, and which of its schedules, a task gets."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, replace
+from functools import lru_cache
 from typing import Any
 
 from convgen.compiler.lowering.ranking import bids_for, ranked
@@ -28,7 +30,7 @@ def choose(task: Task[Any], distrusted: Collection[str] = ()) -> Choice:
     by_name = _algorithm(task) != "auto"
     families = [family for family in _eligible(task) if by_name or not family.only_by_name]
     bids, objections = bids_for(task, tuple(family for family in families if family.name not in distrusted))
-    if by_name and not bids:
+    if by_name and not bids and objections:
         ((name, objection),) = objections
         raise SpecError(f"key 'algorithm': {name} cannot take this layer: {objection}; use 'auto'")
     failed = ((family.name, "it failed on this GPU") for family in families if family.name in distrusted)
@@ -76,6 +78,11 @@ def why_not_offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -
     return f"{family} does not offer this schedule for the layer"
 
 
+@lru_cache(1024)
+def families_fusing(kinds: str) -> tuple[Family[Any, Any], ...]:
+    return tuple(family for family in FAMILIES if re.fullmatch(family.fuses, kinds))
+
+
 def for_any_family(task: Task[Any]) -> Task[Any]:
     """A convolution's task, whatever algorithm its spec asks for."""
     return replace(task, op=replace(task.op, algorithm="auto"))
@@ -87,6 +94,8 @@ def _defaults(schedule: Schedule) -> dict[str, Any]:
 
 def _eligible(task: Task[Any]) -> list[Family[Any, Any]]:
     families = [family for family in FAMILIES if isinstance(task.op, family.ops)]
+    if task.is_fused:
+        return [each for each in families_fusing(task.kinds) if _algorithm(task) in ("auto", each.name)]
     algorithm = _algorithm(task)
     if named := [family for family in families if algorithm in ("auto", family.name)]:
         return named

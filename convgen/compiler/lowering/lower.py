@@ -4,39 +4,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
-from convgen.compiler.lowering.aliases import with_aliases, with_local_names
+from convgen.compiler.lowering.aliases import with_aliases
 from convgen.compiler.lowering.buffers import Buffers
 from convgen.compiler.lowering.choice import Choice, Chooser, choose
+from convgen.compiler.lowering.grouping import Fusing, Grouper, Piece
 from convgen.compiler.lowering.placement import place
 from convgen.compiler.lowering.rules import without_implied_rules
 from convgen.compiler.lowering.source import Kernels
-from convgen.compiler.lowering.tasks import task_of
-from convgen.compiler.passes.pipeline import Pass, all_passes, run_passes
+from convgen.compiler.passes.pipeline import ALL_PASSES, Pass, run_passes
 from convgen.emit.text import HOST_GUARD, cuda_text
 from convgen.errors import SpecError
 from convgen.frontends.spec.build import Spec
 from convgen.ir.graph import Graph, Node
-from convgen.ir.op import Constant, Input
 from convgen.ir.open_extents import with_extents
 from convgen.ir.shapes import extent
 from convgen.ir.size import Size
-from convgen.ir.views import Concat, View
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.task import Task
-from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Argument, Divisor, Group, Launch, Program, Region, TensorMap
 from convgen.program.target import Target
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One group of a net, which can be lowered alone, so that schedules can be tried on it."""
-
-    graph: Graph  # after the passes
-    name: str
-    task: Task[Any]
 
 
 @dataclass(frozen=True)
@@ -54,7 +42,7 @@ class Compilation:
 
     def task_of(self, group: Group) -> Task[Any] | None:
         """None in a folder from another version of convgen, if that one fused the layers differently."""
-        alike = (p for p in self.pieces if p.name == group.name and p.graph[p.name].layers == group.layers)
+        alike = (p for p in self.pieces if p.name == group.name and p.layers == group.layers)
         return next((piece.task for piece in alike), None)
 
     @property
@@ -63,36 +51,35 @@ class Compilation:
 
 
 def lower(
-    spec: Spec, target: Target, chooser: Chooser = choose, passes: tuple[Pass, ...] | None = None
+    spec: Spec,
+    target: Target,
+    chooser: Chooser = choose,
+    passes: tuple[Pass, ...] = ALL_PASSES,
+    fusing: Fusing = "cheapest",
 ) -> Compilation:
-    graph = with_aliases(run_passes(spec.graph, all_passes(target) if passes is None else passes))
+    graph = with_aliases(run_passes(spec.graph, passes))
     lowering = _Lowering(graph, target, chooser, [node.name for node in graph.inputs], graph.outputs)
-    pieces = _pieces(graph, lowering.tensors, target)
+    pieces = Grouper(graph, lowering.tensors, target).pieces(chooser, fusing)
     program, device_code = lowering.result(pieces)
     return Compilation(spec, pieces, program, cuda_text(program, device_code))
 
 
-def pieces_of(graph: Graph, target: Target) -> tuple[Piece, ...]:
-    """The passes alone, with no schedule chosen and no text written."""
-    rewritten = with_aliases(run_passes(graph, all_passes(target)))
-    return _pieces(rewritten, place(rewritten), target)
+def pieces_of(graph: Graph, target: Target, program: Program | None = None) -> tuple[Piece, ...]:
+    """With no text written. A `program` that was made from this graph says how its nodes are grouped."""
+    rewritten = with_aliases(run_passes(graph, ALL_PASSES))
+    grouper = Grouper(rewritten, place(rewritten), target)
+    return grouper.ending_at({group.name for group in program.groups}) if program else grouper.pieces(choose)
 
 
 def lower_piece(piece: Piece, choice: Choice) -> tuple[Program, str]:
-    """A program of one group, whose inputs and output are the whole buffers that it touches, and its text."""
+    """A program of one group, with the whole buffers that it touches as its edges, and its text."""
     task = piece.task
-    read = [tensor.storage for tensor in (*task.inputs, *task.operands.values())]
+    read = [tensor.storage for tensor in task.tensors[: -len(task.writes)]]
     inputs = [storage for storage in read if isinstance(storage, str)]
-    outputs = {piece.name: str(task.output.storage)}
+    outputs = {n.name: str(t.storage) for n, t in zip(piece.stored, task.writes.values(), strict=True)}
     # Under one name for every net, so that nets share their compiled trials and their verdicts.
     graph = replace(piece.graph, name="trial")
     return _Lowering(graph, task.target, lambda _: choice, inputs, outputs).result([piece])
-
-
-def _pieces(graph: Graph, tensors: dict[str, Tensor], target: Target) -> tuple[Piece, ...]:
-    computed = (node for node in graph if not isinstance(node.op, Input | Constant | View | Concat))
-    tasks = {node.name: task_of(graph, node, tensors, target) for node in computed}
-    return tuple(Piece(graph, name, with_local_names(t) if graph.sizes else t) for name, t in tasks.items())
 
 
 class _Lowering:
@@ -108,7 +95,7 @@ class _Lowering:
 
     def result(self, pieces: Sequence[Piece]) -> tuple[Program, str]:
         graph = self.graph
-        groups = tuple(self._group(index, graph[p.name], p.task) for index, p in enumerate(pieces))
+        groups = tuple(self._group(index, piece) for index, piece in enumerate(pieces))
         buffers, slots_end = self.buffers.lay_out()
         program = Program(
             name=graph.name,
@@ -128,22 +115,23 @@ class _Lowering:
         )
         return program, self.kernels.device_code(program, self.target)
 
-    def _group(self, index: int, node: Node, task: Task[Any]) -> Group:
-        self.buffers.group = index
+    def _group(self, index: int, piece: Piece) -> Group:
+        self.buffers.group, task, (*others, node) = index, piece.task, piece.stored
         try:
             choice = self.chooser(task)
         except SpecError as error:
-            raise SpecError(f"layer {(*node.layers, node.name)[0]!r}: {error}") from None
+            raise SpecError(f"layer {(*piece.layers, node.name)[0]!r}: {error}") from None
         return Group(
             name=node.name,
-            layers=node.layers,
+            layers=piece.layers,
             holds=self._original(node).name,
-            rewrites_weights=node.rewrites_weights,
+            rewrites_weights=any(each.rewrites_weights for each in piece.nodes),
             family=choice.family.name,
             schedule=asdict(choice.schedule),
             reason=choice.reason,
             launches=tuple(map(self._launch, choice.family.plan(task, choice.schedule))),
             result=self._region(node.name),
+            also={self._original(each).name: self._region(each.name) for each in others},
         )
 
     def _original(self, node: Node) -> Node:

@@ -35,20 +35,19 @@ class Kernels:
         return self._names[text], sizes
 
     def device_code(self, program: Program, target: Target) -> str:
-        plans = self._plans
-        tensors = [tensor for plan in plans for tensor in plan.task.tensors]
-        epilogues = [
-            (e, plan.task.output.dtype)
-            for plan in plans
-            for e in (*plan.task.op.inner_epilogues(), plan.task.epilogue)
-        ]
-        products = [plan.task for plan in plans if plan.task.multiply_adds and on_tensor_cores(plan.task)]
+        tasks = [stage for plan in self._plans for stage in plan.task.stages]
+        dtypes = {task.dtype for task in tasks} | {
+            t.dtype for task in tasks for t in (*task.tensors, task.output)
+        }
+        epilogues = [(task.epilogue, task.output.dtype) for task in tasks]
+        epilogues += [(task.prologue.expr, task.dtype) for task in tasks if task.prologue]
+        products = [task for task in tasks if task.multiply_adds and on_tensor_cores(task)]
         kernels = [text.replace(_UNNAMED, name) for text, name in self._names.items()]
         helpers = helpers_for(
             kernels,
             program=program,
             target=target,
-            element_types={tensor.dtype.cuda for tensor in tensors},
+            element_types={dtype.cuda for dtype in dtypes},
             mma_types=sorted({task.dtype.cuda for task in products}),
             functions=functions(epilogues),
         )

@@ -13,7 +13,7 @@ from convgen.ir.op import Elementwise
 from convgen.ir.size import BATCH, Size
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
-from convgen.kernels.core.task import Load, Task
+from convgen.kernels.core.task import Load, Prologue, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
 from convgen.program.target import Target
@@ -22,15 +22,39 @@ from convgen.program.target import Target
 _ROLES = {"add": "residual", "sub": "term", "mul": "scale", "div": "divisor", "prelu": "slope"}
 
 
-def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Target) -> Task[Any]:
-    op = node.op
-    inputs = tuple(tensors[name].named(f"input{i + 1 if i else ''}") for i, name in enumerate(node.inputs))
+def task_of(
+    graph: Graph,
+    node: Node,
+    tensors: Mapping[str, Tensor],
+    target: Target,
+    prefix: str = "",
+    before: Node | None = None,
+) -> Task[Any]:
+    """`before` is an elementwise node that gives its first input, and becomes its prologue."""
+    op, names = node.op, (*(before or node).inputs[:1], *node.inputs[1:])
+    inputs = tuple(tensors[name].named(f"{prefix}input{i + 1 if i else ''}") for i, name in enumerate(names))
     if isinstance(op, Elementwise | IntegerMap):
         inputs = tuple(tensor.broadcast(node.shape) for tensor in inputs)
     elif not op.reads_any_type:  # float32 and tfloat32 lie alike, and the layer says which it multiplies
-        inputs = tuple(replace(tensor, dtype=node.dtype) for tensor in inputs)
-    samples = Size.of(node.shape[0]) if graph.fixed_batch else BATCH
-    task = Task(op, inputs, tensors[node.name].named("output"), _epilogue(node, tensors), samples, target)
+        inputs = tuple(
+            replace(t, dtype=node.dtype) if t.dtype.numpy == node.dtype.numpy else t for t in inputs
+        )
+    prologue = None
+    if before:
+        expr = _with_loads(before.epilogue, before, tensors, f"{prefix}input_")
+        prologue = Prologue(expr, before.dtype if op.reads_any_type else node.dtype)
+    bias = op.output_bias(len(node.shape))
+    epilogue = node.epilogue if bias is None else call("add", X, Operand(bias)).then(node.epilogue)
+    task = Task(
+        op,
+        inputs,
+        tensors[node.name].named(f"{prefix}output"),
+        _with_loads(epilogue, node, tensors, prefix),
+        Size.of(node.shape[0]) if graph.fixed_batch else BATCH,
+        target,
+        prologue,
+        prefix=prefix,
+    )
     if not isinstance(op, Linear):
         return task
     task = task.with_channel_axis(len(node.shape) - 1)
@@ -39,17 +63,15 @@ def task_of(graph: Graph, node: Node, tensors: Mapping[str, Tensor], target: Tar
     return replace(task, op=Conv(window, 1, weight, op.bias, algorithm=op.algorithm))
 
 
-def _epilogue(node: Node, tensors: Mapping[str, Tensor]) -> Expr:
-    """With the op's bias at its head, and each operand as a parameter of the kernel."""
-    bias = node.op.output_bias(len(node.shape))
-    epilogue = node.epilogue if bias is None else call("add", X, Operand(bias)).then(node.epilogue)
+def _with_loads(epilogue: Expr, node: Node, tensors: Mapping[str, Tensor], prefix: str) -> Expr:
+    """With each operand as a parameter of the kernel."""
     loads: dict[Operand, Load] = {}
     names: list[str] = []
     for operand in epilogue.leaves(Operand):
         is_weight = isinstance(operand.source, Weight)
         reader = next((each.function for each in epilogue.calls if operand in each.arguments), "")
         names.append(name := "bias" if reader == "add" and is_weight else _ROLES.get(reader, "operand"))
-        name += str(names.count(name)) if names.count(name) > 1 else ""
+        name = prefix + name + (str(names.count(name)) if names.count(name) > 1 else "")
         loads[operand] = Load(name, _tensor(operand.source, node, tensors).named(name), is_weight)
     return epilogue.substitute(loads)
 

@@ -10,36 +10,30 @@ from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
 from convgen.compiler.passes.fold_flattening import fold_flattening
 from convgen.compiler.passes.fold_permutations import fold_permutations
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
-from convgen.compiler.passes.fuse_separable import fuse_separable
 from convgen.compiler.passes.interleave import interleave
 from convgen.compiler.passes.merge_upsample import merge_upsample
 from convgen.compiler.passes.place_concats import place_concats
 from convgen.compiler.passes.skip_exact_casts import skip_exact_casts
 from convgen.ir.graph import Graph
 from convgen.ir.verify import verify
-from convgen.program.target import Target
 
 Pass = Callable[[Graph], Graph]
 
 # The least that makes a graph ready for lowering.
 REQUIRED: tuple[Pass, ...] = (expand_batch_norm, choose_layouts, partial(place_concats, in_place=False))
-
-
-def all_passes(target: Target) -> tuple[Pass, ...]:
-    return (
-        drop_dead_layers,
-        fold_batch_norm,
-        expand_batch_norm,
-        skip_exact_casts,
-        fuse_epilogues,
-        fold_permutations,
-        interleave,
-        merge_upsample,
-        partial(fuse_separable, target=target),
-        choose_layouts,
-        fold_flattening,
-        place_concats,
-    )
+ALL_PASSES: tuple[Pass, ...] = (
+    drop_dead_layers,
+    fold_batch_norm,
+    expand_batch_norm,
+    skip_exact_casts,
+    fuse_epilogues,
+    fold_permutations,
+    interleave,
+    merge_upsample,
+    choose_layouts,
+    fold_flattening,
+    place_concats,
+)
 
 
 def run_passes(graph: Graph, passes: tuple[Pass, ...]) -> Graph:

@@ -41,7 +41,7 @@ class Tuning:
 
     def entry_for(self, task: Task[Any]) -> Entry | None:
         """The last entry for this very task, or else the last from version 1 for its outline."""
-        if not self.entries or not isinstance(task.op, TUNED_OPS):
+        if not self.entries or task.is_fused or not isinstance(task.op, TUNED_OPS):
             return None
         key = key_of(task)
         return self._by_key.get(key) or self._by_key.get(key.outline())

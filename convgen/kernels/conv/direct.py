@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import Usage, Work, occupancy
-from convgen.kernels.core.family import FixedFamily, Plan, Schedule
+from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
 from convgen.kernels.core.plain import plain_weights
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Task
@@ -18,13 +18,17 @@ class Direct(FixedFamily[Conv | ConvTranspose]):
     name = "direct"
     ops = (Conv, ConvTranspose)
     purpose = "takes every layer"
+    fuses = "elementwise conv(_transpose)?"
+
+    def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
+        return OtherKind("it takes one stage") if task.later else None
 
     def plan(self, task: Task[Conv | ConvTranspose], schedule: Schedule) -> Sequence[Plan]:
         return [
             Plan(
                 "conv/direct",
                 task,
-                reads={"input": task.input, "weights": plain_weights(task), **task.operands},
+                reads={"input": task.input, "weights": plain_weights(task), **task.reads},
                 writes={"output": task.output},
                 grid=(task.rows * task.op.out_channels).tiles(THREADS),
                 threads=THREADS,

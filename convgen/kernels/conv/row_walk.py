@@ -192,8 +192,9 @@ class DepthwiseTile:
             l2_bytes=self.setup_bytes(),
             round_trips=2,
         )
-        channels = self.channels if whole is layer else whole.output.channels
-        stretches = (start, loop.beside(finishing(whole, tiles, s.rows * self.columns, channels), beside))
+        last = whole.later[-1] if whole.later else whole
+        channels = last.output.channels if whole.later else self.channels
+        stretches = (start, loop.beside(finishing(last, tiles, s.rows * self.columns, channels), beside))
         run = self.channels * layer.dtype.bytes if self.channel_tiles > 1 else inf
         return Work(tiles, warps, self.blocks_per_sm, memory_bytes(whole), stretches, run_bytes=run)
 

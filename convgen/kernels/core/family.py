@@ -78,6 +78,8 @@ class Family(ABC, Generic[OpT, ScheduleT]):
     ops: ClassVar[tuple[type[Op], ...]]
     purpose: ClassVar[str]  # why it is chosen, for `explain`
     only_by_name: ClassVar[bool] = False  # `auto` leaves it out
+    # The fused tasks that it may take: a regular expression over `Task.kinds`. `declines` has the last word.
+    fuses: ClassVar[str] = ""
 
     def declines(self, task: Task[OpT]) -> str | None:
         """Why it cannot take the task, or None if it can."""

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import ARITHMETIC, Call, Expr, Number
+from convgen.ir.expr import ARITHMETIC, Call, Expr, Number, X
 from convgen.ir.op import Op
 from convgen.ir.open_extents import open_extents, typical
 from convgen.ir.size import Size
@@ -32,10 +32,36 @@ class Load(Expr):
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """An expression on a task's first input. Its result is rounded to `dtype`, and padded only then."""
+
+    expr: Expr
+    dtype: DType
+
+    @property
+    def loads(self) -> list[Load]:
+        """Their tensors are broadcast to the input's shape."""
+        return self.expr.leaves(Load)
+
+    @property
+    def operands(self) -> dict[str, Tensor]:
+        return {load.name: load.tensor for load in self.loads}
+
+
+class Link(NamedTuple):
+    """One stage of a task reads another's output, as the parameter of this name."""
+
+    reader: int
+    name: str
+    source: int
+
+
+@dataclass(frozen=True)
 class Task(Generic[OpT]):
     """One op and its epilogue, on tensors that have their places.
 
     An op's bias is the first step of the epilogue. A linear layer arrives as a pointwise convolution.
+    A *fused* task has a prologue or later stages too, and only a family whose `fuses` says so meets one.
     """
 
     op: OpT
@@ -44,6 +70,10 @@ class Task(Generic[OpT]):
     epilogue: Expr
     samples: Size  # the batch at run time
     target: Target
+    prologue: Prologue | None = None
+    later: tuple["Task[Any]", ...] = ()  # stages that the same launches compute after this one
+    stored: bool = True  # or else only later stages read its output, which has no memory
+    prefix: str = ""  # of a later stage's parameters
 
     @cached_property
     def typical(self) -> "Task[OpT]":
@@ -61,8 +91,48 @@ class Task(Generic[OpT]):
 
     @property
     def dtype(self) -> DType:
-        """Of its first input, and so of a product's operands."""
-        return self.input.dtype
+        """Of its first input, after any prologue, and so of a product's operands."""
+        return self.prologue.dtype if self.prologue else self.input.dtype
+
+    @property
+    def stages(self) -> tuple["Task[Any]", ...]:
+        """Each alone, this one first."""
+        return (replace(self, later=()), *self.later) if self.later else (self,)
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.prologue or self.later)
+
+    @property
+    def kinds(self) -> str:
+        """Of its ops in order, as in "elementwise conv conv". A prologue counts as the first."""
+        return " ".join(f"{'elementwise ' * bool(stage.prologue)}{stage.op.kind}" for stage in self.stages)
+
+    @cached_property
+    def links(self) -> tuple[Link, ...]:
+        return tuple(
+            Link(reader, name, source)
+            for reader, stage in enumerate(self.stages)
+            for name, tensor in stage.reads.items()
+            for source, earlier in enumerate(self.stages[:reader])
+            if tensor.has_cells_of(earlier.output)
+        )
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether each stage's input is the output of the one before, and nothing else links them."""
+        return self.links == tuple(Link(i, f"{s.prefix}input", i - 1) for i, s in enumerate(self.later, 1))
+
+    @property
+    def reads(self) -> dict[str, Tensor]:
+        """All that this one stage reads, by the names of their parameters."""
+        inputs = {f"{self.prefix}input{i + 1 if i else ''}": tensor for i, tensor in enumerate(self.inputs)}
+        return {**inputs, **(self.prologue.operands if self.prologue else {}), **self.operands}
+
+    @property
+    def writes(self) -> dict[str, Tensor]:
+        """The outputs of all the stages that store theirs, by the names of their parameters."""
+        return {f"{stage.prefix}output": stage.output for stage in self.stages if stage.stored}
 
     @property
     def batch(self) -> int:
@@ -75,8 +145,8 @@ class Task(Generic[OpT]):
 
     @property
     def multiply_adds(self) -> int:
-        """At the spec's batch."""
-        return self.op.multiply_adds(self.output.shape, *(tensor.shape for tensor in self.inputs))
+        """Of all its stages, at the spec's batch."""
+        return sum(s.op.multiply_adds(s.output.shape, *(t.shape for t in s.inputs)) for s in self.stages)
 
     @property
     def loads(self) -> list[Load]:
@@ -89,7 +159,12 @@ class Task(Generic[OpT]):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.inputs, *self.operands.values(), self.output)
+        """Those that all its stages read from memory, and then those that they write to it."""
+        if not self.is_fused:
+            return (*self.inputs, *self.operands.values(), self.output)
+        inner = {link.name for link in self.links}
+        read = (tensor for stage in self.stages for name, tensor in stage.reads.items() if name not in inner)
+        return (*read, *self.writes.values())
 
     @property
     def on_integers(self) -> bool:
@@ -112,23 +187,45 @@ class Task(Generic[OpT]):
         return self.mapped(lambda tensor: tensor.with_channel_axis(axis))
 
     def mapped(self, view: Callable[[Tensor], Tensor]) -> "Task[OpT]":
-        """The same task, with every tensor seen in another way."""
-        epilogue = self.epilogue.substitute(
-            {each: replace(each, tensor=view(each.tensor)) for each in self.loads}
+        """The same task, with every tensor of its first stage seen in another way."""
+
+        def seen(expr: Expr) -> Expr:
+            return expr.substitute(
+                {each: replace(each, tensor=view(each.tensor)) for each in expr.leaves(Load)}
+            )
+
+        return replace(
+            self,
+            inputs=tuple(map(view, self.inputs)),
+            output=view(self.output),
+            epilogue=seen(self.epilogue),
+            prologue=self.prologue and replace(self.prologue, expr=seen(self.prologue.expr)),
         )
-        inputs = tuple(map(view, self.inputs))
-        return replace(self, inputs=inputs, output=view(self.output), epilogue=epilogue)
 
     def describe(self) -> list[str]:
         """Lines for a comment in CUDA, so they hold no text of the user's."""
-        steps = list(map(_describe, calls := self.epilogue.calls))
-        if calls != self.epilogue.trunk[1:]:
-            steps = [f"an expression of {', '.join(dict.fromkeys(call.function for call in calls))}"]
+        inner = {link.name for link in self.links}
+        inputs = (stage.input for stage in self.later if f"{stage.prefix}input" not in inner)
+        steps = (
+            step
+            for stage in self.stages
+            for step in (
+                *_steps(stage.prologue.expr if stage.prologue else X),
+                stage.op,
+                *_steps(stage.epilogue),
+            )
+        )
         return [
-            ", then ".join([str(self.op), *steps]),
-            *(f"in:  {tensor}" for tensor in self.inputs),
-            f"out: {self.output}",
+            ", then ".join(map(str, steps)),
+            *(f"in:  {tensor}" for tensor in (*self.inputs, *inputs)),
+            *(f"out: {tensor}" for tensor in self.writes.values()),
         ]
+
+
+def _steps(expr: Expr) -> list[str]:
+    if expr.calls == expr.trunk[1:]:
+        return list(map(_describe, expr.calls))
+    return [f"an expression of {', '.join(dict.fromkeys(call.function for call in expr.calls))}"]
 
 
 def _describe(call: Call) -> str:
@@ -138,4 +235,4 @@ def _describe(call: Call) -> str:
             words.append(argument.name)
         elif isinstance(argument, Number) and call.function in ARITHMETIC:
             words.append(f"{argument.value:g}")
-    return "bias" if words == ["add", "bias"] else " ".join(words)
+    return "bias" if words[0] == "add" and words[-1].endswith("bias") else " ".join(words)

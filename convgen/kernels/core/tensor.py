@@ -88,6 +88,15 @@ class Tensor:
         long_axes = [axis for axis in range(1, len(self.shape)) if self.shape[axis] != 1]
         return min(long_axes, key=lambda axis: abs(typical(self.strides[axis])), default=1)
 
+    def has_cells_of(self, other: "Tensor") -> bool:
+        """Whether they are one view of one memory, but for axes of one cell."""
+
+        def cells(tensor: Tensor) -> object:
+            axes = zip(tensor.shape[1:], tensor.strides[1:], strict=True)
+            return tensor.storage, tensor.offset, [axis for axis in axes if axis[0] != 1]
+
+        return cells(self) == cells(other)
+
     def named(self, parameter: str, first_axis: str = "sample") -> "Tensor":
         """Its offsets, and those of its views, will call its strides after this parameter of a kernel."""
         rank = len(self.shape)

@@ -27,13 +27,13 @@ def bytes_of(tensor: Tensor) -> int:
 
 def least_bytes(task: Task[Any]) -> int:
     """Each input, weight and output once."""
-    weights = sum(weight.size for weight in task.op.weights()) * task.dtype.bytes
-    return weights + sum(bytes_of(_read_part(task, tensor)) for tensor in (*task.inputs, task.output))
+    ends = (*task.inputs, *task.writes.values())
+    return _weight_bytes(task) + sum(bytes_of(_read_part(task, tensor)) for tensor in ends)
 
 
 def task_bytes(task: Task[Any]) -> int:
     """The same with the epilogue's operands, as `tensor_bytes` would be if packing padded nothing."""
-    return sum(weight.size for weight in task.op.weights()) * task.dtype.bytes + _once(task, task.tensors)
+    return _weight_bytes(task) + _once(task, task.tensors)
 
 
 def tensor_bytes(plan: "Plan") -> int:
@@ -83,6 +83,10 @@ def _taps_along(size: int, positions: int, stride: int, taps: int, dilation: int
         max(min(ceil_div(size - offset, stride), positions) - max(ceil_div(-offset, stride), 0), 0)
         for offset in offsets
     )
+
+
+def _weight_bytes(task: Task[Any]) -> int:
+    return sum(weight.size * stage.dtype.bytes for stage in task.stages for weight in stage.op.weights())
 
 
 def _once(task: Task[Any], tensors: Iterable[Tensor]) -> int:

@@ -105,7 +105,8 @@ def streaming(
     repeats = sum(min(bytes_of(t) * tiles, prod(t.shape) * t.dtype.bytes) - bytes_of(t) for t in tensors)
     repeats += round((rereads - 1) * sum(map(bytes_of, task.inputs)))
     cells = max(prod(tensor.shape) for tensor in tensors if tensor not in task.inputs or loads == 1)
-    instructions = cells * (2 * loads + _ending(task).instructions) + task.multiply_adds
+    reading = 2 + (instructions_of(task.prologue.expr) + len(task.prologue.loads) if task.prologue else 0)
+    instructions = cells * (reading * loads + _ending(task).instructions) + task.multiply_adds
     usage = Usage(
         float32_flops=2 * task.multiply_adds / tiles,
         instructions=instructions / (WARP * tiles) + warps * START_INSTRUCTIONS,

@@ -1,0 +1,153 @@
+"""Which nodes share their launches.
+
+Any run of nodes that follow one another may become one task, if a family takes that. Of all the ways to cut
+the graph into such runs, the one with the lowest estimate wins. So a new fusion needs a kernel, and no pass.
+"""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any, Literal
+
+from convgen.compiler.lowering.aliases import with_local_names
+from convgen.compiler.lowering.choice import Chooser, families_fusing
+from convgen.compiler.lowering.ranking import bid_of
+from convgen.compiler.lowering.tasks import task_of
+from convgen.errors import SpecError
+from convgen.ir.conv import Linear
+from convgen.ir.graph import Graph, Node
+from convgen.ir.op import Constant, Elementwise, Input
+from convgen.ir.views import Concat, View
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Tensor
+from convgen.program.target import Target
+
+LONGEST_RUN = 6
+# Only tests and trials ask for the last two.
+Fusing = Literal["cheapest", "most", "none"]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One group of a net, which can be lowered alone, so that schedules can be tried on it."""
+
+    graph: Graph  # after the passes
+    nodes: tuple[Node, ...]
+    task: Task[Any]
+    stored: tuple[Node, ...]  # the last of them, and any other that the rest of the net reads
+
+    @property
+    def name(self) -> str:
+        return self.nodes[-1].name
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(layer for node in self.nodes for layer in node.layers)
+
+
+class Grouper:
+    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], target: Target) -> None:
+        self._graph, self._tensors, self._target = graph, tensors, target
+        self._all = list(graph)
+        self._nodes = [node for node in graph if not isinstance(node.op, Input | Constant | View | Concat)]
+
+    def pieces(self, chooser: Chooser, fusing: Fusing = "cheapest") -> tuple[Piece, ...]:
+        alone = [self.alone(node) for node in self._nodes]
+        if fusing == "none":
+            return tuple(alone)
+        # For the first so many nodes: what fusing saves at best, and the last piece of that cut.
+        best: list[tuple[float, Piece | None]] = [(0, None)]
+        for end, single in enumerate(alone, 1):
+            options = [(best[end - 1][0], single)]
+            for piece in self._fused_pieces(end):
+                start = end - len(piece.nodes)
+                if (fused := _estimate_us(piece, chooser)) < inf:
+                    apart = sum(_estimate_us(each, chooser) for each in alone[start:end])
+                    saved = apart - fused if fusing == "cheapest" else end - start - 1
+                    options.append((best[start][0] + saved, piece))
+            best.append(max(options, key=lambda option: option[0]))
+        chosen, end = [], len(alone)
+        while last := best[end][1]:
+            chosen.append(last)
+            end -= len(last.nodes)
+        return tuple(reversed(chosen))
+
+    def ending_at(self, names: Container[str]) -> tuple[Piece, ...]:
+        """The cut that was once chosen, by the last node of each group."""
+        pieces, start = list[Piece](), 0
+        for end, node in enumerate(self._nodes, 1):
+            if node.name in names:
+                fused = (piece for piece in self._fused_pieces(end) if len(piece.nodes) == end - start)
+                pieces.append(next(fused, None) or self.alone(node))
+                start = end
+        return tuple(pieces)
+
+    def alone(self, node: Node) -> Piece:
+        return self._piece([node], [node], task_of(self._graph, node, self._tensors, self._target))
+
+    def _fused_pieces(self, end: int) -> Iterator[Piece]:
+        for start in range(end - 2, max(end - LONGEST_RUN, 0) - 1, -1):
+            run = self._nodes[start:end]
+            kinds = " ".join("conv" if isinstance(node.op, Linear) else node.op.kind for node in run)
+            if families_fusing(kinds) and (piece := self._fused(run)):
+                yield piece
+
+    def _fused(self, run: Sequence[Node]) -> Piece | None:
+        names = {node.name for node in run}
+        if len({getattr(node.op, "algorithm", None) for node in run} - {None}) > 1:
+            return None
+        first, last = (self._graph.positions[node.name] for node in (run[0], run[-1]))
+        if any(isinstance(node.op, Concat) for node in self._all[first:last]):
+            return None  # a stage might read another's output through it
+        stored = [node for node in run if node is run[-1] or self._is_read_outside(node.name, names)]
+        stages: list[Task[Any]] = []
+        before = None
+        for node, following in zip(run, (*run[1:], None), strict=True):
+            if following and node not in stored and self._can_be_prologue(node, following):
+                before = node
+                continue
+            prefix = f"stage{len(stages) + 1}_" if stages else ""
+            task = task_of(self._graph, node, self._tensors, self._target, prefix, before)
+            stages.append(replace(task, stored=node in stored))
+            before = None
+        task = replace(stages[0], later=tuple(stages[1:]))
+        # A stage may still see another's output in a way that is no link, as when it is broadcast.
+        outputs = {node.name for node in run[:-1]}
+        reads = sum(self._viewed(name) in outputs for node in run for name in node.reads)
+        return self._piece(run, stored, task) if reads - (len(run) - len(stages)) == len(task.links) else None
+
+    def _viewed(self, name: str) -> str:
+        node = self._graph[name]
+        return self._viewed(node.inputs[0]) if isinstance(node.op, View) else name
+
+    def _piece(self, run: Sequence[Node], stored: Sequence[Node], task: Task[Any]) -> Piece:
+        return Piece(
+            self._graph, tuple(run), with_local_names(task) if self._graph.sizes else task, tuple(stored)
+        )
+
+    def _can_be_prologue(self, node: Node, reader: Node) -> bool:
+        graph = self._graph
+        if (
+            not isinstance(node.op, Elementwise)
+            or isinstance(reader.op, Elementwise)
+            or node.dtype.is_integer
+        ):
+            return False
+        is_own_input = reader.inputs[0] == node.name and graph.uses[node.name] == 1
+        return is_own_input and graph[node.inputs[0]].shape == node.shape and bool(node.layers)
+
+    def _is_read_outside(self, name: str, run: Container[str]) -> bool:
+        graph = self._graph
+        return name in graph.outputs.values() or any(
+            self._is_read_outside(reader, run) if isinstance(graph[reader].op, View) else reader not in run
+            for reader in graph.flow.successors(name)
+        )
+
+
+def _estimate_us(piece: Piece, chooser: Chooser) -> float:
+    """Infinite if no kernel takes it."""
+    try:
+        choice = chooser(piece.task)
+    except SpecError:
+        return inf
+    return bid_of(piece.task, choice.family, choice.schedule).us

@@ -57,6 +57,7 @@ def test_pytorchs_definitions_keep_the_batch_free():
         return [
             *(
                 F.glu(x, 1),
+                F.rrelu(x),
                 F.softsign(x),
                 F.tanhshrink(x),
                 torch.lerp(x, y, 0.3),

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from convgen.errors import SpecError
 from convgen.frontends.importing import elementwise
 from convgen.frontends.importing.elementwise import activation, binary, clip, formula, function, scaled
 from convgen.frontends.importing.writer import Tensor, Value
-from convgen.frontends.torch.call import Call, converts
+from convgen.frontends.torch.call import TRAINING, Call, converts
 from convgen.ir.dtypes import DType
 from convgen.ir.formulas import parameters_of
 
@@ -151,6 +152,13 @@ def _with_keys(call: Call, x: Value, *values: float) -> Value:
 @converts("leaky_relu")
 def _leaky_relu(call: Call, x: Value, negative_slope: float) -> Value:
     return activation(call.writer, "leaky_relu", x, negative_slope=negative_slope)
+
+
+@converts("rrelu")
+def _rrelu(call: Call, x: Value, lower: float, upper: float, training: bool, generator: Any) -> Value:
+    if training:
+        raise SpecError(TRAINING)
+    return _leaky_relu(call, x, (lower + upper) / 2)
 
 
 @converts("gelu")

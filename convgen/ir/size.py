@@ -189,6 +189,19 @@ class Size:
     def most(self) -> float:
         return self.bounds[1]
 
+    def never_exceeds(self, limit: "Size | int") -> bool:
+        """Slower than `bounds`, but it tries both sides of a `min` or a `max`, as in a crop's length."""
+        gap = (self - limit).expanded
+        if gap.most <= 0:
+            return True
+        for product, times in gap._terms.items():
+            match product:
+                case (_Operation("min" | "max" as symbol, left, right),):
+                    rest = gap - Size([(product, times)])
+                    sides = ((rest + side * times).never_exceeds(0) for side in (left, right))
+                    return any(sides) if (symbol == "min") == (times > 0) else all(sides)
+        return False
+
     def __add__(self, other: "Size | int") -> "Size":
         return Size([*self._terms.items(), *Size.of(other)._terms.items()]) if other else +self
 

@@ -56,7 +56,11 @@ def unmappable(tensor: Tensor) -> str | None:
         return "does not have channels-last pixels that start on 16 bytes, which TMA needs"
     strides = _strides(tensor)
     nested = len(tensor.sizes) <= 3 and all(map(_lies_within, _sizes(tensor), (1, *strides), strides))
-    return None if nested else "is broadcast, permuted or has over three spatial axes, which TMA cannot walk"
+    return (
+        None
+        if nested
+        else "is broadcast, permuted, stepped or has over three spatial axes, which TMA cannot walk"
+    )
 
 
 def rows_map(tensor: Tensor, samples: Size, rows: int, channels: int) -> Map:
@@ -104,10 +108,8 @@ def _map(base: Tensor | Packed, sizes: tuple[Size, ...], strides: Shape, box: Sh
 
 def _lies_within(size: int, stride: int, outer_stride: int) -> bool:
     """Whether an axis ends within one step of the next, at every call."""
-    if min(least(stride), least(outer_stride)) <= 0:
-        return False
-    # Bounds see further into a count of cells than into a product of open sizes.
-    return most(size * stride - outer_stride) <= 0 or most(size - outer_stride // stride) <= 0
+    forwards = least(stride) > 0 and least(outer_stride) > 0
+    return forwards and Size.of(size).never_exceeds(outer_stride // stride)
 
 
 def _sizes(tensor: Tensor) -> Shape:

@@ -1,9 +1,12 @@
 """The matrix products, compiled once with named sizes, and run at several."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 from benchmarks.layers import with_open_axes
+from convgen.errors import SpecError
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule
 from tests.support import conv, layer, lowered, spec_of, verify
 
@@ -83,6 +86,15 @@ def test_views_with_open_strides_and_offsets(family, arch):
         layer("concat", "crop", "sum", axis=3),
     ]
     verify_open(spec_of([2, 8, 8, 8], *layers) | with_open_axes({"input": [2, 8, 8, 8]}), arch)
+
+
+@pytest.mark.parametrize(
+    ("crop", "taken"), [({"stop": 5}, True), ({"start": -4}, True), ({"step": 2}, False)], ids=str
+)
+def test_tma_takes_a_crop_whose_rows_nest_at_every_size(crop, taken):
+    layers = layer("slice", axis=3, **crop), conv(8, 3, padding=1, algorithm="wgmma")
+    with nullcontext() if taken else pytest.raises(SpecError, match="TMA cannot walk"):
+        lowered(with_open_axes(spec_of([1, 8, 8, 8], *layers)), "sm_90")
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """Small layers that between them reach every kernel family and each of its variants."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from benchmarks.layers import with_open_axes
 
 
 @dataclass(frozen=True)
@@ -12,10 +14,12 @@ class Sample:
     dtype: str = "float16"
     layout: str = "channels_last"
     arch: str | None = None  # the only architecture that has this kernel
+    named: bool = False  # its spatial sizes are only the typical ones
 
     @property
     def spec(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("name", "input", "layers", "dtype", "layout")}
+        spec = {key: getattr(self, key) for key in ("name", "input", "layers", "dtype", "layout")}
+        return with_open_axes(spec) if self.named else spec
 
 
 def conv(algorithm: str, out_channels: int, kernel_size: int | list[int], **keys: Any) -> dict[str, Any]:
@@ -142,3 +146,12 @@ SAMPLES = [
     Sample("narrow_1d", [2, 32, 1500], [conv("narrow", 32, 11, padding=25, dilation=5)], "bfloat16"),
     Sample("narrow_3d", [1, 24, 5, 12, 17], [conv("narrow", 21, 3, padding=1)]),
 ]
+
+# Named sizes change a kernel's parameters and its index arithmetic, but none of its barriers.
+_ALSO_NAMED = (
+    *("direct", "im2col", "gemm_float16", "gemm_split", "gemm_unaligned", "gemm_phases", "gemm_merged"),
+    *("wgmma_im2col", "wgmma_1d", "wgmma_3d", "wgmma_phases", "wgmma_split", "narrow_2d", "narrow_3d"),
+    *("stem_7x7", "grouped_4", "depthwise_3x3", "causal_last", "banded_tiled", "separable"),
+)
+_NAMED = [replace(s, name=f"{s.name}_named", named=True) for s in SAMPLES if s.name in _ALSO_NAMED]
+EVERY_SAMPLE = SAMPLES + _NAMED

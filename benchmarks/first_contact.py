@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import convgen
-from benchmarks.families import SAMPLES, Sample, conv
+from benchmarks.families import EVERY_SAMPLE, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
 from convgen.compiler.driver import lower_model
@@ -25,7 +25,9 @@ from convgen.runtime.selection import default_target
 
 DEVICE = "cuda:0"
 # Tried first, on integers. In wgmma_im2col no two axes or sides are alike, so a swap in a tensor map shows.
-TILES = [sample for sample in SAMPLES if sample.name in ("gemm_one_step", "wgmma_one_tile", "wgmma_im2col")]
+TILES = [
+    sample for sample in EVERY_SAMPLE if sample.name in ("gemm_one_step", "wgmma_one_tile", "wgmma_im2col")
+]
 CHAIN = Sample("chain", [2, 64, 12, 12], [conv("auto", 64, 3, padding=1, activation="relu")] * 3)
 
 
@@ -76,7 +78,7 @@ def shrunk(row: Row, dtype: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for sample in SAMPLES:
+    for sample in EVERY_SAMPLE:
         if sample.name in sys.argv[1:]:
             on_seeded_data(sample.spec)
             print(sample.name, flush=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 import convgen
 from benchmarks import layers
-from benchmarks.families import SAMPLES
+from benchmarks.families import EVERY_SAMPLE
 
 ARCHES = ("sm_80", "sm_90")
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("only", nargs="*", default=[""], help="samples and rows whose name holds this text")
     only = parser.parse_args().only
-    cases = [(sample.spec, arch) for sample in SAMPLES for arch in ARCHES if sample.arch in (None, arch)]
+    cases = [(sample.spec, arch) for sample in EVERY_SAMPLE for arch in ARCHES if sample.arch in (None, arch)]
     cases += [(layers.spec_of(row), arch) for row in layers.rows() for arch in ARCHES]
     cases = [case for case in cases if any(text in case[0]["name"] for text in only)]
     with ProcessPoolExecutor() as pool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks import crowded, first_contact, libraries
-from benchmarks.families import SAMPLES, Sample
+from benchmarks.families import EVERY_SAMPLE, Sample
 from benchmarks.gpu import linked, trained
 from benchmarks.gpu.run import CORES, NOT_RUN, ROOT, Run, Skipped, one_of_each_first, text_of
 from convgen.api import read_model
@@ -45,7 +45,7 @@ def main(run: Run) -> bool:
         if run.wants(check.name) and verdicts.get(check.name) in (None, NOT_RUN)
     )
     _attempt_all(run, checks)
-    passed = [sample.name for sample in SAMPLES if run.results["first_contact"].get(sample.name) == "ok"]
+    passed = [sample.name for sample in EVERY_SAMPLE if run.results["first_contact"].get(sample.name) == "ok"]
     if passed and run.wants("compute-sanitizer") and verdicts.get("compute-sanitizer") in (None, NOT_RUN):
         _record(run, "compute-sanitizer", partial(_sanitize, run, passed))
 
@@ -68,7 +68,7 @@ def _checks(run: Run) -> Iterator[Check]:
                 name = sample.name + suffix + f" for {arch}" * (arch != own)
                 yield Check(name, partial(test, sample.spec, arch), partial(_families, sample, arch))
 
-    firsts, rest = one_of_each_first(SAMPLES, lambda sample: sample.name.partition("_")[0])
+    firsts, rest = one_of_each_first(EVERY_SAMPLE, lambda sample: sample.name.partition("_")[0])
     yield from on(own, first_contact.TILES, first_contact.on_integers, "_integers")
     yield from on(own, firsts, first_contact.on_seeded_data)
     yield Check("trained resnet50", trained.classify, patience=4)
@@ -81,7 +81,7 @@ def _checks(run: Run) -> Iterator[Check]:
         yield Check(sample.name, partial(crowded.against_direct, sample), partial(set, [sample.family]))
     yield from on(own, rest, first_contact.on_seeded_data)
     for arch in arches[1:]:
-        yield from on(arch, SAMPLES, first_contact.on_seeded_data)
+        yield from on(arch, EVERY_SAMPLE, first_contact.on_seeded_data)
 
 
 def _families(sample: Sample, arch: str) -> set[str]:

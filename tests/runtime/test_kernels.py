@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.families import SAMPLES
+from benchmarks.families import EVERY_SAMPLE
 from benchmarks.first_contact import unvetted
 from convgen.net.net import Net
 from convgen.program.records import TensorMap
@@ -72,7 +72,7 @@ def test_a_window_larger_than_shared_memory_still_runs():
 
 @pytest.mark.slow
 @standin(capabilities=(90,))
-@pytest.mark.parametrize("name", [sample.name for sample in SAMPLES if sample.arch in (None, "sm_90")])
+@pytest.mark.parametrize("name", [sample.name for sample in EVERY_SAMPLE if sample.arch in (None, "sm_90")])
 def test_every_sample_through_the_driver(name):
-    report = unvetted(next(sample.spec for sample in SAMPLES if sample.name == name)).check()
+    report = unvetted(next(sample.spec for sample in EVERY_SAMPLE if sample.name == name)).check()
     assert report, str(report)

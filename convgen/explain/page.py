@@ -68,7 +68,7 @@ def _edges(explanation: Explanation) -> list[tuple[int, int, int]]:
 def _roofline(explanation: Explanation, compilation: Compilation) -> dict[str, object] | None:
     """Each group at the most that its FLOP per byte allows on the target's typical card."""
     tasks = map(compilation.task_of, compilation.program.groups)
-    products = {index: task for index, task in enumerate(tasks) if task and task.multiply_adds}
+    products = {index: task.typical for index, task in enumerate(tasks) if task and task.multiply_adds}
     if not products:
         return None
     peak = max(map(cost.peak_tflops, products.values()))

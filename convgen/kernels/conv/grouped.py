@@ -1,7 +1,7 @@
 """Narrow groups on tensor cores: rows stream through shared memory, past weights that stay in registers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import gcd, inf
@@ -15,7 +15,7 @@ from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
-from convgen.kernels.core.sizes import WARP, even_share, in_2d, power_of_two_above
+from convgen.kernels.core.sizes import LINE, WARP, even_share, in_2d, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tile_grid import TileGrid
@@ -206,12 +206,13 @@ class Grouped(Family[Conv, GroupedSchedule]):
         return None
 
     def schedules(self, task: Task[Conv]) -> Sequence[GroupedSchedule]:
-        return [
-            GroupedSchedule(rows, warps, bundles, stages)
-            for warps, bundles, stages in product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8))
-            if _is_useful(tile := GroupedTile(task, GroupedSchedule(1, warps, bundles, stages)))
-            for rows in _row_counts(tile)
+        shapes = product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8))
+        tiles = [
+            tile for shape in shapes if _is_useful(tile := GroupedTile(task, GroupedSchedule(1, *shape)))
         ]
+        if task.op.depthwise:  # its own family takes narrow tiles, which here would have bank conflicts
+            tiles = [tile for tile in tiles if tile.channel_tiles == 1 or tile.inputs.bytes >= LINE] or tiles
+        return [replace(tile.schedule, rows=rows) for tile in tiles for rows in _row_counts(tile)]
 
     def work(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Work]:
         return [_work(GroupedTile(task, schedule))]

@@ -90,10 +90,10 @@ def _weight_bytes(task: Task[Any]) -> int:
 
 
 def _once(task: Task[Any], tensors: Iterable[Tensor]) -> int:
+    """Views of the same cells, such as a matrix and its transpose, are one."""
     parts = (_read_part(task, tensor) for tensor in tensors)
-    return sum(
-        {(part.storage, part.offset, part.strides, bytes_of(part)): bytes_of(part) for part in parts}.values()
-    )
+    distinct = {(part.storage, part.offset, frozenset(part.strides), bytes_of(part)) for part in parts}
+    return sum(size for *_, size in distinct)
 
 
 def _read_part(task: Task[Any], tensor: Tensor) -> Tensor:

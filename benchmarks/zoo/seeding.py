@@ -45,6 +45,9 @@ def responsive(entry: Entry) -> nn.Module:
     if norms := [each for each in module.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]:
         for norm in norms:
             norm.train().momentum = 1.0
+            # Centred on a ReLU's kink, a deep net turns float16's rounding alone into errors of 3%.
+            if norm.affine:
+                norm.bias.uniform_(0.5, 1.5)
         module(*example(entry, seed=1, samples=_FITTING_SAMPLES))
         module.eval()
     first, second = (flattened(module(*example(entry, seed))) for seed in (0, 2))

@@ -32,15 +32,24 @@ def conv(algorithm: str, out_channels: int, kernel_size: int | list[int], **keys
     }
 
 
+def attention(*mask: str, **keys: Any) -> dict[str, Any]:
+    """Of the input with itself. A low scale keeps each query from seeing only its own key."""
+    return {"op": "attention", "from": ["input", "input", "input", *mask], "scale": 0.05, **keys}
+
+
+SQUARED = [{"op": "transpose", "dim0": 1, "dim1": 2}, {"op": "matmul", "from": ["input", "0"]}]
 RESIDUAL = {"op": "add", "from": ["0", "input"], "activation": "relu"}
 
 SAMPLES = [
     Sample("direct", [2, 5, 9, 7], [conv("direct", 6, 3, padding=1, activation="relu")]),
-    Sample(
-        "matmul",
-        [2, 70, 40],
-        [{"op": "transpose", "dim0": 1, "dim1": 2}, {"op": "matmul", "from": ["input", "0"]}],
-    ),
+    Sample("matmul", [2, 70, 136], SQUARED, layout="channels_first"),
+    Sample("matmul_turned", [2, 72, 136], SQUARED, "tfloat32"),
+    Sample("matmul_plain", [2, 70, 40], SQUARED, "float32"),
+    Sample("attention", [2, 2, 150, 40], [attention(is_causal=True)], layout="channels_first"),
+    Sample("attention_split", [1, 300, 32], [attention()], "bfloat16", "channels_first"),
+    Sample("attention_deep", [1, 70, 512], [attention(scale=0.002)], layout="channels_first"),
+    Sample("attention_masked", [2, 72, 72], [attention("input", scale=0.02)], "tfloat32"),
+    Sample("attention_plain", [2, 50, 24], [attention()], "float32", "channels_first"),
     Sample("im2col", [2, 8, 9, 7], [conv("im2col", 24, 3, padding=1, activation="relu")]),
     Sample("gemm_float16", [2, 64, 12, 12], [conv("implicit_gemm", 64, 3, padding=1, activation="relu")]),
     Sample("gemm_wide_tile", [3, 32, 48, 48], [conv("implicit_gemm", 256, 3, padding=1)]),

@@ -18,7 +18,7 @@ from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import pieces_of
 from convgen.frontends.spec.build import build_spec
 from convgen.measure.bench import WrongResult, against_the_oracle
-from convgen.measure.trial import convolutions
+from convgen.measure.trial import comparable
 from convgen.net.net import Net
 from convgen.program.target import Target, target_named
 from convgen.runtime.selection import default_target
@@ -39,7 +39,7 @@ def unvetted(spec: object, arch: str | None = None, distrusted: Collection[str] 
 
 def convolution_of(spec: dict[str, Any], target: Target) -> Piece:
     """That of a row of the suite, ready to be lowered alone."""
-    return convolutions(pieces_of(build_spec(spec).graph, target))[0]
+    return comparable(pieces_of(build_spec(spec).graph, target))[0]
 
 
 def on_integers(spec: object, arch: str) -> None:

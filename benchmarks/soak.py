@@ -13,6 +13,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
+from benchmarks.random_products import random_product
 from benchmarks.random_sizes import random_values, with_named_sizes
 from benchmarks.random_specs import Table, add_specials, random_spec
 from convgen.check import Report, check, examine, seeded_inputs
@@ -31,8 +32,8 @@ ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
 
 
 def drawn_spec(seed: int) -> Table:
-    """Two in five have named sizes."""
-    spec = random_spec(seed)
+    """Two in five have named sizes, and one in twelve multiplies computed tensors."""
+    spec = random_product(seed) if seed % 12 == 7 else random_spec(seed)
     return with_named_sizes(Random(f"sizes {seed}"), spec) if seed % 5 in (1, 3) else spec
 
 

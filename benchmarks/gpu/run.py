@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from benchmarks.first_contact import DEVICE
 from benchmarks.gpu.results import ROOT, Results
 from benchmarks.layers import rows
+from convgen.compiler.tuning.key import TUNED_OPS
 from convgen.errors import Error, KernelFault
 from convgen.kernels.conv.direct import Direct
 from convgen.kernels.registry import FAMILIES
@@ -20,7 +21,9 @@ CARRIED = ROOT / ".whl"  # what `prepare` makes for a machine with no network
 CORES = len(os.sched_getaffinity(0))
 NOT_RUN = "the run's time was spent"
 # Another family can take the place of each of these.
-REPLACEABLE = {family.name for family in FAMILIES if set(family.ops) <= set(Direct.ops)} - {Direct.name}
+REPLACEABLE = {
+    family.name for family in FAMILIES if set(family.ops) <= set(TUNED_OPS) and not family.stands_in
+} - {Direct.name}
 
 Item = TypeVar("Item")
 

@@ -24,7 +24,15 @@ from convgen.net.net import Net
 from convgen.program.target import PORTABLE
 
 PORTABLE_TABLE = f"layers_{PORTABLE.name}"
-TABLES = ("float32", PORTABLE_TABLE, "networks", "layers")  # as printed: the headline comes last
+# Batch, heads, length and depth, and whether it is causal.
+ATTENTION = {
+    "whisper_encoder": ([8, 20, 1500, 64], False),
+    "sd_unet": ([2, 8, 4096, 40], False),
+    "sd_vae": ([1, 1, 4096, 512], False),
+    "vit_base": ([64, 12, 197, 64], False),
+    "causal": ([2, 32, 4096, 128], True),
+}
+TABLES = ("float32", "attention", PORTABLE_TABLE, "networks", "layers")  # as printed: the headline comes last
 PARTS = {"ceilings": None, "call_us_with_driver": None, **{table: [] for table in TABLES}}
 
 
@@ -94,9 +102,22 @@ def _jobs(run: Run) -> list[Job]:
         *(job("layers", row) for row in firsts),
         *(Job("networks", "network", spec) for spec in networks),
         *(job("layers", row) for row in rest),
+        *(Job("attention", "attention", _attention(name, *row)) for name, row in ATTENTION.items()),
         *(job(PORTABLE_TABLE, row, arch=PORTABLE.name) for row in portable),
         *(job("float32", row, "float32") for row in run.rows if row["family"] == "dense"),
     ]
+
+
+def _attention(name: str, shape: list[int], causal: bool) -> dict[str, Any]:
+    layers = [{"op": "attention", "from": ["q", "k", "v"], "is_causal": causal}]
+    inputs = dict.fromkeys("qkv", shape)
+    return {
+        "name": f"attention_{name}",
+        "inputs": inputs,
+        "dtype": "float16",
+        "layout": "channels_first",
+        "layers": layers,
+    }
 
 
 def _prepare(job: Job, distrusted: Collection[str]) -> tuple[Subject, Net | None]:

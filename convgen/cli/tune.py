@@ -8,7 +8,7 @@ from convgen.cli.printing import print_json, print_table, printable, progress_ba
 from convgen.compiler.driver import lower_model, spec_of
 from convgen.compiler.tuning import add_entry, read_for_update, tuning_path
 from convgen.errors import SpecError
-from convgen.measure.trial import convolutions
+from convgen.measure.trial import comparable
 from convgen.measure.tune import Outcome, tune
 from convgen.measure.worker import Worker
 from convgen.program.target import target_named
@@ -39,7 +39,7 @@ def command(
     gpu = require_gpu(device, "tuning")
     target = target_named(arch) if arch else target_for(gpu)
     with progress_bar("compiling"):
-        pieces, outcomes = convolutions(lower_model(model, dtype, target).pieces), []
+        pieces, outcomes = comparable(lower_model(model, dtype, target).pieces), []
     with Worker() as worker, progress_bar("tuning", len(pieces)) as advance:
         for outcome in tune(pieces, gpu, seconds, worker):
             outcomes.append(outcome)

@@ -17,7 +17,7 @@ from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.detection import Nms, YoloDecode
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
-from convgen.ir.matmul import Matmul
+from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.pooling import MaxUnpool, Pool
 from convgen.ir.reductions import Collapse, Reduction
 from convgen.ir.resampling import AxisMap, Pad, PixelShuffle, Upsample
@@ -26,6 +26,8 @@ from convgen.ir.views import Concat, Reshape, Slice, Transpose
 
 # Enough outputs to meet every phase of a net that enlarges up to this many times.
 TRACED_OUTPUTS = 256
+# By input: the rows of the queries and of the mask, and the columns of the values.
+_OWN_AXES_OF_ATTENTION = ((0, -2), (2, -1), (3, -2))
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,10 @@ def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
         case Linear() if axis == len(source) - 1:
             return None
         case Matmul() if axis == len(source) - 1 - place:
+            return None
+        case Attention() if (
+            axis >= len(source) - 2 and (place, axis - len(source)) not in _OWN_AXES_OF_ATTENTION
+        ):
             return None
         case Concat(joined) if joined == axis:
             return None

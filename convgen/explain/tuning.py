@@ -8,7 +8,7 @@ from typing import Any
 from convgen.compiler.lowering.choice import offered, why_not_offered
 from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.tuning import Entry, TaskKey, Tuning, key_of
-from convgen.compiler.tuning.key import TUNED_OPS
+from convgen.compiler.tuning.key import TUNED_OPS, TaskData
 from convgen.kernels.core.task import Task
 
 
@@ -76,7 +76,8 @@ def _why_unused(entry: Entry, layers: list[_Layer]) -> str | None:
 
 def _filter(key: TaskKey) -> tuple[object, ...]:
     task = key.task
-    return task.op, task.kernel_size, task.groups, task.input.shape[:1], task.output.shape[:1]
+    window = (task.kernel_size, task.groups) if isinstance(task, TaskData) else ()
+    return task.op, *window, task.input.shape[:1], task.output.shape[:1]
 
 
 def _differences(tuned: TaskKey, layer: _Layer) -> list[str]:

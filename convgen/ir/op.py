@@ -24,6 +24,10 @@ class Op(ABC):
         """The type of its result, in a layer of that type."""
         return asked
 
+    def operand_type(self, place: int) -> DType | None:
+        """That in which it multiplies an input, where the op names one apart from its result's."""
+        return None
+
     def multiply_adds(self, output: Shape, *inputs: Shape) -> int:
         return 0
 

@@ -11,9 +11,10 @@ from convgen.kernels.conv.narrow.family import Narrow
 from convgen.kernels.conv.separable import SeparableFamily
 from convgen.kernels.conv.stem.family import Stem
 from convgen.kernels.core.family import Family
+from convgen.kernels.gemm.attention.family import FusedAttention, PlainAttention
 from convgen.kernels.gemm.im2col import Im2col
 from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
-from convgen.kernels.gemm.matmul import TiledMatmul
+from convgen.kernels.gemm.matmul import PlainMatmul, TensorCoreMatmul
 from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.ops.cellwise import Padding, Pooling, Unpooling, Upsampling
 from convgen.kernels.ops.detection import Decoding, Suppression
@@ -45,5 +46,8 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Padding(),
     Decoding(),
     Suppression(),
-    TiledMatmul(),
+    TensorCoreMatmul(),
+    PlainMatmul(),
+    FusedAttention(),
+    PlainAttention(),
 )

@@ -1,7 +1,7 @@
-"""Whether a kernel agrees with `direct`, element by element, at sizes that the oracle could not reach.
+"""Whether a kernel agrees with its reference, element by element, at sizes that the oracle could not reach.
 
-Both multiply the same rounded operands and sum in float32, so they differ only in the order of the sum.
-The results stay on the GPU, which compares them far sooner than the host could fetch them.
+Both sum in float32. Convolutions multiply the same rounded operands, so they differ only in the
+order of the sum. The results stay on the GPU, which compares them far sooner than the host could.
 """
 
 import struct
@@ -33,13 +33,13 @@ class _Tally:
 def compare(ordinal: int, trial: Trial, reference: Trial, batch: int | None = None) -> str | None:
     gpu = open_gpu(ordinal)
     with Rig(gpu, trial, batch) as actual, Rig(gpu, reference, batch) as expected:
-        return disagreement(gpu, actual.result(), expected.result())
+        return disagreement(gpu, actual.result(), expected.result(), reference.rounding)
 
 
-def disagreement(gpu: Gpu, actual: Result, expected: Result) -> str | None:
+def disagreement(gpu: Gpu, actual: Result, expected: Result, rounding: float = 0) -> str | None:
     """Both lie alike in memory. An element that is not finite disagrees."""
     elements, dtype = prod(expected.shape), expected.dtype
-    slack = SUM_ERROR * sqrt(_tally(gpu, expected, expected, 0).squares / elements)
+    slack = (SUM_ERROR + rounding) * sqrt(_tally(gpu, expected, expected, 0).squares / elements)
     tally = _tally(gpu, actual, expected, slack if np.isfinite(slack) else 0)
     if not tally.wrong:
         return None

@@ -16,7 +16,7 @@ from convgen.kernels.core.task import Task
 from convgen.measure.agreement import compare
 from convgen.measure.ceilings import Ceilings
 from convgen.measure.rig import Rig
-from convgen.measure.trial import DIRECT, Trial, choice_in, convolutions, trial_of
+from convgen.measure.trial import Trial, choice_in, comparable, reference_for, trial_of
 from convgen.net.net import Net
 from convgen.runtime.gpu.timing import race
 from convgen.runtime.selection import gpu_named
@@ -90,10 +90,10 @@ def prepare(net: Net) -> Subject:
     def pair(piece: Piece) -> tuple[str, Trial, Trial]:
         is_whole = len(program.groups) == 1
         alone = whole if is_whole else trial_of(piece, choice_in(groups[piece.name], piece), gpu)
-        return piece.name, alone, trial_of(piece, DIRECT, gpu)
+        return piece.name, alone, trial_of(piece, reference_for(piece), gpu)
 
     with ThreadPoolExecutor() as compilers:
-        pairs = list(compilers.map(pair, convolutions(pieces)))
+        pairs = list(compilers.map(pair, comparable(pieces)))
     return Subject(net, whole, pairs)
 
 

@@ -22,6 +22,7 @@ from convgen.compiler.passes.pipeline import run_passes
 from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.expr import ARITHMETIC, BITWISE, PRIMITIVES, Call, Expr, Number, Operand, Variable, X, call
 from convgen.ir.graph import Graph, Node
+from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.pooling import AvgPool, MaxPool
 from convgen.ir.reductions import Argmax, Mean, Softmax
@@ -154,6 +155,13 @@ class Rival:
                 if max(op.window.dilation) == 1:
                     pool = getattr(F, f"avg_pool{op.window.rank}d")
                     return lambda x: pool(x, *window, op.ceil_mode, op.count_include_pad)
+            case Matmul():
+                return lambda left, right: left @ right
+            case Attention() if op.scale:
+                grouped = self._graph[node.inputs[1]].shape[-3] != node.shape[-3]
+                return functools.partial(
+                    F.scaled_dot_product_attention, is_causal=op.causal, scale=op.scale, enable_gqa=grouped
+                )
             case Mean():
                 return lambda x: x.mean(op.axes, op.keepdim)
             case Softmax(axes=(axis,)):

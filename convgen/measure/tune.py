@@ -18,7 +18,7 @@ from convgen.errors import CompileError, DeviceError, KernelFault
 from convgen.kernels.core.task import Task
 from convgen.measure.agreement import disagreement
 from convgen.measure.rig import Result, Rig
-from convgen.measure.trial import DIRECT, Trial, trial_of
+from convgen.measure.trial import Trial, reference_for, trial_of
 from convgen.measure.worker import Worker
 from convgen.nvrtc import Binary
 from convgen.program.records import Program
@@ -68,7 +68,7 @@ def ranked(task: Task[Any], distrusted: Collection[str] = ()) -> list[Choice]:
     first, families = choose(task, distrusted), defaultdict(list)
     for choice in candidates(task):
         is_first = (choice.family, choice.schedule) == (first.family, first.schedule)
-        if choice.family.name not in (*_SLOW, *distrusted) and not is_first:
+        if choice.family.name not in (*_SLOW, *distrusted) and not (is_first or choice.family.stands_in):
             families[choice.family.name].append(choice)
     return [first, *filter(None, chain(*zip_longest(*families.values())))]
 
@@ -84,7 +84,7 @@ class _Search:
         self.faulty: dict[str, str] = {}
 
     def time_candidates(self, compilers: Executor, deadline: float) -> None:
-        reference = compilers.submit(trial_of, self.piece, DIRECT, self.gpu)
+        reference = compilers.submit(trial_of, self.piece, reference_for(self.piece), self.gpu)
         waiting = filter(self._has_a_chance, range(len(self.choices)))
         compiling: deque[tuple[int, Future[Trial]]] = deque()
         while not self.timed or time.monotonic() < deadline:
@@ -147,7 +147,7 @@ def examine(ordinal: int, trial: Trial, reference: Trial) -> float | str:
     """A rough time, or how the result is wrong."""
     gpu = open_gpu(ordinal)
     with Rig(gpu, trial) as rig:
-        if cause := disagreement(gpu, rig.result(), _expected(gpu, reference)):
+        if cause := disagreement(gpu, rig.result(), _expected(gpu, reference), reference.rounding):
             return cause
         return race(gpu, {"trial": rig.contender(rig.copies())}, brief=True)["trial"]
 

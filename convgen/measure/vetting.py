@@ -1,4 +1,4 @@
-"""A net's first meeting with a GPU model and driver: each fast convolution has to agree with `direct`.
+"""A net's first meeting with a GPU model and driver: each fast product has to agree with a plain one.
 
 The emulator has checked the kernels, but it is not the hardware. The comparison runs in another process, so
 that a kernel which hangs or faults costs the caller nothing, and its verdict is cached.
@@ -18,7 +18,7 @@ from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import Compilation
 from convgen.errors import DeviceError, KernelFault
 from convgen.measure.agreement import compare
-from convgen.measure.trial import DIRECT, Trial, choice_in, convolutions, trial_of
+from convgen.measure.trial import Trial, choice_in, comparable, reference_for, trial_of
 from convgen.measure.worker import Worker
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.device import Gpu, open_gpu
@@ -54,11 +54,15 @@ def _failures(compilation: Compilation, gpu: Gpu) -> dict[str, str]:
 
 def _meet(compilation: Compilation, gpu: Gpu) -> dict[str, str]:
     groups = {group.name: group for group in compilation.program.groups}
-    pieces = convolutions(compilation.pieces)
-    pieces = [piece for piece in pieces if groups[piece.name].family != DIRECT.family.name]
+    pieces = comparable(compilation.pieces)
+    pieces = [piece for piece in pieces if groups[piece.name].family != reference_for(piece).family.name]
 
     def prepare(piece: Piece) -> tuple[Piece, Trial, Trial]:
-        return piece, trial_of(piece, choice_in(groups[piece.name], piece), gpu), trial_of(piece, DIRECT, gpu)
+        return (
+            piece,
+            trial_of(piece, choice_in(groups[piece.name], piece), gpu),
+            trial_of(piece, reference_for(piece), gpu),
+        )
 
     def verdict(piece: Piece, trial: Trial, reference: Trial) -> dict[str, str]:
         batch = min(trial.batch, max(ELEMENTS // prod(piece.task.output.shape[1:]), 1))

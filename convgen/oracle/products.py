@@ -8,7 +8,6 @@ import numpy as np
 
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.matmul import Matmul
 from convgen.ir.resampling import Upsample
 from convgen.ir.weight import Weight
 from convgen.oracle.comparison import NAN, Expected
@@ -20,6 +19,7 @@ from convgen.oracle.rounding import (
     TINY,
     half_step,
     operand_error,
+    operand_precision,
     summation,
     truncation_error,
 )
@@ -86,26 +86,6 @@ def _linear(op: Linear, context: Context, x: Expected) -> Result:
 
 
 @rule.register
-def _matmul(op: Matmul, context: Context, left: Expected, right: Expected) -> Result:
-    value = left.value @ right.value
-
-    def bound() -> Array | Expected:
-        relative = summation(left.value.shape[-1]) + EPS
-        total = (left.bound + relative * left.size) @ right.size + np.abs(left.value) @ right.bound
-        total = np.asarray(total + TINY * (total > 0))
-        if not (total > relative * LARGEST_FLOAT32).any():
-            return total
-        positive, negative = (np.maximum(sign * right.value + right.bound, 0) for sign in (1, -1))
-        return Expected(
-            value,
-            total,
-            also=overflows(np.matmul, left, positive, negative, context.limit()) * ~np.isnan(value),
-        )
-
-    return value, bound
-
-
-@rule.register
 def _batch_norm(op: BatchNorm, context: Context, x: Expected) -> Result:
     per_channel = (-1, *[1] * (x.value.ndim - 2))
     scale = _scale(op, context).reshape(per_channel)
@@ -157,7 +137,7 @@ def _weighted_sum(
     def bound() -> Array | Expected:
         relative = summation(weight.shape[0] * weight.shape[3]) + 2 * EPS
         packing = _packing_error(context, weight, channel_axis)
-        held, drift = np.abs(weight) + packing, _input_error(x, context.node.dtype)
+        held, drift = np.abs(weight) + packing, input_error(x, context.node.dtype)
         total = apply(np.abs(x.value), packing + relative * held) + relative * np.abs(shift)
         if drift.any():
             total += apply(drift, (1 + relative) * held)
@@ -181,7 +161,7 @@ def _sums_weights(context: Context) -> bool:
     return context.rewrites_weights and isinstance(context.graph[context.node.inputs[0]].op, Upsample)
 
 
-def _input_error(x: Expected, dtype: DType) -> Array:
+def input_error(x: Expected, dtype: DType) -> Array:
     if dtype is not DType.TFLOAT32:
         return x.bound
     return np.where(x.bound > 0, x.bound + x.size * 2.0**-TFLOAT32_BITS, truncation_error(x.value))
@@ -193,7 +173,7 @@ def _packing_error(context: Context, weight: Array, channel_axis: int) -> Array:
         return operand_error(weight, dtype)
     # What is rounded is a multiple of the weight, or a sum of several, so only the precision is known.
     # A subnormal result has an absolute error instead, which a small scale makes large by comparison.
-    unit = 2.0 ** -(TFLOAT32_BITS + 1) if dtype is DType.TFLOAT32 else half_step(np.ones(()), dtype)
+    unit = operand_precision(dtype)
     scale = _later_scale(context, weight.shape[1] * weight.shape[2]) if channel_axis == 1 else np.ones(1)
     floor = half_step(np.zeros(()), dtype) / np.abs(scale).reshape(-1, min(scale.size, weight.shape[2]), 1)
     return np.asarray(np.clip(floor, (unit + EPS) * np.abs(weight), np.abs(weight)))

@@ -45,6 +45,11 @@ def operand_error(value: Array, dtype: DType) -> Array:
     return finite(np.abs(value - dtype.operand(value).astype(np.float64)))
 
 
+def operand_precision(dtype: DType) -> float:
+    """The most that rounding changes a normal operand, relative to its size."""
+    return 2.0 ** -(TFLOAT32_BITS + 1) if dtype is DType.TFLOAT32 else float(half_step(np.ones(()), dtype))
+
+
 def truncation_error(value: Array) -> Array:
     """What a tfloat32 product drops from a float32. Rounding to nearest loses no more."""
     dropped = np.uint32(2 ** (23 - TFLOAT32_BITS) - 1)

@@ -10,7 +10,7 @@ QUICK = """conv_with_strides_and_asymmetric_padding convtranspose_output_shape c
     maxpool_2d_same_lower averagepool_2d_ceil gemm_all_attributes matmul_bcast softmax_axis_0
     resize_upsample_scales_linear reduce_mean_default_axes_keepdims_random constant_pad slice_neg_steps
     split_equal_parts_1d_opset13 prelu_broadcast instancenorm_epsilon argmax_default_axis_random
-    depthtospace_example elu softplus erf exp sqrt_example"""
+    depthtospace_example elu softplus erf exp sqrt_example attention_3d_gqa_causal"""
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ from convgen.measure import bench, tune, vetting
 from convgen.measure.agreement import disagreement
 from convgen.measure.ceilings import Ceilings
 from convgen.measure.rig import Result
-from convgen.measure.trial import convolutions
+from convgen.measure.trial import DIRECT, comparable
 from convgen.measure.worker import Worker
 from convgen.program.target import PORTABLE
 from convgen.runtime.gpu.device import open_gpu
@@ -173,11 +173,9 @@ def test_the_summary_names_losses_and_failures():
 
 @standin(writes_nothing="implicit_gemm")
 def test_the_tuner_rejects_a_wrong_candidate_however_fast():
-    (piece,) = convolutions(pieces_of(build_spec(GEMM).graph, PORTABLE))
+    (piece,) = comparable(pieces_of(build_spec(GEMM).graph, PORTABLE))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            tune, "ranked", lambda task, distrusted, ranked=tune.ranked: [ranked(task)[0], tune.DIRECT]
-        )
+        patch.setattr(tune, "ranked", lambda task, distrusted, ranked=tune.ranked: [ranked(task)[0], DIRECT])
         (outcome,) = tune.tune([piece], open_gpu(0), 0, SameProcess())
     assert (outcome.entry.family, outcome.entry.untuned_us, len(outcome.rejected)) == ("direct", None, 1)
 
@@ -229,3 +227,22 @@ def test_with_no_gpu_doctor_passes_and_nothing_is_timed(tmp_path):
     for command in ("bench", "tune"):
         error = CliRunner().invoke(app, [command, str(written(tmp_path, GEMM))]).exception
         assert isinstance(error, convgen.DeviceError) and "needs a GPU" in str(error)
+
+
+@pytest.mark.slow
+@standin
+def test_attention_is_tuned_against_its_plain_kernel_and_compile_uses_the_entry(tmp_path):
+    inputs = {"q": [1, 9, 16], "k": [1, 40, 16], "v": [1, 40, 16]}
+    spec = {"name": "tiny", "inputs": inputs, "dtype": "bfloat16", "layers": [layer("attention", *inputs)]}
+    path = written(tmp_path, spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("convgen.cli.tune.Worker", SameProcess)
+        patch.setattr(vetting, "Worker", SameProcess)
+        patch.setattr("convgen.runtime.gpu.timing.ROUNDS", 1)
+        done = CliRunner().invoke(
+            app, ["tune", str(path), "--seconds", "0", "--json"], catch_exceptions=False
+        )
+        (group,) = convgen.compile(path).program.groups
+    (outcome,) = json.loads(done.stdout)["layers"]
+    assert outcome["offered"] > 1 and not outcome["rejected"]
+    assert group.family == "attention" and "tuning file" in group.reason

@@ -84,8 +84,8 @@ def families_fusing(kinds: str) -> tuple[Family[Any, Any], ...]:
 
 
 def for_any_family(task: Task[Any]) -> Task[Any]:
-    """A convolution's task, whatever algorithm its spec asks for."""
-    return replace(task, op=replace(task.op, algorithm="auto"))
+    """Whatever algorithm its spec asks for."""
+    return task if _algorithm(task) == "auto" else replace(task, op=replace(task.op, algorithm="auto"))
 
 
 def _defaults(schedule: Schedule) -> dict[str, Any]:

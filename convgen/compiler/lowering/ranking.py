@@ -50,7 +50,7 @@ def _bids_for(alike: _Alike, families: tuple[AnyFamily, ...]) -> Bids:
     objections = {family: family.declines(alike.task) for family in families}
     bids = [ranked(alike.task, family)[0] for family in families if not objections[family]]
     declined = tuple((family.name, why) for family, why in objections.items() if why)
-    return tuple(sorted(bids, key=lambda bid: bid.us)), declined
+    return tuple(sorted(bids, key=lambda bid: (bid.family.stands_in, bid.us))), declined
 
 
 def _outline(part: Any, seen: dict[object, int]) -> object:

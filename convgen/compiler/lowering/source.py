@@ -7,6 +7,8 @@ from convgen.emit.expressions import functions
 from convgen.emit.helpers import helpers_for
 from convgen.emit.render import render
 from convgen.emit.size_parameters import Constants
+from convgen.ir.dtypes import DType
+from convgen.ir.matmul import Attention
 from convgen.ir.size import Size
 from convgen.kernels.core.cost import on_tensor_cores
 from convgen.kernels.core.family import Parameter, Plan
@@ -41,6 +43,7 @@ class Kernels:
         }
         epilogues = [(task.epilogue, task.output.dtype) for task in tasks]
         epilogues += [(task.prologue.expr, task.dtype) for task in tasks if task.prologue]
+        epilogues += [(task.op.scores, DType.FLOAT32) for task in tasks if isinstance(task.op, Attention)]
         products = [task for task in tasks if task.multiply_adds and on_tensor_cores(task)]
         kernels = [text.replace(_UNNAMED, name) for text, name in self._names.items()]
         helpers = helpers_for(

@@ -35,10 +35,12 @@ def task_of(
     inputs = tuple(tensors[name].named(f"{prefix}input{i + 1 if i else ''}") for i, name in enumerate(names))
     if isinstance(op, Elementwise | IntegerMap):
         inputs = tuple(tensor.broadcast(node.shape) for tensor in inputs)
-    elif not op.reads_any_type:  # float32 and tfloat32 lie alike, and the layer says which it multiplies
-        inputs = tuple(
-            replace(t, dtype=node.dtype) if t.dtype.numpy == node.dtype.numpy else t for t in inputs
-        )
+    asked = (op.operand_type(place) if op.reads_any_type else node.dtype for place in range(len(inputs)))
+    # float32 and tfloat32 lie alike, and the layer says which it multiplies.
+    inputs = tuple(
+        replace(tensor, dtype=dtype) if dtype and dtype.numpy == tensor.dtype.numpy else tensor
+        for tensor, dtype in zip(inputs, asked, strict=True)
+    )
     prologue = None
     if before:
         expr = _with_loads(before.epilogue, before, tensors, f"{prefix}input_")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node, fresh_name
+from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.open_extents import typical
 from convgen.ir.reductions import Collapse
@@ -106,6 +107,10 @@ class _Layouts:
             return tuple(kept.index(axis) for axis in source.order if axis in kept)
         if isinstance(op, Linear) or len(source.shape) != rank:
             return _row_major(node)
+        if isinstance(op, Matmul | Attention):
+            # It stores in any order. Heads that were cut from one tensor may well be joined as they lay.
+            follows = source.order[-1] == rank - 1 or (isinstance(op, Attention) and not op.transposed)
+            return self.wanted[node.name] or (source.order if follows else _row_major(node))
         # It changes the layout as cheaply as a copy does, but its operands would each need one.
         if isinstance(op, Elementwise) and (not operands or source.dtype.numpy != node.dtype.numpy):
             wanted = self.wanted[node.name] or source.order

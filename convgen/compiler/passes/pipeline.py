@@ -9,6 +9,7 @@ from convgen.compiler.passes.expand_batch_norm import expand_batch_norm
 from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
 from convgen.compiler.passes.fold_flattening import fold_flattening
 from convgen.compiler.passes.fold_permutations import fold_permutations
+from convgen.compiler.passes.fuse_attention import fuse_attention
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.interleave import interleave
 from convgen.compiler.passes.merge_upsample import merge_upsample
@@ -27,6 +28,7 @@ ALL_PASSES: tuple[Pass, ...] = (
     expand_batch_norm,
     skip_exact_casts,
     fuse_epilogues,
+    fuse_attention,
     fold_permutations,
     interleave,
     merge_upsample,

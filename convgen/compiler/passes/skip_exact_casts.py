@@ -25,4 +25,10 @@ def skip_exact_casts(graph: Graph) -> Graph:
 def _is_needless(graph: Graph, node: Node) -> bool:
     if not graph.is_cast(node) or graph.rounds(node) or node.name in graph.outputs.values():
         return False
-    return all(graph[name].op.reads_any_type for name in graph.flow.successors(node.name))
+    return all(
+        reader.op.reads_any_type
+        and not any(
+            reader.op.operand_type(place) for place, name in enumerate(reader.inputs) if name == node.name
+        )
+        for reader in map(graph.__getitem__, graph.flow.successors(node.name))
+    )

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from convgen.compiler.lowering.choice import Choice, choose, offered
-from convgen.compiler.tuning.key import TUNED_OPS, TaskData, TaskKey, key_of
+from convgen.compiler.tuning.key import TUNED_OPS, AnyTaskData, TaskKey, key_of
 from convgen.kernels.core.task import Task
 
 
@@ -15,7 +15,7 @@ class Entry(BaseModel, frozen=True, extra="allow"):
     # What was tuned.
     arch: str
     batch: int
-    task: TaskData | None  # None if version 1's lines could not be read
+    task: AnyTaskData | None  # None if version 1's lines could not be read
     # What won.
     family: str
     schedule: dict[str, int]

@@ -1,4 +1,4 @@
-"""All that a convolution's schedule depends on, as data.
+"""All that a product's schedule depends on, as data.
 
 These field names and values are a file format. They are spelled out here, so that no comment's wording and no
 class's name reaches a user's file. A change to them takes a new version and a migration.
@@ -6,18 +6,19 @@ class's name reaches a user's file. A change to them takes a new version and a m
 
 from collections.abc import Iterator
 from math import gcd, isfinite
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from convgen.ir import expr
 from convgen.ir.conv import Conv, ConvTranspose
+from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.shapes import Shape
 from convgen.ir.window import Padding
 from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 
-TUNED_OPS = (Conv, ConvTranspose)
+TUNED_OPS = (Conv, ConvTranspose, Matmul, Attention)
 # JSON has no word for a number that is not finite.
 Number = float | Literal["inf", "-inf", "nan"]
 
@@ -62,10 +63,28 @@ class TaskData(BaseModel, frozen=True, extra="forbid"):
         )
 
 
+class MatricesData(BaseModel, frozen=True, extra="forbid"):
+    """A product of computed tensors."""
+
+    op: Literal["matmul", "attention"]
+    input: TensorData
+    other_inputs: tuple[TensorData, ...]
+    output: TensorData
+    scores: tuple[StepData, ...] | None = None
+    is_causal: bool | None = None
+    epilogue: tuple[StepData, ...]
+
+    def outline(self) -> "MatricesData":
+        return self
+
+
+AnyTaskData = Annotated[TaskData | MatricesData, Field(discriminator="op")]
+
+
 class TaskKey(NamedTuple):
     arch: str
     batch: int
-    task: TaskData
+    task: TaskData | MatricesData
 
     def outline(self) -> "TaskKey":
         return self._replace(task=self.task.outline())
@@ -74,8 +93,26 @@ class TaskKey(NamedTuple):
 def key_of(task: Task[Any]) -> TaskKey:
     """For a task whose op is one of TUNED_OPS."""
     task = task.typical
+    data = _matrices(task) if isinstance(task.op, Matmul | Attention) else _convolution(task)
+    return TaskKey(task.target.name, task.batch, data)
+
+
+def _matrices(task: Task[Matmul | Attention]) -> MatricesData:
+    attention = task.op if isinstance(task.op, Attention) else None
+    return MatricesData(
+        op="attention" if attention else "matmul",
+        input=_tensor(task.input),
+        other_inputs=tuple(map(_tensor, task.inputs[1:])),
+        output=_tensor(task.output),
+        scores=_all_steps(attention.scores) if attention else None,
+        is_causal=attention.causal if attention else None,
+        epilogue=_all_steps(task.epilogue),
+    )
+
+
+def _convolution(task: Task[Conv | ConvTranspose]) -> TaskData:
     op, window = task.op, task.op.window
-    data = TaskData(
+    return TaskData(
         op="conv" if isinstance(op, Conv) else "conv_transpose",
         kernel_size=window.kernel,
         stride=window.stride,
@@ -86,9 +123,8 @@ def key_of(task: Task[Any]) -> TaskKey:
         algorithm=op.algorithm,
         input=_tensor(task.input),
         output=_tensor(task.output),
-        epilogue=tuple(step for call in task.epilogue.calls for step in _steps(call)),
+        epilogue=_all_steps(task.epilogue),
     )
-    return TaskKey(task.target.name, task.batch, data)
 
 
 def _tensor(tensor: Tensor) -> TensorData:
@@ -96,6 +132,10 @@ def _tensor(tensor: Tensor) -> TensorData:
     return TensorData(
         dtype=tensor.dtype.value, shape=tensor.shape[1:], strides=tensor.strides, alignment=alignment
     )
+
+
+def _all_steps(expression: expr.Expr) -> tuple[StepData, ...]:
+    return tuple(step for call in expression.calls for step in _steps(call))
 
 
 def _steps(call: expr.Call) -> Iterator[StepData]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from convgen.errors import SpecError
-from convgen.frontends.importing.extents import Extents, broadcast
+from convgen.frontends.importing.extents import Extents, batch_axis, broadcast, resized
 from convgen.frontends.importing.rearranging import expand, swap_axes
 from convgen.frontends.importing.windows import pad, per_axis, window_keys
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
@@ -66,9 +66,27 @@ def matmul(writer: SpecWriter, left: Value, right: Value) -> Value:
         return swap_axes(writer, linear(writer, swap_axes(writer, right, -1, -2), left, None), -1, -2)
 
     stack = broadcast(left.shape[:-2], right.shape[:-2])
-    sources = [_stacked(writer, value, (*stack, *value.shape[-2:])) for value in (left, right)]
+    sources = [_stacked(writer, value, stack) for value in (left, right)]
     return writer.layer("matmul", *sources).reshape((*stack, left.shape[-2], right.shape[-1]))
 
 
-def _stacked(writer: SpecWriter, value: Value, shape: Extents) -> str:
-    return writer.framed(expand(writer, value, shape), () if len(shape) > 2 else (0,))[0]
+def attention(
+    writer: SpecWriter, q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None
+) -> Value:
+    """As PyTorch's. Keys and values may have fewer heads, which are the axis before their matrices."""
+    values = [q, k, v] if mask is None else [q, k, v, mask.reshape((1,) * (2 - mask.ndim) + mask.shape)]
+    grouped = [x.ndim > 2 and q.ndim > 2 and q.shape[-3] not in (1, x.shape[-3]) for x in values]
+    stacks = ((*x.shape[:-3], 1) if fewer else x.shape[:-2] for x, fewer in zip(values, grouped, strict=True))
+    stack = broadcast(*stacks)
+    lead = (1,) * (len(stack) == 1 and any(grouped))  # a layer's first axis is never one of heads
+    sources = [_stacked(writer, value, lead + stack) for value in values]
+    y = writer.layer("attention", *sources, scale=scale, is_causal=causal or None)
+    return y.reshape((*stack, q.shape[-2], v.shape[-1]))
+
+
+def _stacked(writer: SpecWriter, value: Value, stack: Extents) -> str:
+    """The layer broadcasts it to the stack, but for the batch."""
+    shape = (1,) * (len(stack) + 2 - value.ndim) + value.shape
+    if (axis := batch_axis(stack)) is not None and shape[axis] == 1:
+        shape = resized(shape, axis, stack[axis])
+    return writer.framed(expand(writer, value, shape), (len(stack), len(stack) + 1))[0]

@@ -150,7 +150,9 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
     if dtype is DType.INT64:
         _refuse_rounded_numbers(table)
     if layer.casts_inputs:
-        others = {s.name: s for s in sources if layer.dtype is not None or s.name not in draft.boxes}
+        others = {
+            s.name: s for s in layer.operands(sources) if layer.dtype is not None or s.name not in draft.boxes
+        }
         casts = {name: scope.cast(source) for name, source in others.items()}
         scope = replace(scope, inputs=tuple(casts.get(source.name, source) for source in sources))
     if layer.op in ACTIVATIONS and scope.dtype.is_integer:

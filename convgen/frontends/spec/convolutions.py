@@ -12,7 +12,6 @@ from convgen.frontends.spec.tables import BadKey, Finite, Flag, Keyword, Natural
 from convgen.frontends.spec.windows import WrittenPadding, window_of
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode
 from convgen.ir.graph import Node
-from convgen.ir.matmul import Matmul
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape, larger, show
 from convgen.ir.weight import Weight
@@ -104,20 +103,6 @@ class LinearLayer(_Weighted):
             raise BadKey("in_features", f"the input's last axis is {features}; write that, or flatten first")
         weight, bias = self._weights(scope, (self.out_features, features), self.out_features, features)
         return scope.add(Linear(weight, bias, self.algorithm), scope.input)
-
-
-class MatmulLayer(Layer):
-    arity = range(2, 3)
-    casts_inputs = True
-
-    def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
-        return sources[:1]
-
-    def build(self, scope: Scope) -> Node:
-        left, right = (node.shape for node in scope.inputs)
-        for pair in zip((*left[:-2], left[-1]), right, strict=False):
-            scope.agree(*pair, "multiplies matrices that must agree")
-        return scope.add(Matmul(), *scope.inputs)
 
 
 class BatchNormLayer(Layer):

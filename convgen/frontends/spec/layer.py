@@ -205,6 +205,10 @@ class Layer(Table):
         """Those that its `dtype` may name."""
         return FLOATS
 
+    def operands(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
+        """Those that it casts, if it `casts_inputs`."""
+        return sources
+
     def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
         """If boxes are among these, its result is float32 too."""
         return sources

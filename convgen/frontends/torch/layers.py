@@ -6,12 +6,9 @@ from typing import Any
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import norms, products, windows
-from convgen.frontends.importing.elementwise import scaled
-from convgen.frontends.importing.rearranging import swap_axes
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts, optional_weight, weight
 from convgen.frontends.torch.symbols import without_guards
-from convgen.ir.dtypes import DType
 from convgen.ir.window import Window
 
 Sizes = Sequence[int]
@@ -74,30 +71,6 @@ def _linear(call: Call, x: Value, w: Value, b: Value | None) -> Value:
 @converts("matmul mm bmm")
 def _matmul(call: Call, left: Value, right: Value) -> Value:
     return products.matmul(call.writer, left, right)
-
-
-@converts("scaled_dot_product_attention")
-def _attention(
-    call: Call,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Any,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    gqa: bool,
-) -> Value:
-    if dropout:
-        raise SpecError(TRAINING)
-    if mask is not None or causal or gqa:
-        raise SpecError("masks and grouped queries are not supported")
-    writer = call.writer
-    keys = swap_axes(writer, key, -1, -2)
-    with writer.giving(DType.FLOAT32, pinned=True):  # as PyTorch's own kernels hold the scores
-        scores = products.matmul(writer, query, keys)
-        scores = scaled(writer, scores, query.shape[-1] ** -0.5 if scale is None else scale)
-    return products.matmul(writer, norms.softmax(writer, scores, -1), value)
 
 
 @converts(_each_rank("max_pool{}d", "max_pool{}d_with_indices"))

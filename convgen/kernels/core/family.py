@@ -78,6 +78,7 @@ class Family(ABC, Generic[OpT, ScheduleT]):
     ops: ClassVar[tuple[type[Op], ...]]
     purpose: ClassVar[str]  # why it is chosen, for `explain`
     only_by_name: ClassVar[bool] = False  # `auto` leaves it out
+    stands_in: ClassVar[bool] = False  # it is chosen only where no other family bids
     # The fused tasks that it may take: a regular expression over `Task.kinds`. `declines` has the last word.
     fuses: ClassVar[str] = ""
 

@@ -1,0 +1,90 @@
+"""Attention that is spelled as products and a softmax."""
+
+import numpy as np
+import pytest
+
+import convgen
+from tests.support import layer, lowered, verify
+
+INPUTS = {"q": [2, 2, 20, 8], "k": [2, 2, 8, 36], "v": [2, 2, 36, 12]}
+SCORES, MIXED = layer("matmul", "q", "k", name="scores"), layer("matmul", "shares", "v", name="y")
+SHARES = layer("softmax", axis=-1, name="shares")
+MASKED = layer("elementwise", expr="where(m, x / 3, -1e999)") | {"from": {"x": "scores", "m": "mask"}}
+
+
+def turned(source, name):
+    return layer("transpose", source, dim0=-1, dim1=-2, name=name)
+
+
+def spelled(*layers, **header):
+    return {
+        "inputs": INPUTS,
+        "dtype": "float16",
+        "layout": "channels_first",
+        "layers": list(layers),
+        **header,
+    }
+
+
+def families(spec):
+    return [group.family for group in lowered(spec).program.groups]
+
+
+SPELLINGS = {
+    "a bias, a cap and an activation": spelled(
+        SCORES | {"dtype": "float32"},
+        layer("constant", shape=[2, 20, 36], name="bias"),
+        layer("add", "scores", "bias", dtype="float32"),
+        layer("elementwise", expr="5 * tanh(x / 5)", dtype="float32"),
+        SHARES,
+        MIXED | {"activation": "relu"},
+    ),
+    "values on the left": spelled(
+        SCORES, SHARES, turned("shares", "right"), turned("v", "left"), layer("matmul", "left", "right")
+    ),
+    "keys down the rows": spelled(
+        turned("k", "left"),
+        turned("q", "right"),
+        layer("matmul", "left", "right", name="scores"),
+        layer("constant", shape=[36, 1], name="bias"),
+        layer("sub", "scores", "bias"),
+        SHARES | {"axis": -2},
+        turned("shares", "by_query"),
+        layer("matmul", "by_query", "v"),
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_it_becomes_one_kernel(spelling):
+    assert verify(SPELLINGS[spelling]).families == ["attention"]
+
+
+def test_a_row_that_is_wholly_masked_stays_nan():
+    spec = spelled(
+        SCORES, MASKED, SHARES, MIXED, inputs=INPUTS | {"mask": [2, 1, 20, 1]}, input_dtype={"mask": "bool"}
+    )
+    inputs = {name: np.ones(shape, np.float16) for name, shape in INPUTS.items()}
+    verified = verify(spec, inputs=inputs | {"mask": np.arange(40).reshape(2, 1, 20, 1) != 3})
+    assert verified.families == ["attention"]
+    assert np.argwhere(np.isnan(verified.outputs()["y"]).any((1, 3))).tolist() == [[0, 3]]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        spelled(SCORES, SHARES, MIXED, outputs=["shares", "y"]),
+        spelled(SCORES, SHARES | {"axis": -2}, MIXED),
+        spelled(SCORES, SHARES | {"activation": "tanh"}, MIXED),
+        spelled(SCORES, SHARES, MIXED | {"dtype": "bfloat16"}),
+    ],
+)
+def test_what_only_looks_like_it_is_left(spec):
+    assert "attention" not in families(spec)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "tfloat32", "float32"])
+def test_probes_hold_it_to_the_layers_as_written(dtype):
+    spec = spelled(SCORES, layer("elementwise", expr="x * 0.35"), SHARES, MIXED, dtype=dtype)
+    assert (report := convgen.compile(spec, device="emulator").check()).ok, str(report)

@@ -52,7 +52,7 @@ SAMPLES = [
     Sample("attention_plain", [2, 50, 24], [attention()], "float32", "channels_first"),
     Sample("im2col", [2, 8, 9, 7], [conv("im2col", 24, 3, padding=1, activation="relu")]),
     Sample("gemm_float16", [2, 64, 12, 12], [conv("implicit_gemm", 64, 3, padding=1, activation="relu")]),
-    Sample("gemm_wide_tile", [3, 32, 48, 48], [conv("implicit_gemm", 256, 3, padding=1)]),
+    Sample("gemm_wide_tile", [3, 64, 48, 48], [conv("implicit_gemm", 256, 3, padding=1)]),
     Sample("gemm_bfloat16", [2, 40, 12, 12], [conv("implicit_gemm", 72, 3, stride=2)], "bfloat16"),
     Sample("gemm_tfloat32", [2, 32, 5, 6, 7], [conv("implicit_gemm", 32, 3, padding=1)], "tfloat32"),
     Sample("gemm_float32", [2, 32, 12, 12], [conv("implicit_gemm", 64, 3, padding=1)], "float32"),

@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import calibrate, layers
-from convgen.compiler.lowering.estimate import tasks_us
+from convgen.compiler.lowering.choice import choose
+from convgen.compiler.lowering.ranking import bid_of
 from convgen.program.target import TARGETS
 from tests.support import lowered
 
@@ -17,7 +18,8 @@ def test_a_recorded_run_gives_back_the_machine_that_it_ran_on():
         result = lowered(layers.spec_of(row), "sm_90")
         (group,), (task,) = result.program.groups, result.tasks
         rows.append({"name": row["name"], "families": [group.family], "schedule": group.schedule})
-        rows[-1]["convgen_us"] = tasks_us([task])
+        choice = choose(task)
+        rows[-1]["convgen_us"] = bid_of(task, choice.family, choice.schedule).us
     failed = {"name": "vgg16_conv3_2", "convgen_us": None, "schedule": None}
     timings = list(calibrate.of_run({"layers": [*rows, failed]}, H100))
     assert [timing.ratio(H100) for timing in timings] == pytest.approx([1] * len(rows))

@@ -118,7 +118,7 @@ def test_a_kernel_that_disagrees_gives_way_to_the_next_family():
         patch.setattr(vetting, "Worker", SameProcess)
         for _ in range(2):
             with pytest.warns(UserWarning, match=r"the implicit_gemm kernel failed on Stand-in.*256 of 256"):
-                net = net_of(GEMM)
+                net = net_of({**GEMM, "dtype": "float32"})  # which `narrow` does not take
     assert system.ran == MEETING, "the verdict is cached"
     (group,) = net.program.groups
     assert group.family == "direct" and "not implicit_gemm: it failed on this GPU" in group.reason

@@ -1,57 +1,62 @@
-"""The Python side of a warm call with a PyTorch tensor: `python -m benchmarks.call_overhead`. Needs no GPU.
+"""The host's side of a call with a PyTorch tensor: `python -m benchmarks.call_overhead`. Needs no GPU.
 
-The nets are loaded on the tests' stand-in driver, and the driver calls of a warm call are then replaced by
-functions that do nothing. The tensors are real ones on the CPU, passed off as the GPU's, so PyTorch's own
-share, its DLPack export and the result's allocation, is in the figure.
+The driver is idle_driver.c, which does nothing, behind the real bindings. The tensors are real ones on the
+CPU, passed off as the GPU's, so PyTorch's share, its DLPack export and the result's allocation, is counted.
 """
 
+import ctypes
 import itertools
+import os
+import subprocess
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
+from random import Random
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import convgen
 from benchmarks.families import conv
+from convgen.api import read_model
 from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler.driver import lower_model
-from convgen.frontends.source import read_source
 from convgen.measure.worker import Worker
+from convgen.nvrtc import compile_cuda
 from convgen.runtime.selection import default_target
 
+HERE = Path(__file__).parent
 SHAPE = (1, 64, 8, 8)
 CALLS, ROUNDS = 200, 51
-WARM_CALLS = {
-    "cuCtxPushCurrent": (0,),
-    "cuStreamIsCapturing": (0, 0),
-    "cuGraphExecKernelNodeSetParams": (0,),
-    "cuGraphLaunch": (0,),
-    "cuLaunchKernelEx": (0,),
-    "cuEventRecord": (0,),
-    "cuCtxPopCurrent": (0, None),
-}
+NEW_SIZES = 1000
+CAPABILITIES = (80, 90)
 
 
-def cases(torch: Any, device: str) -> dict[str, Callable[[], object]]:
-    def net_of(layers: int) -> convgen.Net:
-        spec = {"input": SHAPE, "dtype": "float16", "layout": "channels_last"}
-        model = read_source({**spec, "layers": [conv("auto", SHAPE[1], 1)] * layers})
-        made = lower_model(model, None, default_target("cuda:0"))
-        return convgen.Net(
-            made, "cuda:0", seeded_checkpoint(made.spec.graph.stored_weights, made.spec.graph.dtype)
-        )
+def net_of(spec: dict[str, Any]) -> convgen.Net:
+    model = read_model(spec | {"dtype": "float16", "layout": "channels_last"})
+    made = lower_model(model, None, default_target("cuda:0"))
+    graph = made.spec.graph
+    return convgen.Net(made, "cuda:0", seeded_checkpoint(graph.stored_weights, graph.dtype))
 
+
+def warm_calls(torch: Any, device: str) -> dict[str, Callable[[], object]]:
     def tensor() -> Any:
         return torch.randn(SHAPE, device=device).half().contiguous(memory_format=torch.channels_last)
 
-    one, fifty, x, out = net_of(1), net_of(50), tensor(), tensor()
+    layers = [conv("auto", SHAPE[1], 1)] * 50
+    one, fifty = net_of({"input": SHAPE, "layers": layers[:1]}), net_of({"input": SHAPE, "layers": layers})
+    sizes = {"height": SHAPE[2], "width": SHAPE[3]}
+    named = net_of({"input": [*SHAPE[:2], *sizes], "sizes": sizes, "layers": layers})
+    x, out = tensor(), tensor()
     inputs, results = itertools.cycle([tensor(), tensor()]), deque(maxlen=2)
     return {
         "one layer": lambda: one(x),
         "one layer, with out": lambda: one(x, out=out),
         "fifty layers": lambda: fifty(x),
         "fifty layers, input and result at new addresses": lambda: results.append(fifty(next(inputs))),
+        "fifty layers with named sizes, at one that repeats": lambda: named(x),
     }
 
 
@@ -60,10 +65,7 @@ def microseconds(call: Callable[[], object], between: Callable[[], object] = lam
     samples = []
     for _ in range(ROUNDS):
         between()
-        start = time.thread_time()
-        for _ in range(CALLS):
-            call()
-        samples.append((time.thread_time() - start) / CALLS * 1e6)
+        samples.append(_timed(call, CALLS))
     return min(samples)
 
 
@@ -71,36 +73,67 @@ def on_gpu() -> dict[str, float]:
     """With the real driver's time in it. gpu.sh records this."""
     import torch
 
-    return {name: microseconds(call, torch.cuda.synchronize) for name, call in cases(torch, "cuda").items()}
+    calls = warm_calls(torch, "cuda")
+    return {name: microseconds(call, torch.cuda.synchronize) for name, call in calls.items()}
 
 
-def without_gpu() -> dict[str, float]:
+def new_sizes(torch: Any) -> list[str]:
+    """ResNet-50, called once at each size."""
+    sizes = {"height": 224, "width": 224}
+    net = net_of(
+        read_model(HERE.parent / "specs/resnet50.toml").tables | {"input": [1, 3, *sizes], "sizes": sizes}
+    )
+    memory = torch.empty(3 * 512 * 512, dtype=torch.float16)
+    shapes = Random(0).sample(list(itertools.product(range(64, 513), repeat=2)), 3 * NEW_SIZES)
+    pictures = [memory[: 3 * h * w].view(1, h, w, 3).permute(0, 3, 1, 2) for h, w in shapes]
+    lines = [f"ResNet-50 with named sizes: {len(list(net.program.launches))} launches"]
+    for first in range(0, len(pictures), NEW_SIZES):
+        times = [_timed(lambda x=x: net(x)) for x in pictures[first:][:NEW_SIZES]]
+        lines.append(
+            f"{median(times):5.1f} us  median at a new size ({sum(times) / len(times):.1f} mean), "
+            f"and after {first + NEW_SIZES:,} of them: {_held()}"
+        )
+    return lines
+
+
+def without_gpu() -> list[str]:
     import torch
 
     from convgen.runtime.gpu import libraries
-    from convgen.runtime.gpu.driver import cuda
-    from tests.standin.system import Allocation, system
 
-    system.holding = lambda address, size, ordinal: Allocation(ordinal, address, size, True)
     libraries.Torch.on_gpu = lambda self, array: not array.is_cuda
     torch._C._cuda_getCurrentRawStream = lambda ordinal: 0
-    calls = cases(torch, "cpu")
-    for call in calls.values():
+    # No kernel will run, so none is compiled.
+    with patch("convgen.net.net.compile_for", return_value=compile_cuda("", "sm_80")):
+        warm = [f"{microseconds(call):5.1f} us  {name}" for name, call in warm_calls(torch, "cpu").items()]
+        return warm + new_sizes(torch)
+
+
+def _timed(call: Callable[[], object], times: int = 1) -> float:
+    start = time.thread_time()
+    for _ in range(times):
         call()
-    system.pending.clear()  # never run: the addresses are the host's
-    system.finish = lambda *ends: None
-    stream_id = (0, system.streams[0].id)
-    for name, answer in {**WARM_CALLS, "cuStreamGetId": stream_id}.items():
-        setattr(cuda, name, lambda *arguments, answer=answer: answer)
-    return {name: microseconds(call) for name, call in calls.items()}
+    return (time.thread_time() - start) / times * 1e6
+
+
+def _held() -> str:
+    driver = ctypes.CDLL("libcuda.so.1")
+    device, graphs, modules = (
+        ctypes.c_long.in_dll(driver, f"idle_{kind}").value for kind in ("bytes", "graphs", "modules")
+    )
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return (
+        f"host {host / 1e6:.1f} MB, device {device / 1e6:.1f} MB, {graphs} graphs, {modules} modules loaded"
+    )
 
 
 def main() -> None:
-    from tests.standin import environment
-
-    with tempfile.TemporaryDirectory() as folder, Worker(environment(folder)) as worker:
-        for name, us in worker.call(600, without_gpu).items():
-            print(f"{us:5.1f} us  {name}")
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["cc", "-shared", "-fPIC", HERE / "idle_driver.c", "-o", Path(folder, "libcuda.so.1")]
+        subprocess.run(command, check=True)
+        for capability in CAPABILITIES:
+            with Worker({"LD_LIBRARY_PATH": folder, "IDLE_CAPABILITY": str(capability)}) as worker:
+                print(f"sm_{capability}", *worker.call(600, without_gpu), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import geometric_mean
 from typing import Any
 
@@ -44,6 +45,11 @@ class Subject:
     net: Net
     whole: Trial
     pairs: list[tuple[str, Trial, Trial]]  # each distinct convolution, alone, and its twin on `direct`
+
+    @cached_property
+    def graph(self) -> Graph:
+        """At the typical sizes, as all that is measured is."""
+        return self.net.spec.at(self.net.program.sizes.typical).graph
 
 
 @dataclass(frozen=True)
@@ -107,11 +113,11 @@ def measure(subject: Subject, ceilings: Ceilings, call: Call, with_direct: bool 
     return Measurement(
         name=net.name,
         convgen_us=us,
-        floor_us=sum(floor_us(_with_ceilings(task, ceilings)) for task in net.compilation.tasks),
+        floor_us=sum(floor_us(_with_ceilings(task.typical, ceilings)) for task in net.compilation.tasks),
         direct_us=call(time_briefly, net.device, subject.pairs[0][2])
         if with_direct and lone_convolution
         else None,
-        tflops=2 * _multiply_adds(net.spec.graph) / us / 1e6,
+        tflops=2 * _multiply_adds(subject.graph) / us / 1e6,
         families=sorted({group.family for group in groups}),
         schedule=groups[0].schedule if len(groups) == 1 else None,
         checked=checked,
@@ -123,7 +129,7 @@ def beside_pytorch(alone: Measurement, subject: Subject, call: Call, compiled: b
     """Our kernels have run by now, so whatever goes wrong here is PyTorch's, and our time stands."""
     net = subject.net
     try:
-        times, refused = call(time_with_pytorch, net.device, subject.whole, net.spec.graph, compiled)
+        times, refused = call(time_with_pytorch, net.device, subject.whole, subject.graph, compiled)
     except (Error, RuntimeError) as error:
         return replace(alone, pytorch_refused={"every way": str(error).strip().splitlines()[-1]})
     ours = times.pop("convgen")
@@ -137,7 +143,7 @@ def beside_pytorch(alone: Measurement, subject: Subject, call: Call, compiled: b
         cudnn_us=best("separate", "fused"),
         bare_us=best("bare"),
         compiled_us=best("compiled"),
-        tflops=2 * _multiply_adds(net.spec.graph) / ours / 1e6,
+        tflops=2 * _multiply_adds(subject.graph) / ours / 1e6,
         pytorch_us=times,
         pytorch_refused=refused,
     )
@@ -207,7 +213,7 @@ def against_the_oracle(net: Net, batch: int | None = None) -> None:
 
 def _check(subject: Subject, call: Call) -> list[str]:
     """Raises, or says what was compared."""
-    net, graph, checked = subject.net, subject.net.spec.graph, []
+    net, graph, checked = subject.net, subject.graph, []
     for name, alone, reference in subject.pairs:
         with _blaming(alone.program.groups[-1].family):
             if cause := call(compare, gpu_named(net.device).ordinal, alone, reference):

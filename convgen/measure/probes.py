@@ -25,7 +25,9 @@ def probe(gpu: Gpu, name: str, items: int, parameters: Sequence[bytes], **values
     module = gpu.load(native_binary(gpu, source, f"{name}.cu"))
     try:
         with gpu.current():
-            step = KernelStep(gpu.function(module, launch), launch, grid(sm_count=gpu.sm_count), parameters)
+            step = KernelStep.given(
+                gpu.function(module, launch), launch, grid(sm_count=gpu.sm_count), parameters
+            )
             yield partial(step.enqueue, gpu.stream)
     finally:
         gpu.unload(module)

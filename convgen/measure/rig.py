@@ -13,7 +13,8 @@ from convgen.measure.trial import Trial
 from convgen.program.records import Role
 from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.executor import GpuExecutor
-from convgen.runtime.gpu.replay import Replay, Script
+from convgen.runtime.gpu.replay import Replay
+from convgen.runtime.gpu.script import Script
 from convgen.runtime.gpu.steps import KernelStep
 from convgen.runtime.gpu.timing import Contender, laps
 
@@ -44,7 +45,8 @@ class Rig(ExitStack):
         program, edges = self._trial.program, self._edges()
         workspace = self._workspace()
         with self._gpu.current():
-            self._executor.script(self._batch, self._in_order(edges), workspace).enqueue(self._gpu.stream)
+            for script in self._scripts(edges, workspace):
+                script.enqueue(self._gpu.stream)
         self._gpu.wait()
         region = program.groups[-1].result
         shape = region.shape if program.fixed_batch else (self._batch, *region.shape[1:])
@@ -60,23 +62,23 @@ class Rig(ExitStack):
 
     def contender(self, copies: int) -> Contender:
         """One CUDA graph that runs the program on each set in turn."""
-        workspace, script = self._workspace(), Script([])
+        workspace, scripts = self._workspace(), []
         with self._gpu.current():
             for _ in range(copies):
-                edges = self._in_order(self._edges())
-                script.steps += self._executor.script(self._batch, edges, workspace, self._weights()).steps
-            replay = Replay(self._gpu, script)
+                scripts += self._scripts(self._edges(), workspace, self._weights())
+            replay = Replay(self._gpu, scripts)
         self.callback(replay.close)
-        return Contender(lambda: replay.launch(self._gpu.stream, []), copies)
+        return Contender(lambda: replay.launch(self._gpu.stream), copies)
 
     def launch_times(self) -> list[float]:
         """The microseconds of each launch within a run, which leaves it what the ones before put in L2."""
         with self._gpu.current():
-            script = self._executor.script(self._batch, self._in_order(self._edges()), self._workspace())
+            scripts = self._scripts(self._edges(), self._workspace())
+        steps = [step for script in scripts for step in script.steps]
         times = laps(
-            self._gpu, [partial(step.enqueue, self._gpu.stream) for step in script.steps], self.contender(1)
+            self._gpu, [partial(step.enqueue, self._gpu.stream) for step in steps], self.contender(1)
         )
-        kernels = [us for us, step in zip(times, script.steps, strict=True) if isinstance(step, KernelStep)]
+        kernels = [us for us, step in zip(times, steps, strict=True) if isinstance(step, KernelStep)]
         count = sum(1 for _ in self._trial.program.launches)
         return [sum(kernels[launch::count]) for launch in range(count)]  # over the batch's chunks
 
@@ -102,8 +104,12 @@ class Rig(ExitStack):
             self._fill(edges[buffer], sizes[buffer], _random_bytes(name, region.dtype))
         return edges
 
-    def _in_order(self, edges: dict[str, int]) -> list[int]:
-        return [edges[name] for name in self._executor.edges]
+    def _scripts(
+        self, edges: dict[str, int], workspace: int, weights: dict[str, int] | None = None
+    ) -> list[Script]:
+        executor = self._executor
+        in_order = [edges[name] for name in executor.edges]
+        return executor.scripts(executor.extents.at(self._batch), in_order, workspace, weights)
 
     def _fill(self, address: int, size: int, pattern: Array) -> None:
         self._gpu.write(address, pattern[:size])

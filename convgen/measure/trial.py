@@ -32,7 +32,7 @@ _ROUNDING = {DType.FLOAT16: 2**-11, DType.BFLOAT16: 2**-8, DType.TFLOAT32: 2**-8
 
 @dataclass(frozen=True)
 class Trial:
-    program: Program
+    program: Program  # at the typical sizes
     binary: Binary
     weights: Array  # seeded, so that two programs for one layer hold the same values
     # What rounded operands may change where the reference rounds none, as a share of the results' size.
@@ -43,7 +43,7 @@ class Trial:
         wanted = {
             source.key: source for array in program.weights.values() for source in array.recipe.sources()
         }
-        return cls(program, binary, pack_weights(program, seeded_checkpoint(wanted, dtype)))
+        return cls(program.typical, binary, pack_weights(program, seeded_checkpoint(wanted, dtype)))
 
     @property
     def batch(self) -> int:
@@ -52,13 +52,13 @@ class Trial:
 
 def comparable(pieces: Iterable[Piece]) -> list[Piece]:
     """One of each distinct piece of a net that can be compared with its `reference_for`."""
-    found: dict[TaskKey, Piece] = {}
+    found: dict[tuple[TaskKey, tuple[str, ...]], Piece] = {}
     for piece in pieces:
         op, calls = piece.task.op, piece.task.epilogue.calls
         if isinstance(op, Attention) and not op.zeroes_masked_rows:  # a random mask may then give NaN
             calls += op.scores.calls
         if isinstance(op, TUNED_OPS) and not piece.task.is_fused and not any(map(_magnifies_rounding, calls)):
-            found.setdefault(key_of(piece.task), piece)
+            found.setdefault((key_of(piece.task), tuple(piece.task.open_sizes)), piece)
     return list(found.values())
 
 

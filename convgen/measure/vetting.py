@@ -65,7 +65,7 @@ def _meet(compilation: Compilation, gpu: Gpu) -> dict[str, str]:
         )
 
     def verdict(piece: Piece, trial: Trial, reference: Trial) -> dict[str, str]:
-        batch = min(trial.batch, max(ELEMENTS // prod(piece.task.output.shape[1:]), 1))
+        batch = min(trial.batch, max(ELEMENTS // prod(piece.task.typical.output.shape[1:]), 1))
         try:
             worker.call(SECONDS, wake, gpu.ordinal)
         except KernelFault as fault:  # no kernel has run, so this is no verdict

@@ -29,6 +29,7 @@ from convgen.net.twins import Specialiser, Twins
 from convgen.program.records import Group, Program
 from convgen.program.target import target_named
 from convgen.runtime.executor import Executor, PackedWeights
+from convgen.runtime.extents import Extents
 from convgen.runtime.gpu.calls import Calls
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import library_of
@@ -205,12 +206,15 @@ class Net(PicklesAlways):
         binary = self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
         return load_on(device, self.program, binary, packed)
 
-    def _on_gpu(self, shapes: dict[str, Shape], ordinal: int) -> GpuExecutor:
+    def _on_gpu(self, shapes: dict[str, Shape], ordinal: int) -> tuple[GpuExecutor, Extents]:
+        device = f"cuda:{ordinal}"
+        executor = self._on_gpus.get(device)
+        if isinstance(executor, GpuExecutor) and (extents := executor.extents.find(shapes)):
+            return executor, extents
         self._check_names(shapes)
-        net = self._for_shapes({name: shapes[name] for name in self.program.inputs})
-        executor = net._executor(f"cuda:{ordinal}")
+        executor = self._for_shapes({name: shapes[name] for name in self.program.inputs})._executor(device)
         assert isinstance(executor, GpuExecutor)
-        return executor.at(net.program.sizes_in(shapes))
+        return executor, executor.extents.require(shapes)
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         bound = dict(zip(self.program.inputs, arrays), **named)  # noqa: B905 (the keyword slows every call)

@@ -12,7 +12,6 @@ from typing import Self
 
 import numpy as np
 
-from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.named_sizes import Values
 from convgen.ir.shapes import Shape
@@ -20,6 +19,7 @@ from convgen.ir.size import Size
 from convgen.nvrtc import Binary
 from convgen.program.records import Argument, Buffer, Divisor, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
+from convgen.runtime.extents import launch_batch
 from convgen.runtime.rows import Rows
 from convgen.runtime.sharing import Upload, uploaded
 
@@ -158,16 +158,6 @@ class Executor:
         return self.device.encode(
             argument, chunk.addresses[argument.base.buffer] + argument.base.offset, sizes
         )
-
-
-def launch_batch(program: Program, shapes: Mapping[str, Shape]) -> int:
-    """The batch of the launches on such inputs. Kernels trust their sizes, so any other input is refused."""
-    batch = 1 if program.fixed_batch else (*next(iter(shapes.values())), 1)[0]
-    for name, region in program.inputs.items():
-        wanted = region.shape if program.fixed_batch else (batch, *region.shape[1:])
-        if shapes[name] != wanted:
-            raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
-    return batch
 
 
 def _by_last_group(program: Program) -> dict[int, list[Buffer]]:

@@ -176,7 +176,8 @@ def test_a_batch_past_two_billion_elements_gets_whole_addresses_and_a_grid_on_x(
     """The launches are looked at, not run."""
     net, batch = net_of(ONE), 2**31 // 60 + 8
     x, y = (system.allocate(0, 120 * batch, by_library=True) for _ in range(2))
-    net._executor(net.device).launch(1, batch, [x, y])
+    executor = net._executor(net.device)
+    executor.launch(1, executor.extents.at(batch), [x, y])
     system.finish(*system.pending)
     grids, addresses = zip(*system.launched, strict=True)
     assert sum(256 * grid[0] for grid in grids) >= 60 * batch and grids[0][0] > 65_535

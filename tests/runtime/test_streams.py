@@ -85,7 +85,7 @@ def test_streams_that_come_and_go_share_one_workspace():
 
 def test_a_workspace_grows_only_after_its_work_ends():
     lib, net = library("torch"), net_of(THREE)
-    inputs = [values(batch, (batch, *SHAPE[1:])) for batch in (1, 3, 2, 1)]
+    inputs = [values(batch, (batch, *SHAPE[1:])) for batch in (1, 1, 3, 3, 2, 2, 1, 1, 3)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lanes, "REPLAYS", 2)
         results = [net(lib.array(x, CHANNELS_LAST)) for x in inputs]
@@ -97,6 +97,8 @@ def test_a_network_is_one_graph_and_only_its_edges_are_updated():
     lib, net = library("torch"), net_of(THREE)
     x = lib.array(values(), CHANNELS_LAST)
     first = net(x)
+    assert not system.calls["cuGraphCreate"], "a size gets its graph when it repeats"
+    net(x, out=first)
     system.calls.clear()
     net(x, out=first)
     assert system.calls["cuGraphLaunch"] == 1 and not system.calls["cuGraphExecKernelNodeSetParams"]

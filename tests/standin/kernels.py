@@ -80,7 +80,7 @@ def launch_of(function, geometry, pointers):
     sizes = parameter_sizes(module.ptx, function.name)
     slots = (ctypes.c_size_t * len(sizes)).from_address(pointers)
     parameters = [ctypes.string_at(slot, size) for slot, size in zip(slots, sizes, strict=True)]
-    addresses = [int.from_bytes(value[:8], "little") for value in parameters if len(value) >= 8]
+    addresses = [int.from_bytes(value[:8], "little") for value in parameters if len(value) in (8, 128)]
     for word in (int.from_bytes(value[8:16], "little") for value in parameters if len(value) == 128):
         require(bool(word & LARGE_TENSOR_BIT) == word & 1, "INVALID_VALUE", "a tensor map's bit 21 is wrong")
 

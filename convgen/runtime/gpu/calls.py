@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import Shape, ceil_div, strides_of
-from convgen.program.records import Region
-from convgen.runtime.executor import launch_batch
+from convgen.ir.shapes import Shape, ceil_div
+from convgen.runtime.extents import Extents
 from convgen.runtime.gpu import dlpack
 from convgen.runtime.gpu.dlpack import Form
 from convgen.runtime.gpu.executor import GpuExecutor
@@ -20,7 +18,7 @@ ALIGNMENT = 16  # the widest access, and what a tensor map needs
 _REMEMBERED = 256
 
 # From the inputs' shapes and their GPU. It refuses names and shapes that the net does not take.
-ExecutorFinder = Callable[[dict[str, Shape], int], GpuExecutor]
+ExecutorFinder = Callable[[dict[str, Shape], int], tuple[GpuExecutor, Extents]]
 
 
 class Calls:
@@ -86,7 +84,7 @@ class Calls:
         return results
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Edge:
     name: str
     form: tuple[Shape, Shape, DType]  # the shape and strides that the kernels take, and the type
@@ -100,23 +98,22 @@ class _Call:
         if len(ordinals := {form.ordinal for form in forms}) > 1:
             raise SpecError(f"the arrays lie on the GPUs {sorted(ordinals)}; move them to one")
         shapes = {name: form.shape for name, form in zip(inputs, forms, strict=False)}
-        self.executor = find(shapes, *ordinals)
-        program = self.executor.program
-        self._batch = launch_batch(program, shapes)
+        self.executor, self._extents = executor, extents = find(shapes, *ordinals)
+        self._batch, program = extents.sizes[0], executor.program
         if outs and len(program.outputs) == 1:  # the plan for these shapes may call it otherwise
             outs = list(program.outputs)
+        wanted = zip(extents.shapes, extents.strides, extents.sample_bytes, strict=True)
 
-        def edge(name: str, region: Region, given: int | None) -> _Edge:
-            shape = region.shape if program.fixed_batch else (self._batch, *region.shape[1:])
-            wanted = (shape, strides_of(shape, program.layout.order(len(shape))), region.dtype)
+        def next_edge(name: str, dtype: DType, given: int | None) -> _Edge:
+            shape, strides, sample_bytes = next(wanted)
             is_input = given is not None and given < len(inputs)
-            in_layout = given is not None and _in_layout(name, forms[given], *wanted, is_input)
-            return _Edge(name, wanted, prod(shape) * region.dtype.bytes, given, in_layout)
+            in_layout = given is not None and _in_layout(name, forms[given], shape, strides, dtype, is_input)
+            return _Edge(name, (shape, strides, dtype), self._batch * sample_bytes, given, in_layout)
 
-        self._inputs = [edge(name, region, inputs.index(name)) for name, region in program.inputs.items()]
+        self._inputs = [next_edge(name, x.dtype, inputs.index(name)) for name, x in program.inputs.items()]
         self._outputs = [
-            edge(name, region, len(inputs) + outs.index(name) if name in outs else None)
-            for name, region in program.outputs.items()
+            next_edge(name, y.dtype, len(inputs) + outs.index(name) if name in outs else None)
+            for name, y in program.outputs.items()
         ]
 
     def run(
@@ -156,7 +153,7 @@ class _Call:
             return start
 
         captured = self._batch > 0 and self.executor.launch(
-            stream, self._batch, edges, borrow if borrows else None
+            stream, self._extents, edges, borrow if borrows else None
         )
         for name, array in staged.items():
             library.copy(results[name], array)
@@ -176,14 +173,14 @@ class _Call:
 def _in_layout(name: str, form: Form, shape: Shape, strides: Shape, dtype: DType, is_input: bool) -> bool:
     """Refuses an array that cannot stand for this tensor at all."""
     subject = f"the input {name!r}" if is_input else f"out for {name!r}"
-    if not dlpack.holds(form, dtype):
+    if not dlpack.is_type(form.dtype, dtype):
         raise SpecError(
             f"{subject} is {dlpack.type_name(form.dtype)}, and the net takes {dtype.numpy.name}; "
             "an array on a GPU is never cast, so convert it first"
         )
     if form.shape != shape:
         raise SpecError(f"{subject} has the shape {form.shape}; give {shape}")
-    if 0 in shape:
+    if form.strides == strides or 0 in shape:
         return True
     moving = [axis for axis, size in enumerate(shape) if size > 1]
     if not is_input and any(form.strides[axis] == 0 for axis in moving):

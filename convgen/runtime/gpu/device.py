@@ -1,6 +1,5 @@
 """One GPU as a device. Its methods wait for their work, on a stream that is nobody else's."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from convgen.program.records import Launch, Pointer, Program, Role, TensorMap
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.driver import call, cuda
 from convgen.runtime.gpu.steps import KernelStep
-from convgen.runtime.gpu.tensor_maps import MAP_BYTES, MapEncoder, aligned_memory
+from convgen.runtime.gpu.tensor_maps import encoded
 from convgen.runtime.rows import Rows
 
 POISON = 0xFF  # NaN in every float type
@@ -157,14 +156,12 @@ class Gpu:
         return module.functions[launch.kernel]
 
     def encode(self, tensor_map: TensorMap[Pointer], address: int, sizes: Sequence[int]) -> bytes:
-        memory = aligned_memory(MAP_BYTES)
         with self.current():
-            MapEncoder(tensor_map, sizes, ctypes.addressof(memory))(address)
-        return memory.raw
+            return encoded(tensor_map, address, sizes)
 
     def launch(self, module: Module, launch: Launch, blocks: int, parameters: Sequence[bytes]) -> None:
         with self.current():
-            KernelStep(self.function(module, launch), launch, blocks, parameters).enqueue(self.stream)
+            KernelStep.given(self.function(module, launch), launch, blocks, parameters).enqueue(self.stream)
         self.wait()
 
     def wait(self) -> None:

@@ -1,6 +1,7 @@
 """Reading a DLPack capsule."""
 
 import ctypes
+import functools
 from ctypes import POINTER, c_int32, c_int64, c_uint32, c_uint64
 from typing import NamedTuple
 
@@ -56,5 +57,6 @@ def type_name(dtype: int) -> str:
     return ("bool" if name == "bool8" else name) + f"x{lanes}" * (lanes != 1)
 
 
-def holds(form: Form, dtype: DType) -> bool:
-    return type_name(form.dtype) == dtype.numpy.name
+@functools.cache
+def is_type(code: int, dtype: DType) -> bool:
+    return type_name(code) == dtype.numpy.name

@@ -1,17 +1,18 @@
 """A program on a GPU: its launches queued on any stream, from any thread, with no wait."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from convgen.ir.size import Size
 from convgen.nvrtc import Binary
-from convgen.program.records import Divisor, Launch, Pointer, Program
-from convgen.runtime.executor import Chunk, Executor, Observer, PackedWeights
-from convgen.runtime.gpu.device import Gpu, workspace_addresses
+from convgen.program.records import Program
+from convgen.runtime.executor import Executor, Observer, PackedWeights
+from convgen.runtime.extents import ExtentFinder, Extents
+from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.driver import cuda, fail
 from convgen.runtime.gpu.lanes import Lane, Lanes
-from convgen.runtime.gpu.replay import EdgeUse, Replay, Script
-from convgen.runtime.gpu.steps import ClearStep, KernelStep
+from convgen.runtime.gpu.parameters import ParameterLayout
+from convgen.runtime.gpu.replay import Replay
+from convgen.runtime.gpu.script import Script
 from convgen.runtime.gpu.streams import Keeper, is_capturing
 
 
@@ -26,11 +27,15 @@ class GpuExecutor(Executor):
         self.edges = [region.start.buffer for region in (*program.inputs.values(), *program.outputs.values())]
         self._owned.callback(self._lanes.close)
         self._owned.callback(self.keeper.close)
-        for launch in program.launches:
-            gpu.function(self._module, launch)  # the driver loads lazily, and a first call should not wait
+        # All of this now, since a first call should not wait. The driver loads a function lazily.
+        self._kernels = [(gpu.function(self._module, launch), launch) for launch in program.launches]
+        self.extents = ExtentFinder(program)
+        self._layout = ParameterLayout(program, self.edges, self._weights, gpu.sm_count)
+        with gpu.current():
+            self._script = Script(self._layout, self._kernels)  # for every call that has no replay
 
     def launch(
-        self, stream: int, batch: int, edges: Sequence[int], borrow: Callable[[int], int] | None = None
+        self, stream: int, extents: Extents, edges: Sequence[int], borrow: Callable[[int], int] | None = None
     ) -> bool:
         """Queues one run, and tells whether the stream is capturing.
 
@@ -41,34 +46,31 @@ class GpuExecutor(Executor):
             fail("cuCtxPushCurrent", status)
         try:
             if is_capturing(stream):
-                self._capture(stream, batch, edges, borrow)
+                self._capture(stream, extents, edges, borrow)
                 return True
             status, stream_id = cuda.cuStreamGetId(stream)
             if status:
                 fail("cuStreamGetId", status)
             with self._lock:
-                lane = self._lanes.by_stream.get(stream_id)
-                if lane is None or (batch, self._values) not in lane.replays:
-                    lane = self._prepare(stream_id, batch, edges)
-                lane.replays[batch, self._values].launch(stream, edges)
+                lane = self._lanes.by_stream.get(stream_id) or self._lanes.open(stream_id)
+                if replay := lane.replays.get(extents.sizes) or self._replay_if_due(lane, extents, edges):
+                    replay.launch(stream, edges)
+                else:
+                    self._enqueue(stream, extents, edges, lane.address)
                 if status := cuda.cuEventRecord(lane.done, stream)[0]:
                     fail("cuEventRecord", status)
             return False
         finally:
             cuda.cuCtxPopCurrent()
 
-    def script(
-        self, batch: int, edges: Sequence[int], workspace: int, weights: Mapping[str, int] | None = None
-    ) -> Script:
-        """The context must be current. `weights` gives the addresses of another copy of them."""
-        program, script = self.program, Script(edges)
-        inside = {**workspace_addresses(program, batch, workspace), **(weights or {})}
-        for chunk in self.chunks(dict(zip(self.edges, edges, strict=True)), inside, batch):
-            if zeroed := program.zeroed_bytes(batch):
-                script.steps.append(ClearStep(workspace, zeroed))
-            for launch in program.launches:
-                self._add(script, launch, chunk)
-        return script
+    def scripts(
+        self, extents: Extents, edges: Sequence[int], workspace: int, weights: Mapping[str, int] | None = None
+    ) -> list[Script]:
+        """One for each chunk. The context must be current. `weights` gives the addresses of another copy."""
+        layout = self._layout
+        if weights:
+            layout = ParameterLayout(self.program, self.edges, weights, self.gpu.sm_count)
+        return [Script(layout, self._kernels).fill(workspace, *chunk) for chunk in _chunks(extents, edges)]
 
     def run_edges(self, edges: Mapping[str, int], batch: int, observe: Observer | None) -> None:
         """An observer sees the groups one at a time. The results still come from the path that calls take."""
@@ -79,44 +81,38 @@ class GpuExecutor(Executor):
             for region in self.program.outputs.values():
                 buffer = self.program.buffers[region.start.buffer]
                 self.gpu.retire(edges[buffer.name], buffer.size(batch=batch))
-        self.launch(self.gpu.stream, batch, [edges[name] for name in self.edges])
+        self.launch(
+            self.gpu.stream, self.extents.at(batch, *self._values), [edges[name] for name in self.edges]
+        )
         self.gpu.wait()
 
-    def _prepare(self, stream_id: int, batch: int, edges: Sequence[int]) -> Lane:
+    def _replay_if_due(self, lane: Lane, extents: Extents, edges: Sequence[int]) -> Replay | None:
+        """Either way, the lane's workspace is then large enough."""
+        lane.make_room(extents.workspace_bytes)
+        if not lane.is_due(extents.sizes):
+            return None
         with self.gpu.current():
-            lane = self._lanes.open(stream_id)
-            if (batch, self._values) not in lane.replays:
-                lane.make_room(self.program.workspace_bytes(batch))
-                lane.replays[batch, self._values] = Replay(self.gpu, self.script(batch, edges, lane.address))
-        return lane
+            return lane.keep(
+                extents.sizes, Replay(self.gpu, self.scripts(extents, edges, lane.address), edges)
+            )
 
     def _capture(
-        self, stream: int, batch: int, edges: Sequence[int], borrow: Callable[[int], int] | None
+        self, stream: int, extents: Extents, edges: Sequence[int], borrow: Callable[[int], int] | None
     ) -> None:
-        workspace = 0
-        if size := self.program.workspace_bytes(batch):
-            with self._lock:
+        with self._lock:
+            workspace = 0
+            if size := extents.workspace_bytes:
                 workspace = borrow(size) if borrow else self._lanes.for_capture(stream, size)
-        self.script(batch, edges, workspace).enqueue(stream)
+            self._enqueue(stream, extents, edges, workspace)
 
-    def _add(self, script: Script, launch: Launch, chunk: Chunk) -> None:
-        gpu = self.gpu
-        parameters = [self._encode(argument, chunk, gpu.sm_count) for argument in launch.arguments]
-        blocks = launch.grid(batch=chunk.batch, sm_count=gpu.sm_count)
-        step = KernelStep(gpu.function(self._module, launch), launch, blocks, parameters)
-        script.steps.append(step)
-        for index, argument in enumerate(launch.arguments):
-            if isinstance(argument, Size | Divisor):
-                continue
-            pointer = argument if isinstance(argument, Pointer) else argument.base
-            if pointer.buffer not in self.edges:
-                continue
-            if isinstance(argument, Pointer):
-                setter = step.pointer_setter(index)
-            else:
-                setter = step.map_setter(
-                    index, argument, [n(batch=chunk.batch, sm_count=gpu.sm_count) for n in argument.sizes]
-                )
-            edge = self.edges.index(pointer.buffer)
-            offset = chunk.addresses[pointer.buffer] - script.edges[edge] + pointer.offset
-            script.uses.setdefault(step, []).append(EdgeUse(edge, offset, setter))
+    def _enqueue(self, stream: int, extents: Extents, edges: Sequence[int], workspace: int) -> None:
+        for chunk in _chunks(extents, edges):
+            self._script.fill(workspace, *chunk).enqueue(stream)
+
+
+def _chunks(extents: Extents, edges: Sequence[int]) -> Iterator[tuple[list[int], tuple[int, ...]]]:
+    """The edges and the sizes of each."""
+    batch, *named = extents.sizes
+    for first in range(0, batch, extents.max_batch):
+        moved = [start + first * size for start, size in zip(edges, extents.sample_bytes, strict=True)]
+        yield moved, (min(batch - first, extents.max_batch), *named)

@@ -1,0 +1,101 @@
+"""From the shapes of a call's inputs to what the call needs, with every promise and rule checked."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from convgen.errors import SpecError
+from convgen.ir.shapes import Shape, is_open, strides_of
+from convgen.program.records import Program, Region
+from convgen.runtime.formulas import Formulas, tuple_of
+
+
+class Extents(NamedTuple):
+    sizes: tuple[int, ...]  # the batch, and then each named size
+    max_batch: int
+    workspace_bytes: int
+    # Of the inputs, and then the outputs.
+    shapes: tuple[Shape, ...]
+    strides: tuple[Shape, ...]  # in elements
+    sample_bytes: tuple[int, ...]
+
+
+class ExtentFinder:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._formulas = _formulas_of(program)
+        places = {
+            str(size): (name, axis)
+            for name, region in program.inputs.items()
+            for axis, size in enumerate(region.shape)
+            if is_open(size)
+        }
+        self._places = [places[each.name] for each in program.sizes]
+
+    def at(self, *sizes: int) -> Extents:
+        """From a batch, and named sizes that are known to be allowed."""
+        extents = self._formulas(*sizes)
+        assert extents
+        return extents
+
+    def find(self, shapes: Mapping[str, Shape]) -> Extents | None:
+        """None if the program does not take such inputs."""
+        program = self._program
+        try:
+            given = tuple([shapes[name] for name in program.inputs])
+            batch = 1 if program.fixed_batch else given[0][0]
+            named = [shapes[name][axis] for name, axis in self._places]
+        except LookupError:
+            return None
+        if not (program.fixed_batch or batch in program.batches or batch == 0):
+            return None
+        extents = self._formulas(batch, *named)
+        return extents if extents and extents.shapes[: len(shapes)] == given else None
+
+    def require(self, shapes: Mapping[str, Shape]) -> Extents:
+        if extents := self.find(shapes):
+            return extents
+        launch_batch(self._program.at(self._program.sizes_in(shapes)), shapes)  # slow, but says what is wrong
+        raise SpecError(f"{self._program.name} holds for {self._program.batches.of('batch')}")
+
+
+def launch_batch(program: Program, shapes: Mapping[str, Shape]) -> int:
+    """The batch of the launches on such inputs. Kernels trust their sizes, so any other input is refused."""
+    batch = 1 if program.fixed_batch else (*next(iter(shapes.values())), 1)[0]
+    for name, region in program.inputs.items():
+        wanted = region.shape if program.fixed_batch else (batch, *region.shape[1:])
+        if shapes[name] != wanted:
+            raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
+    return batch
+
+
+def _formulas_of(program: Program) -> Callable[..., Extents | None]:
+    """It gives None for sizes that break a promise or a rule."""
+    formulas = Formulas()
+    sizes = [batch := formulas.parameter()]
+    for each in program.sizes:
+        sizes.append(value := formulas.parameter())
+        formulas.define(each.name, value)
+        formulas.require(f"{each.least} <= {value} <= {each.most}")
+        formulas.require(f"{value} % {each.multiple_of} == 0")
+    for rule in program.sizes.rules:
+        formulas.require(f"{formulas.of(rule.left)} {rule.relation} {formulas.of(rule.right)}")
+    max_batch = formulas.of(program.max_batch)
+    formulas.define("batch", formulas.let(f"min({batch}, {max_batch})"))
+
+    def shape(region: Region) -> str:
+        axes = list(map(formulas.of, region.shape))
+        return tuple_of(axes if program.fixed_batch else [batch, *axes[1:]])
+
+    def strides(region: Region) -> str:
+        return tuple_of(map(formulas.of, strides_of(region.shape, program.layout.order(len(region.shape)))))
+
+    edges = (*program.inputs.values(), *program.outputs.values())
+    fields = (
+        tuple_of(sizes),
+        max_batch,
+        formulas.of(program.workspace),
+        tuple_of(map(shape, edges)),
+        tuple_of(map(strides, edges)),
+        tuple_of(formulas.of(program.buffers[edge.start.buffer].size.given(batch=1)) for edge in edges),
+    )
+    return formulas.function(f"Extents{tuple_of(fields)}", Extents=Extents)

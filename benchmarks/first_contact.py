@@ -13,6 +13,8 @@ import convgen
 from benchmarks.families import EVERY_SAMPLE, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
+from convgen.check import seeded_inputs, sizes_to_try
+from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler.driver import lower_model
 from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import pieces_of
@@ -58,6 +60,20 @@ def on_integers(spec: object, arch: str) -> None:
 
 def on_seeded_data(spec: object, arch: str | None = None) -> None:
     against_the_oracle(unvetted(spec, arch))
+
+
+def at_changing_sizes(spec: object, arch: str | None = None) -> None:
+    """`check` tries three sizes. At each, a replayed graph must then give what plain launches gave."""
+    net = unvetted(spec, arch)
+    against_the_oracle(net)
+    graph = net.spec.graph
+    net = Net(net.compilation, DEVICE, seeded_checkpoint(graph.stored_weights, graph.dtype))
+    tried = sizes_to_try(net.program)[::-1]
+    inputs = [seeded_inputs(net.spec.at(values).graph) for values in tried]
+    plain, _, replayed = ([net.run(each) for each in inputs] for _ in range(3))
+    for values, first, last in zip(tried, plain, replayed, strict=True):
+        if not np.array_equal(first, last):
+            raise WrongResult(f"at {values}, a replay differs from the first call")
 
 
 def shrunk(row: Row, dtype: str) -> dict[str, Any]:

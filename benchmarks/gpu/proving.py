@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks import crowded, first_contact, libraries
@@ -75,6 +75,7 @@ def _checks(run: Run) -> Iterator[Check]:
     yield Check("torch.compile", partial(_with_pytorch, libraries.with_torch_compile), patience=4)
     yield Check("pytorch", partial(_with_pytorch, libraries.with_pytorch), patience=2)
     yield Check("cupy", _with_cupy, patience=2)
+    yield from on(own, [replace(first_contact.CHAIN, named=True)], first_contact.at_changing_sizes, "_named")
     for arch in (arch for arch in arches if arch in linked.ARCHES):
         yield Check(f"linked program for {arch}", partial(linked.run, arch), patience=3)
     for sample in crowded.samples(run.rows, run.target, run.gpu.sm_count):

@@ -12,13 +12,15 @@ from typing import Any
 from benchmarks import call_overhead
 from benchmarks.first_contact import shrunk, unvetted
 from benchmarks.gpu.run import CORES, NOT_RUN, REPLACEABLE, ROOT, Run, one_of_each_first, text_of
-from benchmarks.layers import Row, spec_of
+from benchmarks.layers import Row, spec_of, with_open_axes
 from convgen.api import read_model
 from convgen.cli.bench import print_measurements
 from convgen.errors import Error, KernelFault
 from convgen.measure import bench
 from convgen.measure.bench import FamilyFailure, Measurement, Subject
 from convgen.measure.ceilings import Ceilings, memory_rates, with_matrix_rates
+from convgen.measure.trial import Trial
+from convgen.measure.tune import final
 from convgen.measure.worker import Worker
 from convgen.net.net import Net
 from convgen.program.target import PORTABLE
@@ -32,8 +34,17 @@ ATTENTION = {
     "vit_base": ([64, 12, 197, 64], False),
     "causal": ([2, 32, 4096, 128], True),
 }
-TABLES = ("float32", "attention", PORTABLE_TABLE, "networks", "layers")  # as printed: the headline comes last
-PARTS = {"ceilings": None, "call_us_with_driver": None, **{table: [] for table in TABLES}}
+NAMED_TABLE = "named_sizes"
+# As printed: the headline comes last.
+TABLES = ("float32", "attention", PORTABLE_TABLE, NAMED_TABLE, "networks", "layers")
+PARTS = {
+    "ceilings": None,
+    "call_us_with_driver": None,
+    "named_over_fixed": {},
+    **{table: [] for table in TABLES},
+}
+
+MOST_NAMED_OVER_FIXED = 1.05  # the aim
 
 
 @dataclass(frozen=True)
@@ -43,10 +54,18 @@ class Job:
     spec: dict[str, Any]
     small: dict[str, Any] | None = None  # the same layer on `direct`, small enough for the oracle
     arch: str | None = None
+    fixed: dict[str, Any] | None = None  # the same net with no named size
 
     @property
     def name(self) -> str:
         return str(self.spec["name"])
+
+
+@dataclass(frozen=True)
+class Prepared:
+    subject: Subject
+    small: Net | None
+    fixed: Trial | None
 
 
 def main(run: Run) -> bool:
@@ -85,6 +104,9 @@ def main(run: Run) -> bool:
         if rows:
             print(f"\n{table}, timed, in microseconds")
             print_measurements(rows)
+    for name, times in run.results["named_over_fixed"].items():
+        verdict = "within" if times["ratio"] <= MOST_NAMED_OVER_FIXED else "PAST"
+        print(f"{name}: named sizes take {times['ratio']:.3f} of the fixed time, {verdict} the aim")
     return any(row.error or row.failed_families for rows in tables.values() for row in rows)
 
 
@@ -93,6 +115,9 @@ def _jobs(run: Run) -> list[Job]:
 
     def job(table: str, row: Row, dtype: str = "float16", arch: str | None = None) -> Job:
         return Job(table, row["family"], spec_of(row, dtype), None if arch else shrunk(row, dtype), arch)
+
+    def named(kind: str, spec: dict[str, Any]) -> Job:
+        return Job(NAMED_TABLE, kind, with_open_axes(spec), fixed=spec)
 
     resnet = read_model(ROOT / "specs/resnet50.toml").tables | {"layout": "channels_last"}
     networks = [resnet | {"name": f"resnet50_batch{n}", "input": [n, 3, 224, 224]} for n in (128, 1)]
@@ -103,6 +128,8 @@ def _jobs(run: Run) -> list[Job]:
         *(Job("networks", "network", spec) for spec in networks),
         *(job("layers", row) for row in rest),
         *(Job("attention", "attention", _attention(name, *row)) for name, row in ATTENTION.items()),
+        *(named("network", spec) for spec in networks),
+        *(named(row["family"], spec_of(row)) for row in firsts),
         *(job(PORTABLE_TABLE, row, arch=PORTABLE.name) for row in portable),
         *(job("float32", row, "float32") for row in run.rows if row["family"] == "dense"),
     ]
@@ -120,8 +147,13 @@ def _attention(name: str, shape: list[int], causal: bool) -> dict[str, Any]:
     }
 
 
-def _prepare(job: Job, distrusted: Collection[str]) -> tuple[Subject, Net | None]:
-    return bench.prepare(unvetted(job.spec, job.arch, distrusted)), unvetted(job.small) if job.small else None
+def _prepare(job: Job, distrusted: Collection[str]) -> Prepared:
+    fixed = unvetted(job.fixed, job.arch, distrusted) if job.fixed else None
+    return Prepared(
+        bench.prepare(unvetted(job.spec, job.arch, distrusted)),
+        unvetted(job.small) if job.small else None,
+        Trial.of(fixed.program, fixed.binary, fixed.spec.graph.dtype) if fixed else None,
+    )
 
 
 def _pytorch_versions() -> dict[str, str]:
@@ -154,11 +186,13 @@ class _Timer:
                 self.ceilings = call(with_matrix_rates, run.gpu.ordinal, self.ceilings)
         run.results.put("ceilings", asdict(self.ceilings))
 
-    def measurements(self, job: Job, compiling: Future[tuple[Subject, Net | None]]) -> Iterator[Measurement]:
+    def measurements(self, job: Job, compiling: Future[Prepared]) -> Iterator[Measurement]:
         """The row, each time that more of it is known."""
         failed: dict[str, str] = {}
         try:
-            alone, subject = self._alone(job, compiling.result(self.run.left()), failed)
+            alone, subject = self._alone(job, prepared := compiling.result(self.run.left()), failed)
+            if prepared.fixed and not failed:
+                self._against_fixed(job, subject.whole, prepared.fixed)
         except TimeoutError:
             raise
         except Exception as error:  # whatever goes wrong costs this row alone
@@ -167,7 +201,7 @@ class _Timer:
         if job.table == PORTABLE_TABLE:  # cuDNN's work is that of the row in `layers`
             twin = next((row for row in self.run.results["layers"] if row["name"] == job.name), {})
             yield replace(alone, cudnn_us=twin.get("cudnn_us"), bare_us=twin.get("bare_us"))
-        elif self.pytorch:
+        elif self.pytorch and not job.fixed:
             yield replace(alone, error=NOT_RUN)
             compiled = job.table == "networks" and self.run.options.torch_compile
             yield bench.beside_pytorch(
@@ -185,13 +219,11 @@ class _Timer:
             with _doing_without("the time of a call"):
                 self.run.results.put("call_us_with_driver", self._calling(2)(call_overhead.on_gpu))
 
-    def _alone(
-        self, job: Job, prepared: tuple[Subject, Net | None], failed: dict[str, str]
-    ) -> tuple[Measurement, Subject]:
+    def _alone(self, job: Job, prepared: Prepared, failed: dict[str, str]) -> tuple[Measurement, Subject]:
         """A family that fails gives way to the next, and `failed` says why."""
-        (subject, small), call, checked = prepared, self._calling(_patience(job)), []
-        if small:
-            call(bench.against_the_oracle, small)
+        subject, call, checked = prepared.subject, self._calling(_patience(job)), []
+        if prepared.small:
+            call(bench.against_the_oracle, prepared.small)
             checked.append("direct against the oracle, at a small size")
         while True:
             left_out = self.run.results.left_out | failed
@@ -208,9 +240,14 @@ class _Timer:
                 if isinstance(failure.cause, KernelFault):
                     self.run.leave_out([failure.family], f"{job.name}: {failure.cause}")
 
+    def _against_fixed(self, job: Job, named: Trial, fixed: Trial) -> None:
+        named_us, fixed_us = self._calling(_patience(job))(final, self.run.gpu.ordinal, [named, fixed])
+        times = {"named_us": named_us, "fixed_us": fixed_us, "ratio": named_us / fixed_us}
+        self.run.results.add("named_over_fixed", {job.name: times})
+
     def _calling(self, patience: float) -> bench.Call:
         return partial(self.run.call, self.worker, patience * self.run.options.row_seconds)
 
 
 def _patience(job: Job) -> float:
-    return 3 if job.table == "networks" else 1
+    return 3 if job.kind == "network" else 1

@@ -56,7 +56,8 @@ def script(tmp_path, standin_variables):
 def test_the_commands_add_to_one_file_and_go_on_where_they_stopped(script):
     card, names = Card(), ["case_a", "case_b"]
     _, proven = script(card, names, "prove", "--only", "direct")
-    assert proven["first_contact"] == {"direct": "ok", "direct for sm_75": "ok"}
+    checks = (f"direct{sizes}{arch}" for sizes in ("", "_named") for arch in ("", " for sm_75"))
+    assert proven["first_contact"] == dict.fromkeys(checks, "ok")
     done, stopped = script(card, names, "time", "--only", "case", "--minutes", "0")
     assert done.returncode == 1 and [row["error"] for row in stopped["layers"]] == [NOT_RUN] * 2
 
@@ -67,6 +68,7 @@ def test_the_commands_add_to_one_file_and_go_on_where_they_stopped(script):
     for row in result["layers"]:
         assert min(row["convgen_us"], row["direct_us"], row["floor_us"]) > 0 and len(row["checked"]) == 2
     assert min(result["ceilings"]["copy_gb_per_s"], result["ceilings"]["l2_gb_per_s"]) > 0
+    assert result["named_over_fixed"]["case_a"]["ratio"] > 0 and result["named_sizes"][0]["checked"]
     assert result.keys() >= KEYS and result["runs"].keys() == {"prove", "time"}
 
 

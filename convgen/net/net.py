@@ -26,7 +26,7 @@ from convgen.net.building import Provenance, build_folder
 from convgen.net.kernels import Kernel, kernels_of
 from convgen.net.pickling import PicklesAlways, picklable
 from convgen.net.twins import Specialiser, Twins
-from convgen.program.records import Group, Program
+from convgen.program.records import Group
 from convgen.program.target import target_named
 from convgen.runtime.executor import Executor, PackedWeights
 from convgen.runtime.extents import Extents
@@ -86,17 +86,19 @@ class Net(PicklesAlways):
         _check_progress(progress)
         arrays = self._on_host(inputs)
         net = self._for_shapes(shapes := _shapes_of(arrays))
-        program, batch = net.program.at(net.program.sizes_in(shapes)), len(next(iter(arrays.values())))
+        program, executor = net.program, net._executor(net.device)
+        wanted = executor.extents.require(shapes).shapes[len(shapes) :]
+        forms = {
+            name: (shape, region.dtype.numpy)
+            for (name, region), shape in zip(program.outputs.items(), wanted, strict=True)
+        }
         outs = self._outs(out)
         if not self.spec.named_outputs:  # a twin's last layer may have another name
             outs = dict(zip(program.outputs, outs.values(), strict=False))
-        targets = {
-            name: writable(f"out for {name!r}", array, *_result_type(program, name, batch))
-            for name, array in outs.items()
-        }
+        targets = {name: writable(f"out for {name!r}", array, *forms[name]) for name, array in outs.items()}
         if any(np.shares_memory(*pair) for pair in combinations(targets.values(), 2)):
             raise SpecError("two arrays of out share memory; give each result an array of its own")
-        results = net._executor(net.device).run_host(arrays, progress and (lambda group, _: progress(group)))
+        results = executor.run_host(arrays, progress and (lambda group, _: progress(group)))
         for name, target in targets.items():
             np.copyto(target, results[name])
         example = next(iter(inputs.values()))
@@ -209,12 +211,14 @@ class Net(PicklesAlways):
     def _on_gpu(self, shapes: dict[str, Shape], ordinal: int) -> tuple[GpuExecutor, Extents]:
         device = f"cuda:{ordinal}"
         executor = self._on_gpus.get(device)
-        if isinstance(executor, GpuExecutor) and (extents := executor.extents.find(shapes)):
-            return executor, extents
-        self._check_names(shapes)
-        executor = self._for_shapes({name: shapes[name] for name in self.program.inputs})._executor(device)
+        extents = executor.extents.find(shapes) if executor else None
+        if not (extents and (self.program.fixed_batch or extents.sizes[0] in self.program.batches)):
+            self._check_names(shapes)
+            net = self._for_shapes({name: shapes[name] for name in self.program.inputs})
+            executor = net._executor(device)
+            extents = executor.extents.require(shapes)
         assert isinstance(executor, GpuExecutor)
-        return executor, executor.extents.require(shapes)
+        return executor, extents
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         bound = dict(zip(self.program.inputs, arrays), **named)  # noqa: B905 (the keyword slows every call)
@@ -264,8 +268,3 @@ def _whole_number(name: str, value: object) -> int:
 
 def _shapes_of(arrays: Mapping[str, Array]) -> dict[str, Shape]:
     return {name: array.shape for name, array in arrays.items()}
-
-
-def _result_type(program: Program, name: str, batch: int) -> tuple[Shape, np.dtype[Any]]:
-    region = program.outputs[name]
-    return region.shape if program.fixed_batch else (batch, *region.shape[1:]), region.dtype.numpy

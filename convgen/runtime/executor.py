@@ -14,12 +14,13 @@ import numpy as np
 
 from convgen.ir.dtypes import Array
 from convgen.ir.named_sizes import Values
+from convgen.ir.open_extents import with_extents
 from convgen.ir.shapes import Shape
 from convgen.ir.size import Size
 from convgen.nvrtc import Binary
 from convgen.program.records import Argument, Buffer, Divisor, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
-from convgen.runtime.extents import launch_batch
+from convgen.runtime.extents import ExtentFinder, Extents
 from convgen.runtime.rows import Rows
 from convgen.runtime.sharing import Upload, uploaded
 
@@ -44,10 +45,11 @@ class Executor:
 
     def __init__(self, program: Program, binary: Binary, weights: PackedWeights, device: Device) -> None:
         self.program, self.device = program, device
+        self.extents = ExtentFinder(program)
+        self.edges = [region.start.buffer for region in (*program.inputs.values(), *program.outputs.values())]
         self._weights = {}
         self._dying = _by_last_group(program)
         self._owner: Executor | None = None  # of the kernels and weights, if not this one
-        self._values: tuple[int, ...] = ()  # that `at` gave the owner's named sizes
         with ExitStack() as owned:
             self._module = device.load(binary)
             owned.callback(device.unload, self._module)
@@ -67,36 +69,38 @@ class Executor:
             return self
         sized = copy.copy(self)
         sized.program, sized._owner = self.program.at(values), self
-        sized._values = tuple(values[each.name] for each in self.program.sizes)
         sized._dying = _by_last_group(sized.program)
         return sized
 
     def run_host(self, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[str, Array]:
         """Host arrays in, and new host arrays out."""
-        shapes = {name: array.shape for name, array in inputs.items()}
-        if self.program.sizes:
-            return self.at(self.program.sizes_in(shapes)).run_host(inputs, observe)
+        if self._owner:
+            return self._owner.run_host(inputs, observe)
         program, device = self.program, self.device
-        batch = launch_batch(program, shapes)
+        extents = self.extents.require({name: array.shape for name, array in inputs.items()})
+        batch, values = extents.sizes[0], self.extents.values_of(extents)
         with ExitStack() as cleanup:
             edges = {}
-            for region in (*program.inputs.values(), *program.outputs.values()):
-                name = region.start.buffer
-                edges[name] = device.allocate(program.buffers[name].size(batch=batch))
+            for name, sample_bytes in zip(self.edges, extents.sample_bytes, strict=True):
+                edges[name] = device.allocate(batch * sample_bytes)
                 cleanup.callback(device.free, edges[name])
             for name, region in program.inputs.items():
                 in_order = region.dtype.store(inputs[name]).transpose(program.layout.order(len(region.shape)))
                 device.write(
                     edges[region.start.buffer], np.ascontiguousarray(in_order).reshape(-1).view(np.uint8)
                 )
-            self.run_edges(edges, batch, observe)
-            return {name: self.read(region, Chunk(batch, edges)) for name, region in program.outputs.items()}
+            self.run_edges(edges, extents, observe)
+            return {
+                name: self.read(with_extents(region, lambda size: size(**values)), Chunk(batch, edges))
+                for name, region in program.outputs.items()
+            }
 
-    def run_edges(self, edges: Mapping[str, int], batch: int, observe: Observer | None) -> None:
+    def run_edges(self, edges: Mapping[str, int], extents: Extents, observe: Observer | None) -> None:
         """Fills the outputs' buffers from the inputs', and waits for that."""
-        with self.device.workspace(self.program, min(batch, self.program.max_batch)) as workspace:
-            for chunk in self.chunks(edges, workspace, batch):
-                self.run_chunk(chunk, observe)
+        sized, batch = self.at(self.extents.values_of(extents)), extents.sizes[0]
+        with self.device.workspace(sized.program, min(batch, extents.max_batch)) as workspace:
+            for chunk in sized.chunks(edges, workspace, batch):
+                sized.run_chunk(chunk, observe)
 
     def chunks(self, edges: Mapping[str, int], workspace: Mapping[str, int], batch: int) -> Iterator[Chunk]:
         program = self.program

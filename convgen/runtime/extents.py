@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from convgen.errors import SpecError
+from convgen.ir.named_sizes import Values
 from convgen.ir.shapes import Shape, is_open, strides_of
 from convgen.program.records import Program, Region
 from convgen.runtime.formulas import Formulas, tuple_of
@@ -38,7 +39,7 @@ class ExtentFinder:
         return extents
 
     def find(self, shapes: Mapping[str, Shape]) -> Extents | None:
-        """None if the program does not take such inputs."""
+        """None if the program does not take such inputs. The batch's bounds are for its caller to keep."""
         program = self._program
         try:
             given = tuple([shapes[name] for name in program.inputs])
@@ -46,26 +47,24 @@ class ExtentFinder:
             named = [shapes[name][axis] for name, axis in self._places]
         except LookupError:
             return None
-        if not (program.fixed_batch or batch in program.batches or batch == 0):
-            return None
         extents = self._formulas(batch, *named)
         return extents if extents and extents.shapes[: len(shapes)] == given else None
 
     def require(self, shapes: Mapping[str, Shape]) -> Extents:
+        """Kernels trust their sizes, so any other input is refused."""
         if extents := self.find(shapes):
             return extents
-        launch_batch(self._program.at(self._program.sizes_in(shapes)), shapes)  # slow, but says what is wrong
-        raise SpecError(f"{self._program.name} holds for {self._program.batches.of('batch')}")
+        # The slow way says what is wrong.
+        program = self._program.at(self._program.sizes_in(shapes))
+        batch = (*next(iter(shapes.values())), 1)[0]
+        for name, region in program.inputs.items():
+            wanted = region.shape if program.fixed_batch else (batch, *region.shape[1:])
+            if shapes[name] != wanted:
+                raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
+        raise AssertionError(f"{program.name} takes {shapes} after all")
 
-
-def launch_batch(program: Program, shapes: Mapping[str, Shape]) -> int:
-    """The batch of the launches on such inputs. Kernels trust their sizes, so any other input is refused."""
-    batch = 1 if program.fixed_batch else (*next(iter(shapes.values())), 1)[0]
-    for name, region in program.inputs.items():
-        wanted = region.shape if program.fixed_batch else (batch, *region.shape[1:])
-        if shapes[name] != wanted:
-            raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
-    return batch
+    def values_of(self, extents: Extents) -> Values:
+        return dict(zip(self._program.sizes.typical, extents.sizes[1:], strict=True))
 
 
 def _formulas_of(program: Program) -> Callable[..., Extents | None]:

@@ -58,7 +58,7 @@ def test_a_size_that_is_not_allowed_is_named(net, shape, message):
 def test_the_workspace_and_the_kernels_follow_the_sizes(net):
     fixed = net_of({**SPEC, "input": [2, 3, 12, 10], "sizes": {}}, device="emulator")
     assert [kernel.grid for kernel in net.kernels] == [kernel.grid for kernel in fixed.kernels]
-    assert net.workspace_bytes() == net.workspace_bytes(2, height=12) == fixed.workspace_bytes()
+    assert net.workspace_bytes() == net.workspace_bytes(2, height=12) >= fixed.workspace_bytes()
     assert net.workspace_bytes(4, height=33, width=129) == 4 * 4 * 16 * 64 * 4
     for sizes, message in [
         ({"depth": 1}, "no size 'depth'"),

@@ -7,14 +7,26 @@ import numpy as np
 import pytest
 
 import convgen
+from benchmarks.first_contact import unvetted
 from convgen.base import limits
 from convgen.ir.size import Size, maximum, minimum
+from convgen.net.net import Net
 from convgen.program.records import Divisor
 from convgen.runtime.formulas import Formulas, tuple_of
 from convgen.runtime.gpu import lanes
-from tests.standin.harness import CHANNELS_LAST, FORK, THREE, assert_right, library, net_of, values
+from tests.standin.harness import (
+    CHANNELS_LAST,
+    FORK,
+    THREE,
+    assert_right,
+    library,
+    net_of,
+    values,
+    weights_of,
+)
 from tests.standin.libraries import Stream, synchronize
 from tests.standin.system import system
+from tests.support import conv, spec_of
 
 standin = pytest.mark.standin
 SIZES = {"height": {"typical": 3, "max": 9}, "width": 5}
@@ -133,6 +145,21 @@ def test_check_and_the_measurements_take_named_sizes():
 
     net = net_of(NAMED | {"layers": NAMED["layers"][:2]})
     assert len((report := net.check()).sizes) == 3 and report.ok, str(report)
-    with patch("convgen.runtime.gpu.timing.ROUNDS", 1), patch.object(bench, "against_the_oracle"):
+    with patch("convgen.runtime.gpu.timing.ROUNDS", 1):
         row = bench.measure(bench.prepare(net), Ceilings(), lambda function, *given: function(*given))
     assert row.convgen_us > 0 and row.floor_us > 0 and len(row.kernels) == 2
+
+
+@standin(capabilities=(90,))
+def test_tensor_maps_follow_the_sizes():
+    # With a stride, the upper corner depends on the size.
+    layers = [conv(64, 3, stride=2, padding=1, algorithm="wgmma"), conv(64, 1, algorithm="wgmma")]
+    spec = spec_of([1, 64, "height", "width"], *layers, sizes=SIZES)
+    lib, net = library("torch"), Net(unvetted(spec).compilation, "cuda:0", weights_of(spec))
+    inputs = [values(0, (1, 64, *size)) for size in [(3, 4), (4, 1)]]
+    results = [net(lib.array(x, CHANNELS_LAST)) for x in inputs * 3]
+    for index, x in enumerate(inputs):
+        first, *later = (y.get() for y in results[index::2])
+        assert_right(net, x, first)
+        assert all(np.array_equal(y, first) for y in later)
+    assert system.calls["cuTensorMapEncodeIm2col"] and system.calls["cuGraphExecKernelNodeSetParams"]

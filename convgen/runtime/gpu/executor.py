@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from convgen.nvrtc import Binary
 from convgen.program.records import Program
 from convgen.runtime.executor import Executor, Observer, PackedWeights
-from convgen.runtime.extents import ExtentFinder, Extents
+from convgen.runtime.extents import Extents
 from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.driver import cuda, fail
 from convgen.runtime.gpu.lanes import Lane, Lanes
@@ -24,12 +24,10 @@ class GpuExecutor(Executor):
         self.gpu, self.keeper = gpu, Keeper(gpu)
         self._lock = threading.Lock()
         self._lanes = Lanes(gpu)
-        self.edges = [region.start.buffer for region in (*program.inputs.values(), *program.outputs.values())]
         self._owned.callback(self._lanes.close)
         self._owned.callback(self.keeper.close)
         # All of this now, since a first call should not wait. The driver loads a function lazily.
         self._kernels = [(gpu.function(self._module, launch), launch) for launch in program.launches]
-        self.extents = ExtentFinder(program)
         self._layout = ParameterLayout(program, self.edges, self._weights, gpu.sm_count)
         with gpu.current():
             self._script = Script(self._layout, self._kernels)  # for every call that has no replay
@@ -72,18 +70,16 @@ class GpuExecutor(Executor):
             layout = ParameterLayout(self.program, self.edges, weights, self.gpu.sm_count)
         return [Script(layout, self._kernels).fill(workspace, *chunk) for chunk in _chunks(extents, edges)]
 
-    def run_edges(self, edges: Mapping[str, int], batch: int, observe: Observer | None) -> None:
+    def run_edges(self, edges: Mapping[str, int], extents: Extents, observe: Observer | None) -> None:
         """An observer sees the groups one at a time. The results still come from the path that calls take."""
-        if batch == 0:
+        if not (batch := extents.sizes[0]):
             return
+        addresses = [edges[name] for name in self.edges]
         if observe:
-            super().run_edges(edges, batch, observe)
-            for region in self.program.outputs.values():
-                buffer = self.program.buffers[region.start.buffer]
-                self.gpu.retire(edges[buffer.name], buffer.size(batch=batch))
-        self.launch(
-            self.gpu.stream, self.extents.at(batch, *self._values), [edges[name] for name in self.edges]
-        )
+            super().run_edges(edges, extents, observe)
+            for index in range(len(self.program.inputs), len(addresses)):
+                self.gpu.retire(addresses[index], batch * extents.sample_bytes[index])
+        self.launch(self.gpu.stream, extents, addresses)
         self.gpu.wait()
 
     def _replay_if_due(self, lane: Lane, extents: Extents, edges: Sequence[int]) -> Replay | None:

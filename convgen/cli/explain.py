@@ -56,7 +56,7 @@ def _print(net: Explanation) -> None:
             (
                 layer.name,
                 layer.op,
-                show(layer.shape),
+                show(layer.named_shape),
                 *(short(n) if n else "" for n in (layer.parameters, layer.multiply_adds, layer.least_bytes)),
                 layer.receptive_field or "",
                 "" if layer.group is None else layer.group,
@@ -83,12 +83,15 @@ def _print(net: Explanation) -> None:
         ],
         right=("group", *resources),
     )
+    if net.sizes:
+        print()
+        print_table(("each call must keep", ""), net.demands)
     if net.tuning:
         print(f"\n{net.tuning}")
         if net.tuning.unused:
             print_table(("entry", "layer", "why it is not used"), map(astuple, net.tuning.unused), ("entry",))
     print(
-        f"\n{net.name}, {net.dtype} for {net.arch}, at {'its fixed ' * net.fixed_batch}batch {net.batch}: "
+        f"\n{net.name}, {net.dtype} for {net.arch}, at {net.setting}: "
         f"{net.parameters:,} parameters, {net.multiply_adds:,} multiply-adds, "
         f"{net.workspace_bytes:,} bytes of workspace"
     )

@@ -11,8 +11,10 @@ from convgen.compiler.tuning import Tuning
 from convgen.explain.receptive_field import Field, receptive_fields
 from convgen.explain.tuning import TuningReport, tuning_report
 from convgen.ir.graph import Graph, Node
+from convgen.ir.named_sizes import NamedSize, NamedSizes
 from convgen.ir.op import Constant, Elementwise, Input
-from convgen.ir.shapes import Shape
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, is_open
 from convgen.ir.views import Concat, View
 from convgen.kernels.core import cost, traffic
 from convgen.kernels.core.task import Task
@@ -26,7 +28,8 @@ class LayerReport:
     name: str
     op: str
     reads: tuple[str, ...]
-    shape: Shape
+    shape: Shape  # at the typical sizes, like every figure
+    named_shape: tuple[int | str, ...]  # with a formula for each extent that a call decides
     parameters: int
     multiply_adds: int
     least_bytes: int  # if it ran alone: each input, weight and output once
@@ -62,12 +65,20 @@ class GroupReport:
 
 
 @dataclass(frozen=True)
+class RuleReport:
+    rule: str
+    why: str
+
+
+@dataclass(frozen=True)
 class Explanation:
     name: str
     arch: str
     dtype: str
     batch: int
     fixed_batch: bool
+    sizes: dict[str, dict[str, int]]  # as a spec's [sizes]; empty if none is named
+    rules: tuple[RuleReport, ...]  # that a call must keep beside those promises
     parameters: int
     multiply_adds: int
     weights_bytes: int
@@ -80,27 +91,45 @@ class Explanation:
     groups: tuple[GroupReport, ...]
     tuning: TuningReport | None  # None if there is no file, or an empty one
 
+    @property
+    def setting(self) -> str:
+        """The call that the figures are for."""
+        sizes = "".join(f", {name} {size['typical']}" for name, size in self.sizes.items())
+        return f"{'its fixed ' * self.fixed_batch}batch {self.batch}{sizes}"
+
+    @property
+    def demands(self) -> list[tuple[str, str]]:
+        """Each size with its promises, and each rule with its reason."""
+        promises = [
+            (name, NamedSize(name, size["typical"], size["min"], size["max"], size["multiple_of"]).promises)
+            for name, size in self.sizes.items()
+        ]
+        return promises + [(rule.rule, rule.why) for rule in self.rules]
+
     def as_dict(self) -> dict[str, Any]:
         """In JSON's own types, so that it equals what a reader of `explain --json` gets."""
         return dict(json.loads(json.dumps(asdict(self))))
 
 
 def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explanation:
-    graph, program = compilation.spec.graph, compilation.program
+    named, program = compilation.spec.graph, compilation.program
+    graph = named.with_nodes(map(typical, named)) if named.sizes else named
     fields = receptive_fields(graph)
     group_of = {layer: index for index, group in enumerate(program.groups) for layer in group.layers}
-    layers = tuple(_layer(graph, node, fields[node.name], group_of.get(node.name)) for node in graph)
-    groups = tuple(_group(compilation, group, binary) for group in program.groups)
+    layers = tuple(_layer(graph, node, fields[node.name], group_of.get(node.name)) for node in named)
+    groups = tuple(_group(compilation, group, binary) for group in program.typical.groups)
     return Explanation(
         name=graph.name,
         arch=program.arch,
         dtype=graph.dtype,
         batch=program.batch,
         fixed_batch=program.fixed_batch,
+        sizes=program.sizes.as_table(),
+        rules=_rules(program.sizes),
         parameters=sum(weight.size for weight in graph.stored_weights.values()),
         multiply_adds=sum(layer.multiply_adds for layer in layers),
         weights_bytes=program.weights_bytes,
-        workspace_bytes=program.workspace_bytes(program.batch),
+        workspace_bytes=program.typical.workspace_bytes(program.batch),
         tensor_bytes=_total([group.tensor_bytes for group in groups]),
         l2_bytes=_total([group.l2_bytes for group in groups]),
         estimated_us=_total([group.estimated_us for group in groups]),
@@ -110,7 +139,15 @@ def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explana
     )
 
 
-def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> LayerReport:
+def _rules(sizes: NamedSizes) -> tuple[RuleReport, ...]:
+    rules = [RuleReport(str(rule), rule.why) for rule in sizes.rules if not rule.limits_indices]
+    limit = RuleReport("at most 2^30 elements in a sample's tensor, with its padding", "indices have 32 bits")
+    return (*rules, limit) if len(rules) < len(sizes.rules) else tuple(rules)
+
+
+def _layer(graph: Graph, named: Node, field: Field | None, group: int | None) -> LayerReport:
+    """`graph` is at the typical sizes."""
+    node = graph[named.name]
     parameters = sum({s.key: s.size for weight in node.weights() for s in weight.sources()}.values())
     tensors = (node, *(graph[name] for name in set(node.reads)))
     moved = parameters * node.dtype.bytes + sum(prod(each.shape) * each.dtype.bytes for each in tensors)
@@ -118,9 +155,10 @@ def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> 
     is_only_steps = isinstance(node.op, Elementwise) and steps
     return LayerReport(
         name=node.name,
-        op=", ".join(steps if is_only_steps else [str(node.op), *steps]),
+        op=", ".join(steps if is_only_steps else [str(named.op), *steps]),
         reads=node.reads,
         shape=node.shape,
+        named_shape=tuple(str(size) if is_open(size) else size for size in named.shape),
         parameters=parameters,
         multiply_adds=graph.multiply_adds(node),
         least_bytes=0 if isinstance(node.op, Input | Constant | View | Concat) else moved,
@@ -130,7 +168,7 @@ def _layer(graph: Graph, node: Node, field: Field | None, group: int | None) -> 
 
 
 def _group(compilation: Compilation, group: Group, binary: Binary) -> GroupReport:
-    program, task, kernels = compilation.program, compilation.task_of(group), []
+    program, task, kernels = compilation.program.typical, compilation.task_of(group), []
     for launch in group.launches:
         usage = binary.usage(launch.kernel)
         blocks = launch.grid(batch=program.launch_batch, sm_count=target_named(program.arch).sm_count)

@@ -6,6 +6,7 @@ In a net with named sizes, an *open* extent or stride is a `Size`. That does an 
 annotated as one. `==` then means "at every call", and `<` raises unless every call gives one answer.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import reduce
@@ -89,8 +90,8 @@ def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
-def show(shape: Shape) -> str:
-    if not any(map(is_open, shape)):
+def show(shape: Sequence[int | str]) -> str:
+    if not any(isinstance(size, str) or is_open(size) for size in shape):
         return "x".join(map(str, shape))
     return " x ".join(
         text if (text := str(size)).isidentifier() or text.isdigit() else f"({text})" for size in shape

@@ -75,6 +75,19 @@ def test_a_folder_is_checked_renamed_and_built_again(cli, folder):
     np.testing.assert_array_equal(convgen.load("generated/other")(x), x[:, ::-1, :-1])
 
 
+def test_explain_names_the_shapes_and_counts_at_the_typical_size(cli, folder):
+    named, fixed = (json.loads(cli("explain", source, "--json").out) for source in (folder, "swap.toml"))
+    assert named["layers"][-1]["named_shape"] == [1, 3, "height - 1", "width"]
+    assert named["sizes"]["width"]["max"] == 64 and named["rules"][0]["rule"] == "height - 1 >= 1"
+    for layer in (*named["layers"], *fixed["layers"]):
+        del layer["named_shape"]
+    assert named["layers"] == fixed["layers"] and named["tensor_bytes"] == fixed["tensor_bytes"]
+    assert cli("explain", folder, "--html", "page.html").status == 0
+    for text in (cli("explain", folder).out, Path("page.html").read_text()):
+        assert "1 x 3 x (height - 1) x width" in text and "from 4 to 64" in text
+        assert "at batch 1, height 8, width 8" in text
+
+
 def test_an_edit_keeps_the_size_parameters(cli, folder):
     source = folder / "swap.cu"
     source.write_text(source.read_text().replace("const Divisor OUTPUT_HEIGHT", "const int OUTPUT_HEIGHT"))

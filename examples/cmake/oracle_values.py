@@ -21,7 +21,8 @@ WIDEST_BOUND = 0.25
 
 def store(folder: Path, weights: str | None, tolerance: float | None) -> Path:
     manifest = read_manifest(folder)
-    program, graph = manifest.program, build_spec(manifest.spec).graph
+    sizes = manifest.program.sizes.typical
+    program, graph = manifest.program.typical, build_spec(manifest.spec).at(sizes).graph
     if len(program.inputs) != 1 or len(program.outputs) != 1:
         raise SpecError("this example takes a net of one input and one output")
     wanted = graph.stored_weights

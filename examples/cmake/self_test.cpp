@@ -1,5 +1,5 @@
 // Runs a net of one input and one output on what oracle_values.py stored, and checks every element.
-// The build defines NET, the net's name, and NET_HEADER.
+// The build defines NET, the net's name, NET_HEADER, and BATCH_AND_SIZES: `batch`, then a number for each named size.
 
 #include NET_HEADER
 
@@ -58,11 +58,12 @@ bool passes(const std::string &folder) {
     if (!(std::ifstream(folder + "/case.txt") >> batch >> dtype))
         throw std::runtime_error(folder + " has no case.txt; run oracle_values.py");
 
-    const size_t output_bytes = NET_FUNCTION(output_bytes)(batch);
+    const size_t output_bytes = NET_FUNCTION(output_bytes)(BATCH_AND_SIZES);
     const DeviceMemory weights = upload(folder + "/weights.bin", NET_FUNCTION(weights_bytes)());
-    const DeviceMemory input = upload(folder + "/input.bin", NET_FUNCTION(input_bytes)(batch));
-    const DeviceMemory output = allocate(output_bytes), workspace = allocate(NET_FUNCTION(workspace_bytes)(batch));
-    require(NET_FUNCTION(run)(weights.get(), input.get(), output.get(), workspace.get(), batch, nullptr));
+    const DeviceMemory input = upload(folder + "/input.bin", NET_FUNCTION(input_bytes)(BATCH_AND_SIZES));
+    const DeviceMemory output = allocate(output_bytes);
+    const DeviceMemory workspace = allocate(NET_FUNCTION(workspace_bytes)(BATCH_AND_SIZES));
+    require(NET_FUNCTION(run)(weights.get(), input.get(), output.get(), workspace.get(), BATCH_AND_SIZES, nullptr));
 
     const std::vector<double> values = dtype == "float16"    ? download<__half>(output, output_bytes)
                                        : dtype == "bfloat16" ? download<__nv_bfloat16>(output, output_bytes)

@@ -4,13 +4,18 @@ import ctypes
 import shutil
 import subprocess
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from convgen.emulator import parameter_sizes
+from convgen.export.folder import read_folder
 from convgen.ir.size import Size
+from convgen.nvrtc import compile_cuda
 from convgen.program.records import Launch, MapType, TensorMap
+from convgen.runtime.emulated import EmulatedDevice
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -123,6 +128,12 @@ class Runtime:
 
     def download(self, host, address, size):
         ctypes.memmove(host, self.device.read(address, size).tobytes(), size)
+
+
+def emulated(library, folder):
+    manifest, source = read_folder(Path(folder))
+    ptx = compile_cuda(source, manifest.program.arch, f"{manifest.program.name}.cu").ptx
+    return Runtime(library, EmulatedDevice(), partial(parameter_sizes, ptx), ptx)
 
 
 def _read(element, address, count):

@@ -6,18 +6,13 @@ import runpy
 import shlex
 import shutil
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from convgen.cli import app
-from convgen.emulator import parameter_sizes
-from convgen.export.folder import read_folder
-from convgen.nvrtc import compile_cuda
-from convgen.runtime.emulated import EmulatedDevice
-from tests.export.standin_runtime import Runtime, link, needs_nvcc, run
+from tests.export.standin_runtime import emulated, link, needs_nvcc, run
 
 pytestmark = needs_nvcc
 
@@ -46,12 +41,6 @@ def shell(tmp_path, monkeypatch):
                 run("sh", "-c", line)
 
     return execute
-
-
-def emulated(library, folder):
-    manifest, source = read_folder(Path(folder))
-    ptx = compile_cuda(source, manifest.program.arch, f"{manifest.program.name}.cu").ptx
-    return Runtime(library, EmulatedDevice(), partial(parameter_sizes, ptx), ptx)
 
 
 def test_one_nvcc_line(shell, tmp_path, monkeypatch, capfd):
@@ -90,6 +79,17 @@ def test_cmake_and_its_self_test(shell, tmp_path, monkeypatch, capfd):
     limits[:-2].tofile(path)
     assert library.main(2, arguments) == 2
     assert "made for another build" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_the_self_test_takes_named_sizes(shell, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-fPIC")
+    shell(CMAKE.replace("2,64,14,14", "2,64,height,width --size height=5 --size width=9"))
+    (self_test,) = Path("build").glob("**/self_test.cpp.o")
+    library = link(tmp_path / "self_test.so", "-DWITH_MEMORY", self_test, "build/libnet.a")
+    runtime = emulated(library, "nets/block")
+    assert library.main(2, (ctypes.c_char_p * 2)(b"self_test", b"nets/block/self_test")) == 0, runtime.errors
 
 
 def test_a_deep_net_needs_a_tolerance(shell, capfd):

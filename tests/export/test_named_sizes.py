@@ -41,16 +41,18 @@ NET = {
 }
 FIXED = spec_of([3, 2, "length"], direct(4, 3), fixed_batch=True, sizes={"length": 8})
 BOUNDED = spec_of([5, 2, "length"], direct(4, 3), sizes={"length": 8, "batch": {"min": 4, "max": 7}})
-EXPORTS = {"named": (NET, "sm_90"), "fixed": (FIXED, "sm_75"), "bounded": (BOUNDED, "sm_75")}
+
+
+def exported(parent, name, spec, arch):
+    """Overflow in the host's code traps."""
+    program, folder = build(parent, name, spec, arch, "-Xcompiler=-ftrapv")
+    assert read_manifest(folder).program == program
+    return Export(program, link(folder / "net.so", folder / "net.o"), folder)
 
 
 @pytest.fixture(scope="module")
-def exports(tmp_path_factory):
-    """Overflow in the host's code traps."""
-    parent = tmp_path_factory.mktemp("exports")
-    built = {name: build(parent, name, *source, "-Xcompiler=-ftrapv") for name, source in EXPORTS.items()}
-    library = link(parent / "nets.so", *(folder / "net.o" for _, folder in built.values()))
-    return {name: Export(program, library, folder) for name, (program, folder) in built.items()}
+def export(tmp_path_factory):
+    return exported(tmp_path_factory.mktemp("exports"), "named", NET, "sm_90")
 
 
 def shape_of(export, output, batch, rank):
@@ -60,8 +62,8 @@ def shape_of(export, output, batch, rank):
     return status, tuple(shape[:rank])
 
 
-def test_c_takes_and_refuses_what_python_does(exports):
-    export, taken = exports["named"], 0
+def test_c_takes_and_refuses_what_python_does(export):
+    taken = 0
     ends = (-(2**31), -1, 0, 2**15, 2**30, INT_MAX)
     for sizes in itertools.product((2, 7, 4096, 4098, *ends), (4, 5, 33, *ends), (4, 5, 1001, *ends)):
         values = dict(zip(export.program.sizes.typical, sizes, strict=True))
@@ -80,41 +82,38 @@ def test_c_takes_and_refuses_what_python_does(exports):
     assert taken > 10
 
 
-def test_the_chunks_follow_the_sizes(exports):
-    sized = exports["named"].at({"int": 100, "linux": 51, "stream": 99})
+def test_the_chunks_follow_the_sizes(export):
+    sized = export.at({"int": 100, "linux": 51, "stream": 99})
     assert_same_work(sized, 2 * sized.program.max_batch + 5)
 
 
-def test_bad_arguments_start_no_work(exports):
-    sized = exports["named"].at(exports["named"].program.sizes.typical)
+def test_bad_arguments_start_no_work(export):
+    sized = export.at(export.program.sizes.typical)
     runtime, good = sized.runtime(), sized.pointers
     assert sized.run(-1) == sized.run(1, [*good[:-1], good[-2] + 256]) == INVALID_VALUE
     assert sized.library.named_output_0_shape(1, *sized.sizes, None) == INVALID_VALUE
     assert sized.run(0, [0] * len(good)) == 0 and not runtime.calls
 
 
-def test_a_fixed_or_bounded_batch(exports):
-    fixed, bounded = (exports[name].at({"length": 11}) for name in ("fixed", "bounded"))
+@pytest.mark.slow
+def test_a_fixed_or_bounded_batch(tmp_path):
+    fixed = exported(tmp_path, "fixed", FIXED, "sm_75").at({"length": 11})
+    bounded = exported(tmp_path, "bounded", BOUNDED, "sm_75").at({"length": 11})
     assert_same_work(fixed, 1)
     assert_same_work(bounded, 7)
     assert shape_of(fixed, "output", 3, 3) == (0, (3, 4, 9))
     assert [fixed.run(0), fixed.run(1), bounded.run(3), bounded.run(8)] == [INVALID_VALUE] * 4
     assert bounded.run(0) == 0
+    plain = (bounded.folder / "bounded.h").read_text()
+    assert "bounded_workspace_bytes(int batch, int length);" in plain
 
 
-def test_the_header_is_plain_c_and_states_the_rules(exports, tmp_path):
-    header = exports["named"].folder / "named.h"
+def test_the_header_is_plain_c_and_states_the_rules(export, tmp_path):
+    header = export.folder / "named.h"
     (tmp_path / "main.c").write_text(f'#include "{header}"\n')
     run("nvcc", "-Xcompiler=-std=gnu99,-Wall,-Werror", "-c", tmp_path / "main.c", "-o", tmp_path / "main.o")
     assert "int_size: from 1 to 4096, a multiple of 2" in header.read_text()
     assert re.search(r"stream_size - 4 >= 1: .*'row_out'", header.read_text())
-    plain = (exports["bounded"].folder / "bounded.h").read_text()
-    assert "bounded_workspace_bytes(int batch, int length);" in plain
-
-
-def test_the_manifest_gives_the_program_back(exports):
-    for export in exports.values():
-        assert read_manifest(export.folder).program == export.program
 
 
 @pytest.mark.slow
@@ -130,6 +129,5 @@ def test_a_size_may_have_any_name_that_the_launcher_uses(tmp_path):
     inputs = {f"x{n}": [1, 2, word] for n, word in enumerate(words)}
     layers = [direct(2, 3, stride=2, name=f"y{name}", **{"from": name}) for name in inputs]
     spec = {"inputs": inputs, "outputs": [f"y{name}" for name in inputs], "layers": layers}
-    program, folder = build(tmp_path, "net", spec | {"sizes": dict.fromkeys(words, 8)}, "sm_90")
-    export = Export(program, link(tmp_path / "net.so", folder / "net.o"), folder)
+    export = exported(tmp_path, "net", spec | {"sizes": dict.fromkeys(words, 8)}, "sm_90")
     assert_same_work(export.at({word: 3 + n for n, word in enumerate(words)}), 2)

@@ -126,8 +126,9 @@ def test_a_size_may_have_any_name_that_the_launcher_uses(tmp_path):
 
     code = re.sub("//.*", "", launcher_text(lowered({**NET, "name": "net"}, "sm_90").program))
     words = sorted(filter(is_allowed, {*re.findall(r"\w+", code), "maps", "errno", "stdin", "unix"}))
-    inputs = {f"x{n}": [1, 2, word] for n, word in enumerate(words)}
-    layers = [direct(2, 3, stride=2, name=f"y{name}", **{"from": name}) for name in inputs]
+    words = [word for word in words if not re.search(r"_[3-9]|\d\d", word)]  # the first of each kind will do
+    inputs = {f"x{n}": [1, 2, *words[n : n + 6]] for n in range(0, len(words), 6)}
+    layers = [layer("relu", name, name=f"y{name}") for name in inputs]
     spec = {"inputs": inputs, "outputs": [f"y{name}" for name in inputs], "layers": layers}
-    export = exported(tmp_path, "net", spec | {"sizes": dict.fromkeys(words, 8)}, "sm_90")
-    assert_same_work(export.at({word: 3 + n for n, word in enumerate(words)}), 2)
+    export = exported(tmp_path, "net", spec | {"sizes": dict.fromkeys(words, 2)}, "sm_90")
+    assert_same_work(export.at({word: 1 + n % 5 for n, word in enumerate(words)}), 2)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.families import EVERY_SAMPLE
 from convgen.emit.c_launcher import launcher_text
 from convgen.export.manifest import read_manifest
 from convgen.frontends.spec.header import size_name
@@ -132,3 +133,13 @@ def test_a_size_may_have_any_name_that_the_launcher_uses(tmp_path):
     spec = {"inputs": inputs, "outputs": [f"y{name}" for name in inputs], "layers": layers}
     export = exported(tmp_path, "net", spec | {"sizes": dict.fromkeys(words, 2)}, "sm_90")
     assert_same_work(export.at({word: 1 + n % 5 for n, word in enumerate(words)}), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", [each for each in EVERY_SAMPLE if each.named], ids=lambda each: each.name)
+def test_every_family_exports(sample, tmp_path):
+    export = exported(tmp_path, sample.name, sample.spec, sample.arch or "sm_80")
+    sizes = export.program.sizes
+    for wanted in (1, 2, 15, 64, 131):
+        values = sizes.nearest({each.name: wanted + axis for axis, each in enumerate(sizes)})
+        assert_same_work(export.at(values), 3)

@@ -111,12 +111,13 @@ def _once_without(product: _Product, x: _Factor) -> _Product:
 
 
 def _as_tiles(size: Size) -> Parts | None:
-    """Lowest terms move whole tiles out of a quotient. Where a product was divided, they go back in."""
+    """Lowest terms move whole tiles out of a quotient. They go back into a product of sums."""
     for product, times in size._terms.items():
         match product:
             case (_Operation("/", left, right),) if times == 1 and right.is_constant:
                 count = left + (size - Size([(product, 1)]) - 1) * right + 1
-                if len(_factored(count)[1]) > 1:
+                _, factors = _factored(count)
+                if len(factors) > 1 and any(len(factor._terms) > 1 for factor in factors):
                     return Parts("ceil_div", (count, right))
     return None
 

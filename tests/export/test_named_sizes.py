@@ -14,7 +14,7 @@ from convgen.export.manifest import read_manifest
 from convgen.frontends.spec.header import size_name
 from tests.export.exports import Export, assert_same_work, build
 from tests.export.standin_runtime import INVALID_VALUE, link, needs_nvcc, run
-from tests.support import conv, lowered, spec_of
+from tests.support import conv, layer, lowered, spec_of
 
 pytestmark = needs_nvcc
 

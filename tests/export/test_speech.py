@@ -54,11 +54,11 @@ def assert_speaks(speak, folder, features, reference):
 
 def test_a_seeded_decoder(tmp_path, capfd):
     layers = [
-        conv(8, 7, padding=3, activation="leaky_relu", algorithm="direct"),
-        conv(4, 8, op="conv_transpose", stride=4, padding=2, name="up", algorithm="direct"),
-        conv(4, 3, padding=3, dilation=3, name="wide", algorithm="direct"),
+        conv(8, 7, padding=3, activation="leaky_relu"),
+        conv(4, 8, op="conv_transpose", stride=4, padding=2, name="up"),
+        conv(4, 3, padding=3, dilation=3, name="wide"),
         layer("add", "up", "wide"),
-        conv(1, 7, padding=3, activation="tanh", algorithm="direct"),
+        conv(1, 7, padding=3, activation="tanh"),
     ]
     spec = spec_of([1, 6, "frames"], *layers, dtype="float32", layout="channels_first", sizes={"frames": 16})
     graph = build_spec(spec).graph

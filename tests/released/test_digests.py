@@ -7,6 +7,7 @@ HERE = Path(__file__).parent
 DIGESTS = {
     "0.1.0": "7463226a1a1661d76d3e8d6ecddd2203d59e12cdd0a4293834d9e78e1335dfb7",
     "manifest_2": "14c4ebd29644a09ec88d338dfbbc19ea960c0c14090dd3808e9325d25730f40a",
+    "manifest_3": "ba9601f4f6c6777f76588c9dbe2cb2dca2207efada0338167b42b93dc1563435",
     "tuning_2": "5fbed3c48f4245af045a58c9fffd52a1180050d6822c000464dcf351a95a1d4b",
 }
 

@@ -147,12 +147,18 @@ class _Host:
         return f"{base} + {self._offset(buffer, pointer.offset)}" if buffer.offset or pointer.offset else base
 
 
+class _InC(Shorthand):
+    def _written_out(self, size: Size) -> str:
+        """A number that C could not hold is too large to be known, as a result would be."""
+        return "Int::LIMIT" if size.is_constant and abs(int(size)) >= 2**62 else super()._written_out(size)
+
+
 class _HostOfNamedSizes(_Host):
     """Its numbers are `Int`s, which divide as Python's do and cannot overflow."""
 
     @cached_property
     def short(self) -> Shorthand:
-        return Shorthand(self.program, self._written_sizes(), self.names)
+        return _InC(self.program, self._written_sizes(), self.names)
 
     def converted(self, size: Size | int, c_type: str) -> str:
         return str(size) if Size.of(size).is_constant else f"{c_type}({self.expression(size)})"

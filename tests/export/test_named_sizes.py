@@ -118,6 +118,12 @@ def test_the_header_is_plain_c_and_states_the_rules(export, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_rule_past_64_bits_refuses_every_call(tmp_path):
+    spec = {**BOUNDED, "require": [f"length * {2**90} % 7 == 1"]}
+    assert exported(tmp_path, "huge", spec, "sm_75").at({"length": 8}).run(4) == INVALID_VALUE
+
+
+@pytest.mark.slow
 def test_a_size_may_have_any_name_that_the_launcher_uses(tmp_path):
     def is_allowed(word):
         try:

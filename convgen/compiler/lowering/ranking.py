@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from convgen.ir.expr import Call
+from convgen.ir.shapes import is_open
 from convgen.ir.weight import Weight
 from convgen.kernels.core.cost import estimate_us
 from convgen.kernels.core.family import Family, Schedule
@@ -60,7 +61,8 @@ def _outline(part: Any, seen: dict[object, int]) -> object:
             return part.shape
         case Tensor():
             place = seen.setdefault((part.storage, part.offset), len(seen))
-            return place, part.shape, part.dtype, part.strides, part.offset % part.dtype.lanes
+            offset = part.offset if is_open(part.offset) else part.offset % part.dtype.lanes
+            return place, part.shape, part.dtype, part.strides, offset
         case Call():
             # As a list, since a tree could be exponentially larger.
             places = {call: place for place, call in enumerate(part.calls)}

@@ -32,6 +32,12 @@ class Known:
             # In NumPy's own order, a slice costs only what it takes.
             self.values[name] = np.ascontiguousarray(self.graph[name].dtype.store(value))
 
+    def branch(self, graph: Graph | None = None) -> "Known":
+        """What this one knows so far. What either learns later stays its own."""
+        branch = Known(graph or self.graph, self.checkpoint)
+        branch.values = dict(self.values)
+        return branch
+
     def expect(self, name: str, rewrites_weights: bool = False, may_overflow: bool = True) -> oracle.Expected:
         self._learn_rearrangements(name)
         return oracle.expect(self.graph, name, self.values, self.checkpoint, rewrites_weights, may_overflow)

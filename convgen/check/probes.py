@@ -71,7 +71,7 @@ def probes_of(graph: Graph, program: Program) -> Iterator[Probe]:
             )
         for each in group.results:
             holders.setdefault(each.holds, []).append(each)
-            if each.layers:
+            if each.layers and not each.gives_moments:
                 stored.add(each.holds)
 
 
@@ -98,7 +98,7 @@ def _signature(group: Group) -> object:
 
 
 def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Diet:
-    layers = [graph[name] for name in group.layers]
+    layers = [graph[name] for name in (*group.layers, *[group.holds] * group.gives_moments)]
     mixture = Mixture.suiting(graph, layers)
     if _multiplies_by_zeros(group, graph):
         mixture = replace(mixture, rims=_rims(layers))
@@ -109,7 +109,8 @@ def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Di
     multiply_adds = sum(graph.multiply_adds(node) // node.shape[0] for node in layers)
     affordable = min(MOST_MULTIPLY_ADDS // max(multiply_adds, 1), MOST_ELEMENTS // elements)
     desired = min(
-        max(EVERY_KIND + len(mixture.rims), ENOUGH_RESULTS // prod(group.result.shape[1:])), MOST_SAMPLES
+        max(EVERY_KIND + len(mixture.rims), ENOUGH_RESULTS // prod(graph[group.holds].shape[1:])),
+        MOST_SAMPLES,
     )
     if mixture.score_threshold is not None:  # only a rare pair of boxes lies near a threshold
         desired = MOST_SAMPLES

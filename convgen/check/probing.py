@@ -1,14 +1,16 @@
 """Running groups alone, on inputs that are written straight into their buffers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from convgen import oracle
 from convgen.check.known import Known
+from convgen.check.moments import as_a_layer, right_result
 from convgen.check.probes import Diet, Probe
 from convgen.check.report import GroupReport, Progress
 from convgen.check.values import draw
@@ -17,7 +19,7 @@ from convgen.errors import KernelFault
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.pooling import MaxTaps
-from convgen.program.records import Group, Region, Role
+from convgen.program.records import Region, Role
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Chunk, Executor
 from convgen.runtime.gpu.device import POISON
@@ -78,18 +80,21 @@ class _Stand:
         for node in probe.sources or self._known.graph.inputs[:1]:
             if node.name not in self._known.values:
                 self._known.learn(node.name, self._drawn(node))
-        for name, region in self._read_by(probe):
+        for region, value in self._read_by(probe):
             if region not in self._filled:
                 self._filled.add(region)
-                executor.write(region, chunk, self._known.expect(name).value)
+                executor.write(region, chunk, value())
         executor.run_group(group, chunk, probe.sm_count(self._device.sm_count))
         if any(map(self._overrun, chunk.addresses.keys() - self._weights.keys())):
             return GroupReport.failed(group, "it writes outside its buffers; the emulator names the line")
-        verdicts = [self._compare(probe, each, executor.read(each.result, chunk)) for each in group.results]
+        known, verdicts = self._known.branch(), []
+        for each in group.results:
+            basis, actual = as_a_layer(known, each, executor.read(each.result, chunk))
+            verdicts.append(self._compare(probe, basis.expect(each.holds, each.rewrites_weights), actual))
+            basis.learn(each.holds, actual)  # a later stage is held to exactly what was stored
         return GroupReport.compared(group, next((each for each in verdicts if not each.ok), verdicts[-1]))
 
-    def _compare(self, probe: Probe, group: Group, actual: Array) -> oracle.Comparison:
-        expected = self._known.expect(group.holds, group.rewrites_weights)
+    def _compare(self, probe: Probe, expected: oracle.Expected, actual: Array) -> oracle.Comparison:
         if probe.spreads_nans:
             spread = np.isnan(actual) & self._holed(probe).reshape(-1, *[1] * (actual.ndim - 1))
             actual = np.where(spread, expected.value, actual.astype(np.float64))
@@ -115,13 +120,13 @@ class _Stand:
         kinds = diet.mixture.kinds(count * diet.rounds)[self._turn * count :][:count]
         return draw(self._random, kinds, node.shape[1:], node.dtype)
 
-    def _read_by(self, probe: Probe) -> Iterator[tuple[str, Region]]:
+    def _read_by(self, probe: Probe) -> Iterator[tuple[Region, Callable[[], Array]]]:
         inputs, buffers = self._program.inputs, probe.group.buffers
         for node in probe.sources:
             if node.name in inputs and inputs[node.name].start.buffer in buffers:
-                yield node.name, inputs[node.name]
+                yield inputs[node.name], partial(self._known.values.__getitem__, node.name)
         for holder in probe.holders:
-            yield holder.holds, holder.result
+            yield holder.result, partial(right_result, self._known, holder)
 
     def _address(self, name: str) -> int:
         if name in self._weights:

@@ -6,6 +6,7 @@ from math import prod
 
 from convgen import oracle
 from convgen.check.known import Known
+from convgen.check.moments import as_a_layer
 from convgen.check.report import GroupReport, Progress, Report
 from convgen.checkpoint import Checkpoint
 from convgen.errors import KernelFault, SpecError
@@ -70,9 +71,9 @@ def _check_chunk(
 
     def observe(group: Group, read: Callable[[Region], Array]) -> None:
         for each in group.results:
-            actual = read(each.result)
-            reports.append(judge(known, each, actual))
-            known.learn(each.holds, actual)
+            basis, actual = as_a_layer(known, each, read(each.result))
+            reports.append(judge(basis, each, actual))
+            basis.learn(each.holds, actual)
         progress(waiting.pop(0))
 
     try:

@@ -6,8 +6,10 @@ A norm's weight and bias are in its node's epilogue.
 from dataclasses import dataclass
 
 from convgen.ir.dtypes import DType
+from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.op import Op
 from convgen.ir.shapes import Shape
+from convgen.ir.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,45 @@ class GroupNorm(Reduction):
 
     eps: float
     groups: int
+    affine: bool  # its node's epilogue starts with a weight and a bias
+
+    def moments(self, epilogue: Expr) -> "Moments":
+        """Those of a node that has this epilogue."""
+        operands = epilogue.trunk[2].leaves(Operand) if self.affine else []
+        weights = (each.source for each in operands if isinstance(each.source, Weight))
+        return Moments(self.axes, self.eps, self.groups, *weights)
 
     def __str__(self) -> str:
         return f"group_norm, {self.groups} groups"
+
+
+@dataclass(frozen=True)
+class Moments(Reduction):
+    """A group norm's scale for each channel of a sample, and then its shift for each: x * scale + shift is the norm.
+
+    Only a pass makes one. Where all of a set's cells are equal, its scale may be 0.
+    """
+
+    takes_epilogue = False
+    eps: float
+    groups: int
+    weight: Weight | None = None  # both or neither, at the input's rank
+    bias: Weight | None = None
+
+    @property
+    def norm(self) -> GroupNorm:
+        return GroupNorm(self.axes, self.eps, self.groups, self.weight is not None)
+
+    @property
+    def affine(self) -> Expr:
+        """With which the norm's epilogue starts."""
+        if self.weight is None or self.bias is None:
+            return X
+        return call("add", call("mul", X, Operand(self.weight)), Operand(self.bias))
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        batch, channels, *sizes = inputs[0]
+        return (batch, 2 * channels, *[1] * len(sizes))
+
+    def __str__(self) -> str:
+        return f"moments, {self.groups} groups"

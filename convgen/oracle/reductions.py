@@ -1,12 +1,12 @@
 """Means, softmax, argmax and norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
 
 from convgen.ir.dtypes import Array
-from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
+from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Moments, Softmax
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY, summation
 from convgen.oracle.rule import Context, Result, exact, rule
@@ -56,6 +56,20 @@ def _group_norm(op: GroupNorm, context: Context, x: Expected) -> Result:
     sets = (context.shape[0], op.groups, prod(context.shape[1:]) // op.groups)
     value, bound = _standardised(Expected(x.value.reshape(sets), x.bound.reshape(sets)), (2,), op.eps)
     return value.reshape(context.shape), lambda: bound().reshape(context.shape)
+
+
+def scales_and_shifts(op: Moments, x: Array, checkpoint: Mapping[str, Array]) -> Array:
+    """In float64, to feed a kernel with. A kernel's own are judged by the norm that they give."""
+    sets, shape = x.reshape(len(x), op.groups, -1), (*x.shape[:2], *[1] * (x.ndim - 2))
+
+    def by_channel(of_set: Array) -> Array:
+        return np.repeat(of_set, x.shape[1] // op.groups, axis=1).reshape(shape)
+
+    with np.errstate(all="ignore"):
+        scale = by_channel((np.ptp(sets, 2) != 0) / np.sqrt(sets.var(2) + op.eps))
+        scale = scale * (op.weight.evaluate(checkpoint) if op.weight else 1)
+        shift = (op.bias.evaluate(checkpoint) if op.bias else 0) - by_channel(sets.mean(2)) * scale
+    return np.concatenate([scale, shift], axis=1)
 
 
 def _standardised(x: Expected, axes: tuple[int, ...], eps: float) -> tuple[Array, Callable[[], Array]]:

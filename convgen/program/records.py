@@ -147,12 +147,21 @@ class Group:
     result: Region
     launches: tuple[Launch, ...]
     also: dict[str, Region] = field(default_factory=dict)  # earlier values that it stores, by their nodes
+    gives_moments: bool = False  # then it `holds` a norm, and gives only the scales and shifts of that
 
     @property
     def results(self) -> list["Group"]:
         """It, as if it gave one result alone: once for each, with the layers up to that."""
         earlier = (
-            replace(self, name=name, holds=name, result=region, layers=self._layers_to(name), also={})
+            replace(
+                self,
+                name=name,
+                holds=name,
+                result=region,
+                layers=self._layers_to(name),
+                also={},
+                gives_moments=False,
+            )
             for name, region in self.also.items()
         )
         return [*earlier, self]

@@ -13,10 +13,12 @@ from convgen.compiler.lowering.aliases import with_local_names
 from convgen.compiler.lowering.choice import Chooser, families_fusing
 from convgen.compiler.lowering.ranking import bid_of
 from convgen.compiler.lowering.tasks import task_of
+from convgen.compiler.passes.split_norms import joined
 from convgen.errors import SpecError
 from convgen.ir.conv import Linear
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
+from convgen.ir.reductions import Moments
 from convgen.ir.views import Concat, View
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
@@ -88,6 +90,10 @@ class Grouper:
     def _fused_pieces(self, end: int) -> Iterator[Piece]:
         for start in range(end - 2, max(end - LONGEST_RUN, 0) - 1, -1):
             run = self._nodes[start:end]
+            if len(run) == 2 and isinstance(run[0].op, Moments):
+                yield self._piece(
+                    run, run[1:], task_of(self._graph, joined(*run), self._tensors, self._target)
+                )
             kinds = " ".join("conv" if isinstance(node.op, Linear) else node.op.kind for node in run)
             if families_fusing(kinds) and (piece := self._fused(run)):
                 yield piece

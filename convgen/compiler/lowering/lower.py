@@ -17,6 +17,7 @@ from convgen.errors import SpecError
 from convgen.frontends.spec.build import Spec
 from convgen.ir.graph import Graph, Node
 from convgen.ir.open_extents import with_extents
+from convgen.ir.reductions import Moments
 from convgen.ir.shapes import extent
 from convgen.ir.size import Size
 from convgen.kernels.core.family import Parameter, Plan
@@ -124,7 +125,8 @@ class _Lowering:
         return Group(
             name=node.name,
             layers=piece.layers,
-            holds=self._original(node).name,
+            holds=self._norm_of(node) if isinstance(node.op, Moments) else self._original(node).name,
+            gives_moments=isinstance(node.op, Moments),
             rewrites_weights=any(each.rewrites_weights for each in piece.nodes),
             family=choice.family.name,
             schedule=asdict(choice.schedule),
@@ -136,6 +138,11 @@ class _Lowering:
 
     def _original(self, node: Node) -> Node:
         return node if node.layers else self._original(self.graph[node.inputs[0]])
+
+    def _norm_of(self, moments: Node) -> str:
+        scale, _ = self.graph.flow.successors(moments.name)
+        (applied,) = self.graph.flow.successors(scale)
+        return self.graph[applied].layers[0]
 
     def _launch(self, plan: Plan) -> Launch:
         assert plan.shared_bytes <= self.target.shared_bytes, (

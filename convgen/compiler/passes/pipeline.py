@@ -15,6 +15,7 @@ from convgen.compiler.passes.interleave import interleave
 from convgen.compiler.passes.merge_upsample import merge_upsample
 from convgen.compiler.passes.place_concats import place_concats
 from convgen.compiler.passes.skip_exact_casts import skip_exact_casts
+from convgen.compiler.passes.split_norms import split_norms
 from convgen.ir.graph import Graph
 from convgen.ir.verify import verify
 
@@ -35,6 +36,7 @@ ALL_PASSES: tuple[Pass, ...] = (
     choose_layouts,
     fold_flattening,
     place_concats,
+    split_norms,
 )
 
 

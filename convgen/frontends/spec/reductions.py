@@ -83,7 +83,7 @@ class _ChannelNorm(_Norm):
         return channels
 
     def _add(self, scope: Scope, groups: int) -> Node:
-        op = GroupNorm(tuple(range(1, len(scope.shape))), self.eps, groups)
+        op = GroupNorm(tuple(range(1, len(scope.shape))), self.eps, groups, self.affine)
         return scope.add(op, scope.input, epilogue=_affine(scope, (1,), bias=True) if self.affine else X)
 
 

@@ -12,13 +12,14 @@ from typing import Any
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
 from convgen.ir.pooling import AvgPool, MaxPool
-from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Reduction, Softmax
+from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Moments, Reduction, Softmax
 from convgen.ir.shapes import ceil_div, is_open, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
 from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, Parameter, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, even_share, power_of_two_above
+from convgen.kernels.core.statistics import affine_weights, moments_for
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.kernels.core.tile_grid import TileGrid
@@ -40,11 +41,7 @@ SUMMARIES = {
     MaxPool: ("Largest", 1),
     Argmax: ("Best", 2),
     Softmax: ("Powers", 2),
-    LayerNorm: ("Moments", 3),
-    GroupNorm: ("Moments", 3),
 }
-# The squares of these types' values can overflow a float32, so their norms take a longer summary.
-WIDE_TYPES = (DType.BFLOAT16, DType.TFLOAT32, DType.FLOAT32, DType.INT64)
 
 ReducingOp = Reduction | MaxPool | AvgPool
 
@@ -144,11 +141,12 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         }
         cells: dict[str, Parameter] = {"input": task.input}
         output: dict[str, Parameter] = {"output": task.output}
+        operands = affine_weights(task.op) if isinstance(task.op, Moments) else task.operands
         parts = {"part": blocks} if blocks != 1 else {}  # blocks that share a set
         whole = Plan(
             "ops/reduce/reduce",
             task,
-            reads={**cells, **task.operands},
+            reads={**cells, **operands},
             writes=output,
             grid=TileGrid(**parts, set_tile=(task.samples * sets.teams_per_sample).tiles(teams)),
             threads=teams * schedule.team,
@@ -163,7 +161,7 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         first = replace(whole, reads=cells, writes=partials, values={**values, "stages": ("summarise",)})
         merge = _merge(whole, task.samples * merged_sets, blocks * sets.group)
         if result == "collapse":
-            return [first, replace(merge, reads={**partials, **task.operands})]
+            return [first, replace(merge, reads={**partials, **operands})]
         last = replace(whole, reads={**totals, **whole.reads}, values={**values, "stages": ("apply",)})
         return [first, replace(merge, reads=partials, writes=totals), last]
 
@@ -184,8 +182,9 @@ def _merge(whole: Plan, sets: Size, partials: int) -> Plan:
 
 
 def _summary_of(task: Task[ReducingOp]) -> tuple[str, int]:
-    if isinstance(task.op, LayerNorm | GroupNorm) and task.input.dtype in WIDE_TYPES:
-        return "WideMoments", 4
+    if isinstance(task.op, LayerNorm | GroupNorm | Moments):
+        summary = moments_for(task.input.dtype)
+        return summary.name, summary.words
     return SUMMARIES[type(task.op)]
 
 
@@ -200,7 +199,7 @@ def _sets_of(task: Task[ReducingOp]) -> Sets:
     if isinstance(op, Collapse) and not op.keepdim:
         task = replace(replace(task, inputs=()).mapped(lambda t: _restored(t, op.axes)), inputs=(source,))
     seen, group = task.mapped(lambda tensor: tensor.broadcast(source.shape)), 1
-    if isinstance(op, GroupNorm):
+    if isinstance(op, GroupNorm | Moments):
         members = source.channels // op.groups
         if source.innermost_axis == 1 and source.pixels != 1 and members * task.dtype.bytes < LINE_BYTES:
             # A group's cells lie in short runs. Whole lines are read if each channel is summarised first.

@@ -81,7 +81,7 @@ class GroupNorm(Reduction):
 
 @dataclass(frozen=True)
 class Moments(Reduction):
-    """A group norm's scale for each channel of a sample, and then its shift for each: x * scale + shift is the norm.
+    """A group norm as x * scale + shift: a sample's scale for each channel, and then its shift for each.
 
     Only a pass makes one. Where all of a set's cells are equal, its scale may be 0.
     """

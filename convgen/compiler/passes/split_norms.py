@@ -1,4 +1,4 @@
-"""Write each group norm as its moments and an elementwise node, which its producer and its reader may take in.
+"""Write each group norm as its moments and an elementwise node, which its two neighbours may take in.
 
 Where neither gains by that, grouping joins the two again.
 """

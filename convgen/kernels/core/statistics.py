@@ -1,6 +1,6 @@
-"""A norm's moments or a global mean, from the kernel that computes their input. See docs/kernels/statistics.md.
+"""A norm's moments or a global mean, from the producer of their input. See docs/kernels/statistics.md.
 
-That kernel summarises each *part* of a sample's pixels, channel by channel, with templates/macros/statistics.j2.
+Its kernel summarises each channel of each *part* of a sample, with templates/macros/statistics.j2.
 One more launch merges the parts in a fixed order.
 """
 
@@ -135,7 +135,7 @@ class Statistics:
         return 4 * self.summary.tally_words(width)
 
     def usage(self, pixels: int, channels: int, sharers: int, parts: int = 1) -> Usage:
-        """What a tile adds to the producer's work. `sharers` threads have each channel, and it writes `parts`."""
+        """What a tile of so many `parts` adds to the producer's work. `sharers` threads have each channel."""
         summary, rounds = self.summary, min(sharers, WARP).bit_length() - 1
         merging = sharers * rounds * (summary.instructions + summary.words)
         laps = 1 + self.spans_samples * self.strip / typical(self.stage.input.pixels)

@@ -13,8 +13,8 @@ SPEC = spec_of((2, 8, 6, 6), conv(8, 3, groups=8, bias=False, algorithm="depthwi
 
 
 def test_a_folder_with_moments_passes(tmp_path):
-    convgen.compile(SPEC, device="emulator", arch="sm_80").save(tmp_path / "net")
-    net = convgen.load(tmp_path / "net", device="emulator")
+    folder = convgen.compile(SPEC, device="emulator", arch="sm_80").build(tmp_path)
+    net = convgen.load(folder, device="emulator")
     assert [group.gives_moments for group in net.program.groups] == [True, False]
     assert (report := net.check()), str(report)
 

@@ -18,13 +18,14 @@ from convgen.errors import SpecError
 from convgen.ir.conv import Linear
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
-from convgen.ir.reductions import Moments
+from convgen.ir.reductions import GroupNorm, Moments
 from convgen.ir.views import Concat, View
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.target import Target
 
 LONGEST_RUN = 6
+_A_TRIFLE_US = 1e-3
 # Only tests and trials ask for the last two.
 Fusing = Literal["cheapest", "most", "none"]
 
@@ -66,6 +67,8 @@ class Grouper:
                 if (fused := _estimate_us(piece, chooser)) < inf:
                     apart = sum(_estimate_us(each, chooser) for each in alone[start:end])
                     saved = apart - fused if fusing == "cheapest" else end - start - 1
+                    if isinstance(piece.task.op, GroupNorm):  # only a neighbour is worth splitting it for
+                        saved = max(saved, _A_TRIFLE_US)
                     options.append((best[start][0] + saved, piece))
             best.append(max(options, key=lambda option: option[0]))
         chosen, end = [], len(alone)
@@ -91,9 +94,8 @@ class Grouper:
         for start in range(end - 2, max(end - LONGEST_RUN, 0) - 1, -1):
             run = self._nodes[start:end]
             if len(run) == 2 and isinstance(run[0].op, Moments):
-                yield self._piece(
-                    run, run[1:], task_of(self._graph, joined(*run), self._tensors, self._target)
-                )
+                norm = task_of(self._graph, joined(*run), self._tensors, self._target)
+                yield self._piece(run, run[1:], norm)
             kinds = " ".join("conv" if isinstance(node.op, Linear) else node.op.kind for node in run)
             if families_fusing(kinds) and (piece := self._fused(run)):
                 yield piece

@@ -18,6 +18,7 @@ class Choice:
     family: Family[Any, Any]
     schedule: Schedule
     reason: str
+    timed: bool = False  # on a GPU, rather than estimated
 
 
 Chooser = Callable[[Task[Any]], Choice]

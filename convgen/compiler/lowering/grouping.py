@@ -5,6 +5,7 @@ the graph into such runs, the one with the lowest estimate wins. So a new fusion
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Literal
@@ -64,7 +65,8 @@ class Grouper:
             options = [(best[end - 1][0], single)]
             for piece in self._fused_pieces(end):
                 start = end - len(piece.nodes)
-                if (fused := _estimate_us(piece, chooser)) < inf:
+                fused = _estimate_us(piece, chooser)
+                if fused < inf and not _overrules_a_timing(piece, alone[start:end], chooser):
                     apart = sum(_estimate_us(each, chooser) for each in alone[start:end])
                     saved = apart - fused if fusing == "cheapest" else end - start - 1
                     if isinstance(piece.task.op, GroupNorm):  # only a neighbour is worth splitting it for
@@ -150,6 +152,15 @@ class Grouper:
             self._is_read_outside(reader, run) if isinstance(graph[reader].op, View) else reader not in run
             for reader in graph.flow.successors(name)
         )
+
+
+def _overrules_a_timing(piece: Piece, apart: Sequence[Piece], chooser: Chooser) -> bool:
+    """Whether only an estimate speaks for taking a layer from the family that was found fastest for it."""
+    fused = chooser(piece.task)
+    with suppress(SpecError):
+        choices = (chooser(each.task) for each in apart)
+        return not fused.timed and any(each.timed and each.family is not fused.family for each in choices)
+    return False
 
 
 def _estimate_us(piece: Piece, chooser: Chooser) -> float:

@@ -54,7 +54,7 @@ class Tuning:
             and entry.family not in distrusted
             and (choice := offered(task, entry.family, entry.schedule))
         ):
-            return replace(choice, reason="the tuning file says that it is fastest")
+            return replace(choice, reason="the tuning file says that it is fastest", timed=True)
         return choose(task, distrusted)
 
     def with_entry(self, new: Entry) -> "Tuning":

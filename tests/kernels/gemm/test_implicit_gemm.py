@@ -182,3 +182,10 @@ def test_auto_leaves_only_pointless_products_to_direct():
         return lowered(spec_of([8, channels, 32, 32], tested, dtype="float32")).program.groups[0].family
 
     assert (family(64, groups=64), family(64, groups=1)) == ("direct", "implicit_gemm")
+
+
+def test_padding_may_crop_away_every_tap_of_one_axis():
+    cropped = conv(
+        5, (5, 1), op="conv_transpose", stride=(3, 4), padding=[[0, 0], [3, 0]], algorithm="implicit_gemm"
+    )
+    verify(spec_of([1, 24, 3, 1], cropped | {"output_padding": [0, 3]}))

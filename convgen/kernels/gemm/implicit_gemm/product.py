@@ -172,7 +172,10 @@ class GemmProblem:
         )
         # A phase with no taps reads nothing, so it may borrow the first one's window.
         live = [i if window.taps else 0 for i, window in enumerate(windows)]
-        taps, corners = (max(axis.taps[i], 1) for i in live), (axis.corners[i] for i in live)
+        taps, corners = (
+            (axis.taps[i] if windows[i].taps else 1 for i in live),
+            (axis.corners[i] for i in live),
+        )
         return replace(axis, taps=tuple(taps), corners=tuple(corners))
 
 

@@ -121,6 +121,9 @@ SAMPLES = [
     ),
     Sample("upsample", [2, 8, 5, 6], [{"op": "upsample", "mode": "bilinear", "scale_factor": 1.5}]),
     Sample("pad", [2, 3, 5, 6], [{"op": "pad", "padding": 1, "mode": "reflect"}], layout="channels_first"),
+    Sample(
+        "arange", [2, 9], [{"op": "arange", "start": -3, "stop": 6}, {"op": "add", "from": ["input", "0"]}]
+    ),
     Sample("reduce_warp", [2, 96, 5, 5], [{"op": "layer_norm", "axis": 1}], "bfloat16"),
     Sample("reduce_block", [2, 3000], [{"op": "softmax"}, {"op": "argmax"}], "float32"),
     Sample("reduce_side_by_side", [2, 64, 7, 7], [{"op": "global_avg_pool"}]),

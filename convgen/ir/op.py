@@ -79,3 +79,15 @@ class Elementwise(Op):
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return self.shape
+
+
+@dataclass(frozen=True)
+class Arange(Op):
+    """Whole numbers from `start` up, in int32. Of its input, only the batch matters."""
+
+    takes_epilogue = False
+    start: int
+    count: int
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return (inputs[0][0], self.count)

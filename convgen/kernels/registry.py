@@ -16,7 +16,7 @@ from convgen.kernels.gemm.im2col import Im2col
 from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.gemm.matmul import PlainMatmul, TensorCoreMatmul
 from convgen.kernels.gemm.wgmma.family import Wgmma
-from convgen.kernels.ops.cellwise import Padding, Pooling, Unpooling, Upsampling
+from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling, Upsampling
 from convgen.kernels.ops.detection import Decoding, Suppression
 from convgen.kernels.ops.elementwise import Integers, Map
 from convgen.kernels.ops.reduce import Reduce
@@ -44,6 +44,7 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Unpooling(),
     Upsampling(),
     Padding(),
+    Counting(),
     Decoding(),
     Suppression(),
     TensorCoreMatmul(),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convgen.ir.op import Constant, Elementwise
+from convgen.ir.op import Arange, Constant, Elementwise
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import operand_error
@@ -19,6 +19,12 @@ def _constant(op: Constant, context: Context) -> Result:
         else Expected(value, operand_error(value, dtype))
     )
     return moved(lambda array: np.broadcast_to(array, context.shape), held)
+
+
+@rule.register
+def _arange(op: Arange, context: Context, samples: Expected) -> Result:
+    numbers = Expected.exactly(np.arange(op.start, op.start + op.count, dtype=np.int32))
+    return moved(lambda array: np.broadcast_to(array, context.shape), numbers)
 
 
 @rule.register

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.symbols import Symbols
 from convgen.frontends.importing.writer import Positions, SpecWriter
 from convgen.frontends.torch.importer import (
     DTYPES,
@@ -75,7 +76,7 @@ def _reason_to_stay(node: Any, constants: set[Any]) -> str:
         "cuda",
     ):
         return "its tensors must all be on the CPU or on one CUDA device"
-    importer = AtenImporter(SpecWriter(None))
+    importer = AtenImporter(SpecWriter(Symbols()))
     try:
         for source in node.all_input_nodes:
             if is_static(value := source.meta.get("val")):

@@ -10,6 +10,7 @@ import torch
 from convgen import api
 from convgen.errors import DeviceError, SpecError
 from convgen.frontends.importing.finish import finish
+from convgen.frontends.importing.symbols import Symbols
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.spec.tables import Flag, Table
 from convgen.frontends.torch.contents import Contents
@@ -73,7 +74,7 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
     def _compile(self, arguments: Sequence[Any]) -> Net:
         graph, options, inputs = self.module.graph, self._options, self._inputs(arguments)
         outputs = {f"{node.name}:out": node for node in self._outputs}
-        importer = AtenImporter(SpecWriter(None, outputs))
+        importer = AtenImporter(SpecWriter(Symbols(), outputs))
         placeholders = graph.find_nodes(op="placeholder")
         for node, value, marked in zip(placeholders, arguments, self._is_weight, strict=True):
             if marked:

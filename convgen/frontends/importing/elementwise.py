@@ -12,6 +12,7 @@ from convgen.frontends.importing.extents import Extents, broadcast
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, same_rows
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape
+from convgen.ir.size import BATCH
 
 _LOGIC = {"and": "{} & {}", "or": "{} | {}", "xor": "{} != {}", "not": "~{}"}
 
@@ -113,13 +114,18 @@ def _lined_up(writer: SpecWriter, values: Sequence[Value | float]) -> tuple[list
     """Layers that hold the values and broadcast as they do, and the shape of that."""
     operands = [value if isinstance(value, Tensor) else np.asarray(value) for value in values]
     shape = broadcast(*(value.shape for value in operands))
+    # The layer holds two open extents to each other, but an open one must first become the number it meets.
+    operands = [writer.conformed(value, shape) for value in operands]
     aligned = [value.reshape((1,) * (len(shape) - value.ndim) + value.shape) for value in operands]
-    per_sample = bool(shape) and all(
-        value.ndim == len(shape) and value.shape[0] == shape[0]
-        if isinstance(value, Tensor)
-        else same_rows(np.asarray(lined_up))
-        for value, lined_up in zip(operands, aligned, strict=True)
-    )
+
+    def is_per_sample(value: Value, lined_up: Value) -> bool:
+        if not isinstance(lined_up, Tensor):
+            return same_rows(lined_up)
+        if writer.is_batchless(value):
+            return (lined_up.shape[0], shape[0]) == (1, BATCH if writer.batch else 1)
+        return bool(value.ndim == len(shape) and value.shape[0] == shape[0])
+
+    per_sample = bool(shape) and all(map(is_per_sample, operands, aligned))
     frame = writer.frame(shape, () if per_sample else (0,))
 
     def source(value: Value) -> str:

@@ -1,17 +1,17 @@
 """Shapes as a foreign graph has them: the batch may lie on any one axis, alone or folded in with more."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain, combinations, zip_longest
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from convgen.errors import SpecError
-from convgen.frontends.importing.batch import NeedsFixedBatch
-from convgen.ir.shapes import Shape
+from convgen.frontends.importing.symbols import NeedsFixedBatch, has_batch
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import Shape, extent, is_open
 from convgen.ir.size import BATCH, Size
 
-# Whole numbers and, while the batch is free, one `Size`.
+# Whole numbers and `Size`s. While the batch is free, one of them may hold it.
 Extents = tuple[Any, ...]
 
 
@@ -30,7 +30,7 @@ class BatchAxis(Size):
 
 
 def batch_axis(shape: Sequence[Any]) -> int | None:
-    axes = [axis for axis, size in enumerate(shape) if isinstance(size, Size)]
+    axes = [axis for axis, size in enumerate(shape) if has_batch(size)]
     if len(axes) > 1:
         raise NeedsFixedBatch
     return axes[0] if axes else None
@@ -40,14 +40,14 @@ def per_sample(shape: Iterable[Any]) -> Shape:
     """What one sample has of a shape."""
     sizes = []
     for size in shape:
-        sizes.append(size(batch=1) if isinstance(size, Size) else int(size))
-        if isinstance(size, Size) and (sizes[-1] < 1 or size != BATCH * sizes[-1]):
+        sizes.append(extent(size.given(batch=1)) if isinstance(size, Size) else int(size))
+        if has_batch(size) and (typical(sizes[-1]) < 1 or size != BATCH * sizes[-1]):
             raise NeedsFixedBatch
     return tuple(sizes)
 
 
 def at_batch(shape: Iterable[Any], batch: int) -> Shape:
-    return tuple(size(batch=batch) if isinstance(size, Size) else size for size in shape)
+    return tuple(extent(size.given(batch=batch)) if isinstance(size, Size) else size for size in shape)
 
 
 def resized(shape: Extents, axis: int, size: Size | int) -> Extents:
@@ -65,9 +65,10 @@ def reshaped(old: Extents, wanted: Iterable[Any]) -> Extents:
     """One size may be -1. The batch stays where it is among the elements, unless a `BatchAxis` places it."""
     sizes = list(wanted)
     count, sample = prod(per_sample(old)), per_sample(sizes)
-    rest = count // max(abs(prod(sample)), 1)
+    known = [size for size in sample if size != -1]
+    rest = _quotient(per_sample(old), known) if -1 in sample and all(typical(tuple(known))) else 0
     new = tuple(rest if size == -1 else size for size in sample)
-    if prod(new) != count or sample.count(-1) > 1 or any(size < 1 for size in new):
+    if typical(prod(new)) != typical(count) or sample.count(-1) > 1 or min(typical(new), default=1) < 1:
         raise SpecError(f"{' x '.join(map(str, old))} cannot become {sizes}")
     axis = batch_axis(sizes)
     if batch_axis(old) is None and axis is None:
@@ -84,42 +85,70 @@ def reshaped_as_exported(old: Extents, wanted: Sequence[int], exported: int) -> 
     new, ahead = reshaped(at_batch(old, exported), wanted), _ahead_of_batch(old)
 
     def fits(axis: int) -> bool:
-        return ahead % prod(new[:axis]) == 0 and prod(new[: axis + 1]) % (ahead * exported) == 0
+        return _divides(new[:axis], ahead) and _divides((*ahead, exported), new[: axis + 1])
 
     def likelihood(axis: int) -> tuple[bool, ...]:
-        return new[axis] == exported, wanted[axis] == -1, axis < len(new) - 1, prod(new[:axis]) == ahead
+        return new[axis] == exported, wanted[axis] == -1, axis < len(new) - 1, prod(new[:axis]) == prod(ahead)
 
     # A batch of 1 fits on both sides of a border. Either is right, but the wrong one may soon be mixed.
     axis = max(filter(fits, range(len(new))), key=likelihood, default=None)
     if axis is None:
         raise NeedsFixedBatch
-    return _with_batch_on(axis, resized(new, axis, new[axis] // exported), ahead)
+    return _with_batch_on(axis, resized(new, axis, extent(new[axis] // exported)), ahead)
 
 
 def broadcast(*shapes: Extents) -> Extents:
-    """As NumPy's. Each sample must meet only itself."""
-    result = np.broadcast_shapes(*map(per_sample, shapes))
+    """As NumPy's. Each sample must meet only itself. An open extent is never taken to be 1."""
+    axes = zip_longest(*(per_sample(shape)[::-1] for shape in shapes), fillvalue=1)
+    result = tuple(map(_common, axes))[::-1]
     places = {(axis - len(shape), shape[axis]) for shape in shapes if (axis := batch_axis(shape)) is not None}
     if not places:
         return result
     axis = next(iter(places))[0]
     sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
     ordered = {size.outer: size for size in sizes if isinstance(size, BatchAxis)}
-    if len(places) > 1 or len(set(sizes)) > 1 or len(ordered) > 1:
+    if (
+        len(places) > 1
+        or len(set(typical(per_sample(sizes)))) > 1
+        or not all(map(has_batch, sizes))
+        or len(ordered) > 1
+    ):
         raise NeedsFixedBatch
     return resized(result, axis, next(iter(ordered.values()), BatchAxis(1, result[axis])))
 
 
-def _ahead_of_batch(shape: Extents) -> int:
-    """How many runs of all the samples the elements make."""
+def _common(sizes: Shape) -> int:
+    """A number, if there is one among them."""
+    longer = tuple(size for size in sizes if size != 1)
+    if len(set(typical(longer))) > 1:
+        raise ValueError(f"the sizes {' and '.join(map(str, longer))} do not broadcast")
+    return min(longer, key=is_open, default=1)
+
+
+def _quotient(above: Shape, below: Sequence[int]) -> int:
+    """Of their products. An open product cannot be taken apart, so its own factors are tried."""
+    dividend, divisor, factors = prod(above), prod(below), [size for size in above if is_open(size)]
+    for part in chain(*(combinations(factors, count) for count in range(len(factors) + 1))):
+        times = typical(dividend) // typical(divisor * prod(part))
+        if prod(part) * times * divisor == dividend:
+            return extent(prod(part) * times)
+    return extent(dividend // divisor)
+
+
+def _divides(below: Shape, above: Shape) -> bool:
+    return _quotient(above, below) * prod(below) == prod(above)
+
+
+def _ahead_of_batch(shape: Extents) -> Shape:
+    """Their product is how many runs of all the samples the elements make."""
     axis = batch_axis(shape)
     if axis is None:
         raise NeedsFixedBatch
-    return int(prod(shape[:axis]) * shape[axis].outer)
+    return (*shape[:axis], shape[axis].outer)
 
 
-def _with_batch_on(axis: int, sample: Shape, ahead: int) -> Extents:
-    outer, rest = divmod(ahead, prod(sample[:axis]))
-    if rest or sample[axis] % outer:
+def _with_batch_on(axis: int, sample: Shape, ahead: Shape) -> Extents:
+    outer = _quotient(ahead, sample[:axis])
+    if not _divides(sample[:axis], ahead) or not _divides((outer,), sample[axis : axis + 1]):
         raise NeedsFixedBatch
-    return resized(sample, axis, BatchAxis(outer, sample[axis] // outer))
+    return resized(sample, axis, BatchAxis(outer, _quotient(sample[axis : axis + 1], (outer,))))

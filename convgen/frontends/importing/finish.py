@@ -5,11 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from convgen.frontends.importing.dtypes import state_types
+from convgen.frontends.importing.extents import batch_axis
 from convgen.frontends.importing.patterns import recognise_patterns
+from convgen.frontends.importing.promises import size_keys
+from convgen.frontends.importing.symbols import NeedsFixedBatch
 from convgen.frontends.importing.writer import SpecWriter, Table, Value, as_in_spec
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.registry import LAYERS
+from convgen.frontends.spec.sizes import batches_of
 from convgen.ir.dtypes import Array
+from convgen.ir.shapes import Range, is_open
 
 
 @dataclass(frozen=True)
@@ -17,22 +22,29 @@ class Written:
     tables: Table
     weights: dict[str, Array]
 
+    @property
+    def batches(self) -> Range:
+        return batches_of(self.tables.get("sizes", {}))
+
 
 def finish(writer: SpecWriter, outputs: Value | Mapping[str, Value]) -> Written:
     """A call of the net returns a dict if `outputs` is one. Its names must have been reserved."""
     named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+    if writer.batch and any(batch_axis(value.shape) is None for value in named.values()):
+        raise NeedsFixedBatch
     ends = {name: writer.held(value, value.shape or (1,)) for name, value in named.items()}
     layers = _needed(recognise_patterns(writer), set(ends.values()))
+    dropped = [rule for name, own in writer.symbols.layer_rules.items() if name not in layers for rule in own]
     types = state_types(writer, layers)
     _fold_activations(writer, layers, ends)
     if isinstance(outputs, Mapping) or not layers:
         layers = _with_output_names(layers, ends)
 
-    shapes = {name: list(shape) for name, shape in writer.inputs.items()}
+    shapes = {name: [str(n) if is_open(n) else n for n in shape] for name, shape in writer.inputs.items()}
     tables: Table = shapes if list(shapes) == ["input"] else {"inputs": shapes}
     if isinstance(outputs, Mapping):
         tables["outputs"] = list(outputs)
-    tables |= types
+    tables |= types | size_keys(writer.symbols.sizes, [*dropped, *writer.symbols.rules])
     if not writer.batch:
         tables["fixed_batch"] = True
     previous = [next(iter(writer.inputs)) if len(writer.inputs) == 1 else None, *layers]

@@ -9,7 +9,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import binary, scaled
 from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value, axis_of
 from convgen.ir.dtypes import Array
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Shape, is_open
 
 
 def mean(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Tensor:
@@ -25,7 +25,10 @@ def mean(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Te
 
 def total(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     y = mean(writer, x, axes, keepdim)
-    return scaled(writer, y, float(prod(x.shape[axis] for axis in {axis % x.ndim for axis in axes})))
+    count = prod(x.shape[axis] for axis in {axis % x.ndim for axis in axes})
+    return (
+        binary(writer, "mul", y, writer.number(count)) if is_open(count) else scaled(writer, y, float(count))
+    )
 
 
 def softmax(writer: SpecWriter, x: Value, axis: int) -> Tensor:

@@ -110,6 +110,7 @@ class _Patterns:
         mode = pad["mode"]
         if (
             pad.get("value", 0) != 0
+            or not all(isinstance(amount, int) for pair in (*own, *added) for amount in pair)
             or min(map(min, added)) < 0
             or (mode != "constant" and any(map(any, own)))
         ):

@@ -5,16 +5,21 @@ from dataclasses import replace
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import Extents, batch_axis, broadcast, resized
 from convgen.frontends.importing.rearranging import expand, swap_axes
-from convgen.frontends.importing.windows import pad, per_axis, window_keys
+from convgen.frontends.importing.windows import pad, per_axis, same_padding, window_keys
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
 from convgen.ir.dtypes import Array
+from convgen.ir.open_extents import open_extents
 from convgen.ir.window import Window
 
 
 def conv(
     writer: SpecWriter, x: Value, weight: Array, bias: Array | None, window: Window, groups: int
 ) -> Tensor:
-    keys = window_keys(window) | {"groups": groups, "bias": bias is not None}
+    x = _with_channels(writer, x, weight.shape[1] * groups)
+    if open_extents(window.padding) and window.padding != same_padding(window, x.shape[2:]):
+        x = pad(writer, x, [(0, 0), (0, 0), *window.padding])
+        window = replace(window, padding=((0, 0),) * window.rank)
+    keys = window_keys(writer, window, x) | {"groups": groups, "bias": bias is not None}
     stored = {"weight": weight, "bias": bias}
     return writer.layer("conv", writer.held(x), stored=stored, out_channels=len(weight), **keys)
 
@@ -30,8 +35,11 @@ def conv_transpose(
         margins.append(margin)
         crops.append((before + margin[0] * stride, max(after, 0)))
         extra.append(max(-after, 0) % stride)
-    x = pad(writer, x, [(0, 0), (0, 0), *margins])
-    keys = window_keys(replace(window, padding=tuple(crops))) | {"groups": groups, "bias": bias is not None}
+    x = pad(writer, _with_channels(writer, x, len(weight)), [(0, 0), (0, 0), *margins])
+    keys = window_keys(writer, replace(window, padding=tuple(crops)), x) | {
+        "groups": groups,
+        "bias": bias is not None,
+    }
     return writer.layer(
         "conv_transpose",
         writer.held(x),
@@ -43,6 +51,7 @@ def conv_transpose(
 
 
 def linear(writer: SpecWriter, x: Value, weight: Array, bias: Array | None) -> Tensor:
+    x = writer.conformed(x, weight.shape[1:])
     frame = writer.frame(x.shape, (x.ndim - 1,))
     rows = x.reshape(frame if len(frame) <= 5 else (frame[0], -1, frame[-1]))
     stored = {"weight": weight, "bias": bias}
@@ -54,8 +63,11 @@ def linear(writer: SpecWriter, x: Value, weight: Array, bias: Array | None) -> T
 
 def matmul(writer: SpecWriter, left: Value, right: Value) -> Value:
     """As NumPy's."""
-    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
+    if not left.ndim or not right.ndim or not writer.symbols.agree(left.shape[-1], right.shape[-2:][0]):
         raise SpecError(f"cannot multiply {list(left.shape)} by {list(right.shape)}")
+    if right.ndim > 1:
+        left = writer.conformed(left, right.shape[-2:-1])
+        right = writer.conformed(right, (left.shape[-1], right.shape[-1]))
     if right.ndim == 1:
         return matmul(writer, left, right.reshape((-1, 1))).reshape(left.shape[:-1])
     if not isinstance(right, Tensor) and right.ndim == 2:
@@ -68,6 +80,10 @@ def matmul(writer: SpecWriter, left: Value, right: Value) -> Value:
     stack = broadcast(left.shape[:-2], right.shape[:-2])
     sources = [_stacked(writer, value, stack) for value in (left, right)]
     return writer.layer("matmul", *sources).reshape((*stack, left.shape[-2], right.shape[-1]))
+
+
+def _with_channels(writer: SpecWriter, x: Value, channels: int) -> Value:
+    return writer.conformed(x, (channels, *x.shape[2:]))
 
 
 def attention(

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from convgen.errors import SpecError
+from convgen.ir.size import Undecided
 
-# What a converter raises when a node's sizes, axes or ranks contradict each other.
-MALFORMED = (ValueError, IndexError, TypeError, ArithmeticError)
+# What a converter raises when a node's sizes, axes or ranks contradict each other, or it needs a number
+# where there is a symbol.
+MALFORMED = (ValueError, IndexError, TypeError, ArithmeticError, Undecided)
 UNSUPPORTED = "this op is not supported"
 _NAMES = 20
 

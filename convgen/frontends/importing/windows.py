@@ -1,13 +1,15 @@
 """Padding, pooling and resampling."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.rearranging import sliced
 from convgen.frontends.importing.writer import Positions, SpecWriter, Table, Tensor, Value
-from convgen.ir.shapes import Shape, show
-from convgen.ir.window import Window
+from convgen.ir.open_extents import open_extents, with_extents
+from convgen.ir.shapes import Shape, ceil_div, extent, is_open, larger, least, show, smaller
+from convgen.ir.window import Padding, Window
 
 T = TypeVar("T")
 Pairs = Sequence[tuple[int, int]]
@@ -28,12 +30,26 @@ def pairs_of(written: Any, rank: int) -> Pairs:
     return [(amount[0], amount[1]) if isinstance(amount, list) else (amount, amount) for amount in amounts]
 
 
-def window_keys(window: Window) -> Table:
+def same_padding(window: Window, sizes: Shape, more_at_end: bool = True) -> Padding:
+    axes = zip(sizes, window.stride, window.reach, strict=True)
+    totals = (larger((ceil_div(size, step) - 1) * step + reach - size, 0) for size, step, reach in axes)
+    return tuple(halves(total, more_at_end) for total in totals)
+
+
+def halves(total: int, more_at_end: bool) -> tuple[int, int]:
+    before = total // 2 if more_at_end else total - total // 2
+    return extent(before), extent(total - before)
+
+
+def window_keys(writer: SpecWriter, window: Window, x: Value) -> Table:
+    """Of all that a window has, only padding that is "same" can follow a named size."""
+    is_same = bool(open_extents(window.padding)) and window.padding == same_padding(window, x.shape[2:])
+    window = with_extents(replace(window, padding=()) if is_same else window, writer.symbols.settle)
     return {
         "kernel_size": per_axis(window.kernel),
         "stride": per_axis(window.stride),
         "dilation": per_axis(window.dilation),
-        "padding": written_padding(window.padding),
+        "padding": "same" if is_same else written_padding(window.padding),
     }
 
 
@@ -41,10 +57,12 @@ def pad(writer: SpecWriter, x: Value, pairs: Pairs, mode: str = "constant", valu
     """A pair for every axis. A negative amount crops."""
     if len(pairs) != x.ndim:
         raise SpecError(f"it has padding for {len(pairs)} axes, but its input has {x.ndim}")
+    pairs = [(writer.symbols.unbatched(before), writer.symbols.unbatched(after)) for before, after in pairs]
     if mode != "constant":
         for axis, (before, after) in enumerate(pairs):
-            x = sliced(writer, x, axis, slice(max(-before, 0), after if after < 0 else None))
-        pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
+            stop = larger(x.shape[axis] + smaller(after, 0), 0) if least(after) < 0 else None
+            x = sliced(writer, x, axis, slice(larger(-before, 0), stop))
+        pairs = [(larger(before, 0), larger(after, 0)) for before, after in pairs]
     axes = [axis for axis, pair in enumerate(pairs) if any(pair)]
     if not axes:
         return x
@@ -60,7 +78,7 @@ def pad(writer: SpecWriter, x: Value, pairs: Pairs, mode: str = "constant", valu
 
 
 def max_pool(writer: SpecWriter, x: Value, window: Window, ceil_mode: bool) -> tuple[Tensor, Positions]:
-    y = writer.layer("max_pool", writer.held(x), **window_keys(window), ceil_mode=ceil_mode)
+    y = writer.layer("max_pool", writer.held(x), **window_keys(writer, window, x), ceil_mode=ceil_mode)
     return y, Positions(y.layer, y.shape, x.shape)
 
 
@@ -68,13 +86,13 @@ def avg_pool(
     writer: SpecWriter, x: Value, window: Window, ceil_mode: bool, count_include_pad: bool
 ) -> Tensor:
     keys: Table = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    return writer.layer("avg_pool", writer.held(x), **window_keys(window), **keys)
+    return writer.layer("avg_pool", writer.held(x), **window_keys(writer, window, x), **keys)
 
 
 def max_unpool(writer: SpecWriter, x: Value, indices: Value, sizes: Shape) -> Tensor:
     if not isinstance(indices, Positions):
         raise SpecError("its indices must come straight from a max pool")
-    if indices.pooled[2:] != sizes:
+    if len(sizes) != indices.ndim - 2 or not all(map(writer.symbols.agree, indices.pooled[2:], sizes)):
         raise SpecError(
             f"it gives {show(sizes)}, but only the pool's {show(indices.pooled[2:])} is supported"
         )
@@ -86,8 +104,17 @@ def upsample(
 ) -> Tensor:
     """`scales`, where given, place the cells. They may differ from the ratio of the sizes."""
     if scales is None:
-        return writer.layer("upsample", writer.held(x), mode=mode, size=per_axis(sizes), **keys)
+        return writer.layer(
+            "upsample",
+            writer.held(x),
+            mode=mode,
+            size=per_axis(tuple(map(writer.symbols.unbatched, sizes))),
+            **keys,
+        )
     if mode == "linear":  # the sizes may have been worked out in float32, where 10 x 0.7 is 7
         axes = zip(scales, x.shape[2:], sizes, strict=True)
-        scales = [scale if scale * old >= new else new / old * (1 + 2**-40) for scale, old, new in axes]
+        scales = [
+            scale if is_open(old) or scale * old >= new else new / old * (1 + 2**-40)
+            for scale, old, new in axes
+        ]
     return writer.layer("upsample", writer.held(x), mode=mode, scale_factor=per_axis(scales), **keys)

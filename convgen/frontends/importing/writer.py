@@ -2,27 +2,30 @@
 
 A spec keeps the batch on axis 0 and lets no op touch it, but a foreign graph can do as it likes. So a
 `Tensor` has the shape that its own graph gives it, and the writer reshapes it whenever a layer needs that.
-Wherever the graph has moved its batch, the layer holds the samples one after another.
+Wherever the graph has moved its batch, the layer holds the samples one after another. A tensor that has
+no batch, since it follows from sizes alone, is held once for each sample.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NoReturn
 
 import numpy as np
 
 from convgen.base import limits
 from convgen.errors import SpecError
-from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
 from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, per_sample, reshaped
+from convgen.frontends.importing.inputs import WrittenShape
 from convgen.frontends.importing.refusals import TooLarge
+from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols, has_batch
 from convgen.frontends.spec.build import add_layer
 from convgen.frontends.spec.layer import Draft, Scope
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.op import Input
-from convgen.ir.shapes import Shape, show
-from convgen.ir.size import BATCH
+from convgen.ir.shapes import Shape, is_open, show
+from convgen.ir.size import BATCH, Size
 
 Table = dict[str, Any]
 
@@ -66,22 +69,33 @@ Value = Tensor | Array
 
 
 class SpecWriter:
-    def __init__(self, batch: FreeBatch | None, reserved: Iterable[str] = ()) -> None:
-        """With no `batch`, it is fixed. No layer takes a `reserved` name."""
-        self.batch = batch
+    def __init__(self, symbols: Symbols, reserved: Iterable[str] = ()) -> None:
+        """No layer takes a `reserved` name."""
+        self.symbols, self.batch = symbols, symbols.batch
         self.inputs: dict[str, Shape] = {}
         self.layers: dict[str, Table] = {}
         self.weights: dict[str, dict[str, Array]] = {}  # by the prefix and the suffix of their keys
-        self.place = "layer"  # what the next layers are called
-        self.dtype = DType.FLOAT32  # and the type of their results
+        self.dtype = DType.FLOAT32  # of the next layers' results
         self.pinned: set[str] = set()  # the layers that keep their type, whatever `dtype=` says
-        self._draft = Draft(self.dtype, batch.typical if batch else 1, batch is None, set(reserved), {}, {})
+        self._draft = Draft(self.dtype, self.batch or 1, not self.batch, set(reserved), {}, {})
+        self._draft.sizes.update(symbols.extents)
+        self._batchless: set[str] = set()
         self._reshapes: dict[tuple[str, Shape], str] = {}
         self._keys: dict[object, str] = {}
         self._prefixes: dict[object, str] = {}
 
-    def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
-        if self.batch and shape[:1] != (self.batch.typical,):
+    @property
+    def place(self) -> str:
+        """What the next layers are called."""
+        return self.symbols.place
+
+    @place.setter
+    def place(self, name: str) -> None:
+        self.symbols.place = name
+
+    def input(self, name: str, written: WrittenShape, dtype: DType) -> Tensor:
+        shape = tuple(self.symbols.extents[size] if isinstance(size, str) else size for size in written)
+        if self.batch and shape[:1] != (self.batch,):
             raise NeedsFixedBatch
         self.inputs[name] = Scope(self._draft, name, name, (), dtype).add(Input(shape or (1,))).shape
         return self.result_of(name) if self.batch else Tensor(name, shape)
@@ -114,7 +128,10 @@ class SpecWriter:
             table["weights"] = prefix = self._prefixes.setdefault(identity, name)
             self.weights.setdefault(prefix, arrays)
         typed = table if op in MOVING_OPS else {**table, "dtype": self.dtype}
+        self._draft.rules = self.symbols.layer_rules[name] = []
         add_layer(self._draft, name, as_in_spec(typed), None)
+        if self._batchless.issuperset(sources):
+            self._batchless.add(name)
         for suffix, array in arrays.items():
             if array.shape != (wanted := self._draft.weight_shapes[f"{table['weights']}.{suffix}"]):
                 raise SpecError(f"its {suffix} is {show(array.shape)}, but its input needs {show(wanted)}")
@@ -129,6 +146,20 @@ class SpecWriter:
             if array.shape == ():
                 return self.layer("constant", value=float(array))
             return self.layer("constant", stored={"value": array}, shape=list(array.shape))
+
+    def known(self, array: Array) -> Tensor:
+        """A constant as a tensor, for an op that takes a named size."""
+        with self.giving(self.type_of(array)):
+            return self.constant(array).reshape(array.shape)
+
+    def counting(self, start: int, stop: int) -> Tensor:
+        """The whole numbers from one size up to another."""
+        with self.giving(DType.INT32):
+            return self.layer("arange", start=start, stop=stop).reshape((-1,))
+
+    def number(self, size: int) -> Tensor:
+        """A size as a value."""
+        return self.counting(size, size + 1).reshape(())
 
     def cast(self, value: Value) -> Value:
         """To the writer's type."""
@@ -150,15 +181,37 @@ class SpecWriter:
             self.pinned.update(list(self.layers)[count:])
 
     def repeated(self, array: Array, shape: Extents) -> Value:
-        """A constant, broadcast to a shape. If that holds the batch, a layer gives it for every sample."""
-        sample = np.broadcast_to(array, per_sample(shape))
-        if batch_axis(shape) is None:
-            return sample
-        return self._computed(sample.reshape((1, *self.frame(shape)[1:]))).reshape(shape)
+        """A constant, broadcast to a shape. If that holds a symbol, a layer gives it for every sample."""
+        sample = per_sample(shape)
+        if any(map(is_open, sample)):
+            with self.giving(self.type_of(array)):
+                layer = self.layer(
+                    "constant", shape=list(self.frame(shape)[1:]), value=float(array.item())
+                ).layer
+        elif batch_axis(shape) is None:
+            return np.broadcast_to(array, sample)
+        else:
+            layer = self._computed(np.broadcast_to(array, sample).reshape((1, *self.frame(shape)[1:]))).layer
+        if batch_axis(shape) is not None:
+            self._batchless.discard(layer)
+        return self.result_of(layer).reshape(shape)
+
+    def conformed(self, value: Value, shape: Sequence[Any]) -> Value:
+        """With a number for each open extent where `shape` has that number. Both end on the same axis."""
+        sizes = list(value.shape)
+        for axis in range(-min(len(sizes), len(shape)), 0):
+            is_number = not isinstance(shape[axis], Size) and not has_batch(sizes[axis])
+            if is_number and self.symbols.agree(sizes[axis], shape[axis]):
+                sizes[axis] = shape[axis]
+        return value if tuple(sizes) == value.shape else value.reshape(sizes)
+
+    def is_batchless(self, value: Value) -> bool:
+        return isinstance(value, Tensor) and value.layer in self._batchless
 
     def result_of(self, layer: str) -> Tensor:
         shape = self.shape_of(layer)
-        return Tensor(layer, (BatchAxis(), *shape[1:]) if self.batch else shape)
+        first = 1 if layer in self._batchless else BatchAxis()
+        return Tensor(layer, (first, *shape[1:]) if self.batch else shape)
 
     def shape_of(self, layer: str) -> Shape:
         return self._draft.nodes[layer].shape
@@ -177,12 +230,19 @@ class SpecWriter:
             raise SpecError(_POSITIONS)
         shape = value.shape if shape is None else shape
         if self.batch:
-            if shape[:1] != (BATCH,) or not isinstance(value, Tensor):
+            if shape[:1] != (BATCH,) and not (shape[:1] == (1,) and self.is_batchless(value)):
                 raise NeedsFixedBatch
-            shape = (self.batch.typical, *per_sample(shape[1:]))
-        tensor = value if isinstance(value, Tensor) else self._computed(value.reshape(shape))
+            shape = (self.batch, *per_sample(shape[1:]))
+        elif shape:
+            shape = (self.symbols.settle(shape[0]), *shape[1:])
+        if isinstance(value, Tensor):
+            tensor = value
+        elif self.batch and value.size != prod(shape[1:]):
+            raise NeedsFixedBatch
+        else:
+            tensor = self._computed(value.reshape((1, *shape[1:]) if self.batch else shape))
         source = self.shape_of(tensor.layer)
-        if source == shape:
+        if source == self._draft.simplest(shape):
             return tensor.layer
         if (tensor.layer, shape) not in self._reshapes:
             batch = None if shape[0] == source[0] else shape[0]
@@ -193,10 +253,10 @@ class SpecWriter:
     def frame(self, shape: Extents, touched: Iterable[int] = ()) -> Extents:
         """The shape in which a layer can work along the `touched` axes. It may have one axis more."""
         if not self.batch:
-            return self.outer_frame(shape) if not shape or 0 in touched else shape
-        if batch_axis(shape) in (None, *touched):
+            return self.outer_frame(shape) if not shape or 0 in touched or is_open(shape[0]) else shape
+        if any(has_batch(shape[axis]) for axis in touched if axis < len(shape)):
             raise NeedsFixedBatch
-        return shape if shape[0] == BATCH else self.outer_frame(shape)
+        return shape if shape[:1] == (BATCH,) else self.outer_frame(shape)
 
     def outer_frame(self, shape: Extents) -> Extents:
         """With one axis more for the layer's batch, so that each of the shape's own can move."""
@@ -229,10 +289,19 @@ class SpecWriter:
 
 def as_in_spec(table: Table) -> Table:
     """Here `from` is always a list, and an expression's names for its layers stand apart, in `variables`."""
+    table = {key: _as_text(value) for key, value in table.items()}
     if "variables" not in table:
         return table
     named = dict(zip(table["variables"], table["from"], strict=True))
     return {key: value for key, value in table.items() if key != "variables"} | {"from": named}
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    if isinstance(value, Size):
+        return int(value) if value.is_constant else str(value).replace(" / ", " // ")
+    return value
 
 
 def same_rows(array: Array) -> bool:

@@ -14,7 +14,7 @@ from convgen.frontends.importing.writer import Tensor, Value
 from convgen.frontends.onnx.evaluation import evaluate
 from convgen.frontends.onnx.file import read_tensor
 from convgen.ir.dtypes import Array
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Shape, is_open
 
 # Their work is in proportion to their inputs and results. A random op or a loop is never folded.
 FOLDABLE = frozenset(
@@ -87,7 +87,8 @@ class Folding:
         types, data = {}, {}
         for name, value in inputs.items():
             dtype = np.dtype(np.float32) if isinstance(value, Tensor) else value.dtype
-            shape = (_BATCH, *value.shape[1:]) if name in batched else value.shape
+            sizes = [None if is_open(size) else size for size in value.shape]
+            shape = (_BATCH, *sizes[1:]) if name in batched else sizes
             types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
             if not isinstance(value, Tensor) and name not in batched and value.size <= SHORT:
                 data[name] = numpy_helper.from_array(value, name)

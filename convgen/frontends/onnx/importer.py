@@ -12,10 +12,12 @@ from onnx import checker, helper
 from onnx.shape_inference import InferenceError
 
 from convgen.errors import SpecError
-from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
-from convgen.frontends.importing.extents import BatchAxis, at_batch
+from convgen.frontends.importing.extents import BatchAxis
+from convgen.frontends.importing.reals import NoSize
 from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
+from convgen.frontends.importing.symbols import NeedsFixedBatch
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.onnx.counting import as_tensor
 from convgen.frontends.onnx.definitions import definition, is_defined
 from convgen.frontends.onnx.dtypes import result_type
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
@@ -44,7 +46,7 @@ class OnnxImporter:
         """A model that was exported for one batch has that as a number in its constant shapes."""
         self.writer, self.folding, self.exported_batch = writer, folding, exported_batch
         self.values: dict[str, Value | Lost] = {}
-        self._sizes = SizeArithmetic(writer.batch or FreeBatch(1), folding)
+        self._sizes = SizeArithmetic(writer.symbols, folding)
         self._repeated = RepeatedConstants(folding, self._sizes.symbols)
         self._refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._context = checker.C.CheckerContext()
@@ -56,9 +58,18 @@ class OnnxImporter:
         self.folding.allow_for(stored)
 
     def run(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value]:
-        results = self._walk(graph, outputs)
+        self._walk(graph, outputs)
         refuse(self._refusals, _REMEDY)
-        return [result for result in results if not isinstance(result, Lost)]
+        return [self.operand(name) for name in outputs if not isinstance(self.values[name], Lost)]
+
+    def operand(self, name: str) -> Value:
+        """A value that is computed with. If it follows from a named size, layers give it."""
+        value = self.values[name]
+        assert not isinstance(value, Lost)
+        if self._sizes.is_named(name):
+            return as_tensor(self.writer, self._sizes.symbols[name], self.writer.type_of(value))
+        self._sizes.settle(name)
+        return value
 
     def _walk(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value | Lost]:
         needed, kept = set(outputs), []
@@ -132,8 +143,8 @@ class OnnxImporter:
         self, node: onnx.NodeProto, inputs: dict[str, Value], needed: set[str]
     ) -> dict[str, Value | Lost] | None:
         """The results that are needed, if convgen takes the ops by which ONNX defines this one."""
-        self._sizes.settle(*node.input)
         try:
+            inputs = {name: self.operand(name) for name in inputs}
             checker.check_node(node, self._context)
             types = [self._type(inputs[name]) if name else onnx.TypeProto() for name in node.input]
             body, opset = definition(node, self.folding.opset, types)
@@ -146,7 +157,6 @@ class OnnxImporter:
                 name: own.name for own, name in zip(body.output, node.output, strict=False) if name in needed
             }
             results = inner.run(body, list(names.values()))
-            inner._sizes.settle(*names.values())
             self.folding.allowance = inner.folding.allowance
             return dict(zip(names, results, strict=True))
         except TooLarge:
@@ -155,7 +165,7 @@ class OnnxImporter:
             return None
 
     def _type(self, value: Value) -> onnx.TypeProto:
-        """A size that holds the batch is left open."""
+        """A size that a call decides is left open."""
         sizes = [size if isinstance(size, int) else None for size in value.shape]
         dtype = self.writer.type_of(value).numpy if isinstance(value, Tensor) else value.dtype
         return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), sizes)
@@ -185,7 +195,7 @@ class OnnxImporter:
             elif (choices := heeded[attribute.name]) and (value := _plain(attribute)) not in choices:
                 yield f"{attribute.name} = {value!r:.80} is not supported"
 
-    def _fold(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> list[Array]:
+    def _fold(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> Sequence[Value]:
         if node.op_type == "Constant":
             self.bind(node.output[0], array := self.folding.constant(node))
             return [array]
@@ -195,16 +205,20 @@ class OnnxImporter:
         if node.op_type in ("Shape", "Size"):
             self._sizes.measure(node, inputs[node.input[0]].shape)
         else:
-            self._sizes.follow(node, arrays, results)
+            try:
+                self._sizes.follow(node, arrays, results)
+            except NoSize:  # then layers work it out at each call, if they can
+                if not any(self._faults(node)):
+                    return self._convert(node, inputs)
+                self._sizes.settle(*node.input)
         return results
 
     def _as_array(self, value: Value) -> Array:
         """Of a tensor, a folded op reads the shape or the type. A broadcast zero has both, in no memory."""
         if not isinstance(value, Tensor):
             return value
-        return np.broadcast_to(
-            self.writer.type_of(value).store(0), at_batch(value.shape, self._sizes.batch.typical)
-        )
+        shape = tuple(map(self.writer.symbols.typical, value.shape))
+        return np.broadcast_to(self.writer.type_of(value).store(0), shape)
 
     def _convert(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> Sequence[Value]:
         schema = onnx.defs.get_schema(node.op_type, self.folding.opset)
@@ -213,9 +227,16 @@ class OnnxImporter:
         defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
         attributes = {attribute.name: _plain(attribute) for attribute in (*defaults, *node.attribute)}
         converter = CONVERTERS[node.op_type]
-        self._sizes.settle(*(name for n, name in enumerate(node.input) if n not in converter.symbolic))
-        operands = [self._sizes.symbols.get(name, inputs.get(name)) for name in node.input]
+        operands = [inputs.get(name) for name in node.input]
         self.writer.dtype = result_type(self.writer, schema, operands)
+        for position, name in enumerate(node.input):
+            formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+            if position in converter.symbolic and name in self._sizes.symbols:
+                operands[position] = self._sizes.symbols[name]
+            elif name and (formal.type_str == schema.inputs[0].type_str or node.op_type in ("Pow", "Where")):
+                operands[position] = self.operand(name)
+            else:
+                self._sizes.settle(name)
         seen = Node(self.writer, schema, operands, attributes, len(node.output), self.exported_batch)
         results = converter.convert(seen)
         return [results] if isinstance(results, Tensor | np.ndarray) else results

@@ -1,7 +1,7 @@
 """A whole ONNX model to a spec: its inputs, its weights and its outputs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,11 @@ from onnx import helper
 
 from convgen.checkpoint import WeightSource, read_tensors, spare_shapes
 from convgen.errors import SpecError
-from convgen.frontends.importing.attempts import warn_of_bounds, with_fixed_batch, with_free_batch
-from convgen.frontends.importing.batch import FreeBatch
+from convgen.frontends.importing.attempts import bounded, warn_of_bounds, with_fixed_batch, with_free_batch
 from convgen.frontends.importing.finish import Written, finish
-from convgen.frontends.importing.inputs import given_shapes
+from convgen.frontends.importing.inputs import Inputs, given_shapes
 from convgen.frontends.importing.refusals import TooLarge
+from convgen.frontends.importing.symbols import Symbols
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model, Sizes
 from convgen.frontends.onnx.dtypes import declared_type
@@ -30,10 +30,11 @@ from convgen.frontends.onnx.file import (
 )
 from convgen.frontends.onnx.folding import Folding
 from convgen.frontends.onnx.importer import OnnxImporter
+from convgen.frontends.onnx.inputs import inputs_of
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import UNBOUNDED, Shape
 
 
 def read_onnx(
@@ -46,8 +47,6 @@ def read_onnx(
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     origin, folder = (str(path), path.parent) if path else ("the ONNX model", None)
     with located(origin):
-        if sizes:
-            raise SpecError("only a spec can name its sizes")
         model = load_model(path) if path else source
         opset, graph = opset_of(model), without_functions(model).graph
         constants = _constants(graph, path, weights)
@@ -56,7 +55,12 @@ def read_onnx(
         inputs = [info for info in graph.input if info.name not in constants]
         copy = onnx.GraphProto(name=name, node=graph.node, input=inputs, output=graph.output)
         embed_external_data(copy, path)
-    return _Source(origin, folder and folder.absolute(), copy, opset, constants).model(input)
+        if not inputs:
+            raise SpecError("it has no input, or weights= binds them all")
+        for info in inputs:
+            declared_type("input", info)  # a weight that was left out has a better error than its shape gives
+        given = inputs_of(inputs, input, sizes)
+    return _Source(origin, folder and folder.absolute(), copy, opset, constants).model(given)
 
 
 @dataclass(frozen=True)
@@ -67,30 +71,27 @@ class _Source:
     opset: int
     constants: dict[str, Array]
 
-    def model(self, input: InputShapes | None) -> Model:
+    def model(self, inputs: Inputs) -> Model:
         graph = self.graph
         with located(self.origin):
-            if not graph.input:
-                raise SpecError("it has no input, or weights= binds them all")
             types = {info.name: declared_type("input", info) for info in graph.input}
-            shapes = _shapes(graph.input, input)
-            written = _Import(graph, self.opset, self.constants, types, shapes).written()
+            written = _Import(graph, self.opset, self.constants, types, inputs).written()
         warn_of_bounds(written, self.origin)
-        tables = {"name": graph.name, **written.tables}
-        return Model(tables, written.weights, self.origin, self.folder, partial(self._resized, shapes))
+        tables = {"name": graph.name, **bounded(written, inputs.batches).tables}
+        return Model(tables, written.weights, self.origin, self.folder, partial(self._resized, inputs))
 
-    def _resized(self, compiled: Mapping[str, Shape], input: InputShapes) -> Model:
+    def _resized(self, compiled: Inputs, input: InputShapes) -> Model:
         """For a call. An exporter builds the sizes that it states into nodes, so only open ones vary."""
-        shapes = _shapes(self.graph.input, input)
+        shapes = given_shapes(input, list(compiled.shapes))
         changed = [
             (axis, info.name)
             for info in self.graph.input
             for axis, dim in enumerate(info.type.tensor_type.shape.dim)
-            if dim.dim_value > 0 and shapes[info.name][axis] != compiled[info.name][axis]
+            if dim.dim_value > 0 and shapes[info.name][axis] != compiled.shapes[info.name][axis]
         ]
         axis, name = max(changed, default=(0, ""))
         if axis == 0:  # a stated batch may change where the model treats its samples alike
-            model = self.model(input)
+            model = self.model(Inputs(shapes, compiled.sizes, UNBOUNDED))
             if not changed or not model.tables.get("fixed_batch"):
                 return model
         raise SpecError(
@@ -107,37 +108,35 @@ class _Import:
     opset: int
     constants: dict[str, Array]
     types: dict[str, DType]
-    shapes: dict[str, Shape]
-
-    @property
-    def batch(self) -> int:
-        return (*next(iter(self.shapes.values())), 1)[0]
+    inputs: Inputs
 
     def written(self) -> Written:
         dims = self.graph.input[0].type.tensor_type.shape.dim
         stated = dims[0].dim_value if dims and dims[0].dim_value > 0 else None
-        written = with_free_batch(partial(self._write, exported=stated), self.batch)
-        if not written and not stated and not self._fits(max(self.batch, 2)):
+        batch, sizes = self.inputs.batch, self.inputs.sizes
+        written = with_free_batch(partial(self._write, exported=stated), batch, sizes)
+        if not written and not stated and not self._fits(max(batch, 2)):
             # The model leaves its batch open, but its constant shapes may have been written for one sample.
-            written = with_free_batch(partial(self._write, exported=1), self.batch)
-        return written or with_fixed_batch(self._write, self.batch)
+            written = with_free_batch(partial(self._write, exported=1), batch, sizes)
+        return written or with_fixed_batch(self._write, batch, sizes)
 
     def _fits(self, batch: int) -> bool:
         """Whether the model has a meaning of its own at this batch."""
-        shapes = {name: (batch, *s[1:]) if s[:1] == (self.batch,) else s for name, s in self.shapes.items()}
+        usual = (self.inputs.batch,)
+        shapes = {name: (batch, *s[1:]) if s[:1] == usual else s for name, s in self.inputs.typical.items()}
         try:
-            replace(self, shapes=shapes)._write(None)
+            replace(self, inputs=Inputs.of(shapes))._write(Symbols())
         except SpecError as error:
             return isinstance(error, TooLarge)
         return True
 
-    def _write(self, batch: FreeBatch | None, exported: int | None = None) -> Written:
+    def _write(self, symbols: Symbols, exported: int | None = None) -> Written:
         outputs = list(dict.fromkeys(info.name for info in self.graph.output))
-        writer = SpecWriter(batch, outputs if len(outputs) > 1 else ["output"])
+        writer = SpecWriter(symbols, outputs if len(outputs) > 1 else ["output"])
         importer = OnnxImporter(writer, Folding(self.opset), exported)
         for name, array in self.constants.items():
             importer.bind(name, array)
-        for name, shape in self.shapes.items():
+        for name, shape in self.inputs.shapes.items():
             importer.values[name] = writer.input(name, shape, self.types[name])
         results = importer.run(self.graph, outputs)
         for info in self.graph.output:
@@ -186,30 +185,3 @@ def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     if not (stored == array if dtype.kind in "biu" else np.isfinite(stored) == np.isfinite(array)).all():
         raise SpecError(f"weights: {name!r} has a value that the model's {dtype} cannot hold")
     return stored
-
-
-def _shapes(inputs: Sequence[onnx.ValueInfoProto], input: InputShapes | None) -> dict[str, Shape]:
-    given = given_shapes(input, [info.name for info in inputs])
-    declared = {info.name: info.type.tensor_type for info in inputs}
-    symbols: dict[str, int] = {}
-    for name, shape in given.items():
-        dims = declared[name].shape.dim
-        if declared[name].HasField("shape") and len(shape) != max(len(dims), 1):
-            raise SpecError(f"the input {name!r} has {len(dims)} axes, not {len(shape)}")
-        symbols |= {dim.dim_param: size for dim, size in zip(dims, shape, strict=False) if dim.dim_param}
-    return {name: given.get(name) or _declared(name, tensor, symbols) for name, tensor in declared.items()}
-
-
-def _declared(name: str, tensor: onnx.TypeProto.Tensor, symbols: Mapping[str, int]) -> Shape:
-    """A batch that is left open is 1."""
-    sizes = [
-        dim.dim_value
-        if dim.dim_value > 0
-        else symbols.get(dim.dim_param, dim.dim_param or "?" if axis else 1)
-        for axis, dim in enumerate(tensor.shape.dim)
-    ]
-    if any(dim.HasField("dim_value") and dim.dim_value == 0 for dim in tensor.shape.dim):
-        raise SpecError(f"the input {name!r} is empty")
-    if not tensor.HasField("shape") or any(isinstance(size, str) for size in sizes):
-        raise SpecError(f"the input {name!r} has open sizes, {sizes}; give them with input= or --input-shape")
-    return tuple(map(int, sizes))

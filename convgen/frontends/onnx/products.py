@@ -1,5 +1,6 @@
 """ONNX's convolutions and matrix products."""
 
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,10 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import products
 from convgen.frontends.importing.elementwise import binary, scaled
 from convgen.frontends.importing.rearranging import swap_axes
+from convgen.frontends.importing.windows import halves
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.onnx.node import Node, converts
-from convgen.frontends.onnx.windows import AUTO_PADS, halves, window_of
+from convgen.frontends.onnx.windows import AUTO_PADS, window_of
 from convgen.ir.dtypes import Array
 from convgen.ir.window import Window
 
@@ -28,11 +30,12 @@ def _conv_transpose(node: Node) -> Value:
     weight, bias = node.weight("W"), node.optional_weight("B")
     window, auto_pad, sizes = _window(node, weight), node.get("auto_pad"), node.x.shape[2:]
     extra = node.get("output_padding", [0] * window.rank)
-    same = np.multiply(sizes, window.stride).tolist() if auto_pad.startswith("SAME") else None
+    same = list(map(operator.mul, sizes, window.stride)) if auto_pad.startswith("SAME") else None
     pads = window.padding
     if wanted := node.get("output_shape", same):
         axes = zip(sizes, window.stride, window.reach, extra, wanted[-window.rank :], strict=True)
         totals = [(size - 1) * stride + reach + more - want for size, stride, reach, more, want in axes]
+        totals = list(map(node.writer.symbols.settle, totals))
         # A result that is too small grows at its end.
         pads = tuple(halves(t, auto_pad == "SAME_UPPER") if t > 0 else (0, t) for t in totals)
     crop = tuple((before, after - more) for (before, after), more in zip(pads, extra, strict=True))

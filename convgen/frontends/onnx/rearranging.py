@@ -13,21 +13,23 @@ from convgen.frontends.importing.extents import Extents, batch_axis, plain, resh
 from convgen.frontends.importing.writer import Tensor, Value, axis_of, same_rows
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import Array
-from convgen.ir.shapes import ceil_div
+from convgen.ir.shapes import ceil_div, is_open, larger
 
 
 @converts("Reshape", "allowzero", symbolic=[1])
 def _reshape(node: Node) -> Value:
     x, sizes, copies = node.x, node.weight("shape").tolist(), not node.get("allowzero")
+    if any(node.writer.symbols.less(size, 1) for size in filter(is_open, sizes)):
+        raise SpecError("a size that it works out must be positive")
     return _reshaped(
         node, [plain(x.shape[a]) if size == 0 and copies else size for a, size in enumerate(sizes)]
     )
 
 
 def _reshaped(node: Node, sizes: Sequence[Any]) -> Value:
-    if node.exported_batch and batch_axis(sizes) is None:
+    if node.exported_batch and batch_axis(sizes) is None and not node.writer.is_batchless(node.x):
         sizes = reshaped_as_exported(node.x.shape, sizes, node.exported_batch)
-    return node.x.reshape(sizes)
+    return (node.x if isinstance(node.x, Tensor) else node.writer.known(node.x)).reshape(sizes)
 
 
 @converts("Flatten", "axis")
@@ -37,10 +39,11 @@ def _flatten(node: Node) -> Value:
 
 @converts("Squeeze", "axes")
 def _squeeze(node: Node) -> Value:
-    x, batch = node.x, node.writer.batch
+    x = node.x
     if (axes := node.get("axes")) is None:
-        axes = [axis for axis, size in enumerate(x.shape) if (batch.equal(size, 1) if batch else size == 1)]
+        axes = [axis for axis, size in enumerate(x.shape) if node.writer.symbols.equal(size, 1)]
     dropped = normalize_axis_tuple(axes, x.ndim)
+    x = node.writer.conformed(x, [1 if axis in dropped else size for axis, size in enumerate(x.shape)])
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -75,7 +78,7 @@ def _for_each_sample(node: Node, array: Array, shape: Extents) -> Value:
     return node.writer.repeated(array.take([0], axis), sizes)
 
 
-@converts("Split", "axis split num_outputs")
+@converts("Split", "axis split num_outputs", symbolic=[1])
 def _split(node: Node) -> Sequence[Value]:
     axis, count = node.get("axis"), node.output_count
     if node.get("num_outputs", count) != count:
@@ -85,13 +88,13 @@ def _split(node: Node) -> Sequence[Value]:
     return rearranging.split(node.writer, node.x, axis, sizes)
 
 
-@converts("Slice", "starts ends axes", symbolic=[2])
+@converts("Slice", "starts ends axes", symbolic=[1, 2])
 def _slice(node: Node) -> Value:
     x, starts = node.x, node.get("starts")
     axes, steps = node.get("axes", range(len(starts))), node.get("steps", [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, node.get("ends"), steps, strict=True):
         # Going backwards from before the first cell, ONNX takes that cell and Python takes none.
-        first = max(start, -x.shape[axis]) if step < 0 else start
+        first = larger(node.writer.symbols.unbatched(start), -x.shape[axis]) if step < 0 else start
         x = rearranging.sliced(node.writer, x, axis, slice(first, end, step))
     return x
 

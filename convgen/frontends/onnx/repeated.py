@@ -12,6 +12,7 @@ from convgen.frontends.importing.extents import batch_axis, per_sample
 from convgen.frontends.importing.writer import Tensor, Value
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.ir.dtypes import Array
+from convgen.ir.shapes import is_open
 from convgen.ir.size import BATCH
 
 # Their last input is a shape, which may hold the batch.
@@ -51,7 +52,7 @@ class RepeatedConstants:
         if node.op_type not in _SHAPED or sized != [node.input[-1]]:
             return False
         shape, data = self._symbols[sized[0]].tolist(), node.input[0]
-        if shape[0] != BATCH or batch_axis(shape) != 0:
+        if shape[0] != BATCH or batch_axis(shape) != 0 or any(map(is_open, shape)):
             return False
         if data in self._samples:
             return node.op_type == "Reshape" or (node.op_type == "Expand" and known[data].ndim == len(shape))

@@ -1,19 +1,26 @@
 """ONNX's pooling, padding and resizing."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import windows
-from convgen.frontends.importing.batch import NeedsFixedBatch
 from convgen.frontends.importing.extents import batch_axis, per_sample
+from convgen.frontends.importing.reals import Real, combined
+from convgen.frontends.importing.symbols import NeedsFixedBatch, magnitude
 from convgen.frontends.importing.writer import Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
+from convgen.frontends.spec.positions import FINEST_SCALE
+from convgen.ir.open_extents import with_extents
 from convgen.ir.pooling import AvgPool
-from convgen.ir.shapes import Shape, ceil_div
+from convgen.ir.shapes import Shape, extent, is_open, larger
+from convgen.ir.size import Size
 from convgen.ir.window import Window
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -33,14 +40,7 @@ def window_of(node: Node, kernel: Sequence[int]) -> Window:
     window = Window(tuple(kernel), stride, dilation, tuple(zip(pads[:rank], pads[rank:], strict=True)))
     if not auto_pad.startswith("SAME"):
         return window
-    axes = zip(node.x.shape[2:], stride, window.reach, strict=True)
-    totals = (max((ceil_div(size, step) - 1) * step + reach - size, 0) for size, step, reach in axes)
-    return replace(window, padding=tuple(halves(total, auto_pad == "SAME_UPPER") for total in totals))
-
-
-def halves(total: int, more_at_end: bool) -> tuple[int, int]:
-    before = total // 2 if more_at_end else total - total // 2
-    return before, total - before
+    return replace(window, padding=windows.same_padding(window, node.x.shape[2:], auto_pad == "SAME_UPPER"))
 
 
 # The storage order concerns the indices, and those go to MaxUnpool alone, which reads them row by row.
@@ -61,7 +61,9 @@ def _average_pool(node: Node) -> Value:
     if ceil_mode and count_pad and max(window.dilation) > 1:
         counts = AvgPool(window, ceil_mode, count_pad).output_shape(node.x.shape)[2:]
         axes = zip(node.x.shape[2:], counts, window.stride, window.reach, window.padding, strict=True)
-        grown = tuple((a, max(b, (n - 1) * step + reach - size - a)) for size, n, step, reach, (a, b) in axes)
+        grown = tuple(
+            (a, larger(b, (n - 1) * step + reach - size - a)) for size, n, step, reach, (a, b) in axes
+        )
         window = replace(window, padding=grown)
     return windows.avg_pool(node.writer, node.x, window, ceil_mode, count_pad)
 
@@ -85,7 +87,7 @@ def _max_unpool(node: Node) -> Value:
     return windows.max_unpool(node.writer, node.x, node.value(1), tuple(wanted[2:]) if wanted else sizes)
 
 
-@converts("Pad", "pads value", mode=_PAD_MODES)
+@converts("Pad", "pads value", symbolic=[1], mode=_PAD_MODES)
 def _pad(node: Node) -> Value:
     pads, axes = node.get("pads"), _axes(node)
     pairs = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
@@ -112,9 +114,14 @@ def _resize(node: Node) -> Value:
     if sizes[:2] != shape[:2] or (scales and scales[:2] != [1, 1]):
         raise SpecError("resizing the batch or the channels is not supported")
     coordinates = node.get("coordinate_transformation_mode", "asymmetric")
-    if coordinates == "align_corners" and scales and not np.allclose(np.multiply(shape, scales), sizes):
+    if (
+        coordinates == "align_corners"
+        and scales
+        and not all(map(partial(_is_whole, node), shape, scales, sizes))
+    ):
         raise SpecError("align_corners with a fractional size is not supported, as runtimes disagree on it")
-    if sizes == shape:  # ONNX Runtime then copies, whatever the scales
+    changes = sum(magnitude(new - old) for new, old in zip(sizes, shape, strict=True))
+    if scales and node.writer.symbols.equal(changes, 0):  # ONNX Runtime then copies, whatever the scales
         scales = None
     keys = {"coordinates": coordinates, "rounding": _rounding(node, scales) if mode == "nearest" else None}
     if tuple(keys.values()) in (("asymmetric", "floor"), ("half_pixel", None)):
@@ -142,20 +149,36 @@ def _resized(node: Node) -> tuple[Shape, list[float] | None]:
     if given := node.get("scales"):
         by_axis = {axis: float(str(np.float32(scale))) for axis, scale in zip(axes, given, strict=True)}
         scales = [by_axis.get(axis, 1.0) for axis in range(len(shape))]
-        return tuple(map(int, np.multiply(shape, scales, dtype=np.float32))), scales
-    own = tuple(node.x.shape[axis] for axis in axes)
+        return tuple(map(partial(_scaled, node), shape, scales)), scales
+    settle, own = node.writer.symbols.settle, tuple(node.x.shape[axis] for axis in axes)
     written = node.like(node.weight("sizes").tolist(), own)
     if batch_axis(written) != batch_axis(own):
         raise NeedsFixedBatch
     wanted = dict(zip(axes, per_sample(written), strict=True))
     if (policy := node.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
         return tuple(wanted.get(axis, size) for axis, size in enumerate(shape)), None
+    shape, wanted = with_extents(shape, settle), {axis: settle(size) for axis, size in wanted.items()}
     ratios = [wanted[axis] / shape[axis] for axis in axes]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
     scales = [scale if axis in axes else 1.0 for axis in range(len(shape))]
     if any(not math.isclose(size * s, round(size * s)) for size, s in zip(shape, scales, strict=True)):
         raise SpecError(f"keep_aspect_ratio_policy = {policy!r} with a fractional size is not supported")
     return tuple(round(size * s) for size, s in zip(shape, scales, strict=True)), None
+
+
+def _scaled(node: Node, size: int, scale: float) -> int:
+    """In float32, as ONNX Runtime has it."""
+    if not is_open(size) or scale == 1:
+        return size if scale == 1 else int(np.float32(size) * np.float32(scale))
+    product = combined(node.writer.symbols, operator.mul, Real(Size.of(size), np.dtype(np.float32)), scale)
+    return extent(product.rounded(node.writer.symbols, "floor"))
+
+
+def _is_whole(node: Node, size: int, scale: float, scaled: int) -> bool:
+    if not is_open(size):
+        return bool(np.isclose(size * scale, scaled))
+    times, per = Fraction(scale).limit_denominator(FINEST_SCALE).as_integer_ratio()
+    return node.writer.symbols.agree(size * times, scaled * per)
 
 
 def _axes(node: Node) -> list[int]:

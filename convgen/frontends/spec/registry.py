@@ -3,6 +3,7 @@
 from convgen.frontends.spec import (
     arithmetic,
     convolutions,
+    counting,
     detection,
     matmul,
     pooling,
@@ -24,6 +25,7 @@ LAYERS: dict[str, type[Layer]] = {
     "prelu": arithmetic.PReluLayer,
     **dict.fromkeys(("identity", "cast"), arithmetic.IdentityLayer),
     "constant": arithmetic.ConstantLayer,
+    "arange": counting.ArangeLayer,
     "concat": rearranging.ConcatLayer,
     "flatten": rearranging.FlattenLayer,
     "reshape": rearranging.ReshapeLayer,

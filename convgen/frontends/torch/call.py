@@ -29,7 +29,9 @@ Convert = Callable[..., Value | Sequence[Value]]
 ConvertT = TypeVar("ConvertT", bound=Convert)
 
 CONVERTERS: dict[str, Convert] = {}
-TAKE_SIZES: set[str] = set()  # these take a symbolic batch in their arguments; for the others it is settled
+TAKE_SIZES: set[str] = (
+    set()
+)  # these take symbols for the sizes in their arguments; the others get them settled
 
 
 def converts(ops: str, symbolic: bool = False) -> Callable[[ConvertT], ConvertT]:

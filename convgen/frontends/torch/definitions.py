@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._guards import detect_fake_mode
-from torch.fx.experimental import _config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from convgen.frontends.importing.batch import FreeBatch
 from convgen.frontends.torch.eager import TRACING
-from convgen.frontends.torch.symbols import settle
+from convgen.frontends.torch.sizes import TracedSizes
+from convgen.frontends.torch.symbols import exact_sizes
 
 # These would be unrolled, into several kernels for each step.
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "_cudnn_rnn")
@@ -23,7 +22,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "_cudnn
 _MOST_GROWTH = 4
 
 
-def definition(node: Any, batch: FreeBatch | None) -> Any:
+def definition(node: Any, sizes: TracedSizes) -> Any:
     """A GraphModule of the node's `all_input_nodes`, or None if PyTorch has none that is fit to run."""
     decompose = _decomposition(node.target)
     traced = [source.meta.get("val") for source in node.all_input_nodes]
@@ -39,14 +38,14 @@ def definition(node: Any, batch: FreeBatch | None) -> Any:
     earlier = len(guards)
     try:
         quiet = warnings.catch_warnings(action="ignore")
-        with TRACING, quiet, mode, torch.no_grad(), _config.patch(backed_size_oblivious=True):
+        with TRACING, quiet, mode, torch.no_grad(), exact_sizes():
             module = make_fx(torch.func.functionalize(run))(*traced)
     except Exception:  # each raises what it likes for a case that it does not cover
         return None
     finally:
-        if batch:  # it may have asked about the batch
+        if sizes.symbols:  # it may have asked about them
             for guard in guards[earlier:]:
-                settle(batch, guard.expr)
+                sizes.settle(guard.expr)
     module.graph.eliminate_dead_code()
     steps = module.graph.nodes
     writes = any(hasattr(step.target, "_schema") and step.target._schema.is_mutable for step in steps)
@@ -65,7 +64,7 @@ def _decomposition(op: Any) -> Callable[..., Any] | None:
 
 
 def _largest(node: Any) -> int:
-    """The elements of its largest result, at the batch that was traced."""
+    """The elements of its largest result, at the sizes that were traced."""
     shapes = (value.shape for value in tree_leaves(node.meta.get("val")) if torch.is_tensor(value))
     return max(
         (prod(n if isinstance(n, int) else n.node.hint or 1 for n in shape) for shape in shapes), default=0

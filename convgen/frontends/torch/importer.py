@@ -2,7 +2,9 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from convgen.frontends.importing.writer import SpecWriter, Tensor
 from convgen.frontends.torch.call import CONVERTERS, TAKE_SIZES, TRAINING, Call
 from convgen.frontends.torch.definitions import definition
 from convgen.frontends.torch.repeated import folds_for_one_sample
-from convgen.frontends.torch.symbols import SYMBOLIC, extent, extents, number
+from convgen.frontends.torch.sizes import SYMBOLIC, TracedSizes
 from convgen.ir.dtypes import DType
 from convgen.runtime.host_arrays import to_numpy
 
@@ -67,9 +69,12 @@ def _follows_from(node: Any, constants: Container[Any]) -> bool:
 
 
 class AtenImporter:
-    def __init__(self, writer: SpecWriter, within: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self, writer: SpecWriter, sizes: TracedSizes | None = None, within: tuple[Any, ...] = ()
+    ) -> None:
         """`within` has the nodes whose definitions are being written, from the outermost."""
         self.writer, self._within = writer, within
+        self._sizes = sizes or TracedSizes(writer.symbols, {})
         self.values: dict[Any, Any] = {}  # as converters see them
         self._constants: dict[Any, Any] = {}  # as PyTorch holds them
         self._repeated: set[Any] = set()  # of those, the ones that are one sample of a batch
@@ -85,9 +90,10 @@ class AtenImporter:
         calls = [node for node in nodes if node.op == "call_function"]
         refusals: dict[tuple[str, str], list[str]] = defaultdict(list)
         for node in calls:
+            self.writer.place = (*self._within, node)[0].name
             if _follows_from(node, self._constants) and self._folded(node):
                 continue
-            if self.writer.batch and isinstance(node.meta.get("val"), SYMBOLIC):
+            if self.writer.symbols and isinstance(node.meta.get("val"), SYMBOLIC):
                 self.values[node] = self._constants[node] = node.meta["val"]
                 continue
             try:
@@ -97,9 +103,7 @@ class AtenImporter:
                     raise
                 refusals[op_name(node), str(error)].append(node.name)
                 self.writer.dtype = DTYPES.get(getattr(results_of(node)[0], "dtype", None), DType.FLOAT32)
-                parts = [
-                    self.writer.stand_in(tuple(r.shape)) if is_static(r) else None for r in results_of(node)
-                ]
+                parts = list(map(self._stand_in, results_of(node)))
                 self.values[node] = parts if isinstance(node.meta.get("val"), list | tuple) else parts[0]
         refuse(refusals, _REMEDY)
 
@@ -110,17 +114,35 @@ class AtenImporter:
         except TooLarge:
             raise
         except SpecError as error:
-            if str(error) == TRAINING or not self._by_definition(node):
+            if str(error) == TRAINING or not (self._by_definition(node) or self._folded_at_typical(node)):
                 raise
+
+    def _folded_at_typical(self, node: Any) -> bool:
+        """The last resort for an op on constants and named sizes. It settles those."""
+        if (
+            self._within
+            or not _follows_from(node, self._constants)
+            or self._repeated & set(node.all_input_nodes)
+        ):
+            return False
+        sizes = [self._constants[source] for source in node.all_input_nodes]
+        if not any(map(self._sizes.is_open, sizes)):
+            return False
+        arguments, keywords = map_arg(
+            (node.args, node.kwargs), lambda n: self._sizes.number(self._constants[n])
+        )
+        with torch.no_grad():
+            self.bind(node, node.target(*arguments, **keywords))
+        return True
 
     def _by_definition(self, node: Any) -> bool:
         sources = node.all_input_nodes
         is_circular = any(outer.target is node.target for outer in self._within)
         if is_circular or any(self.values.get(source) is None for source in sources):
             return False
-        if (module := definition(node, self.writer.batch)) is None:
+        if (module := definition(node, self._sizes)) is None:
             return False
-        inner, graph = AtenImporter(self.writer, (*self._within, node)), module.graph
+        inner, graph = AtenImporter(self.writer, self._sizes, (*self._within, node)), module.graph
         for source, own in zip(sources, graph.find_nodes(op="placeholder"), strict=True):
             inner.values[own] = self.values[source]
             if source in self._constants:
@@ -145,11 +167,9 @@ class AtenImporter:
 
     def _by_converter(self, node: Any) -> None:
         self.writer.place = (*self._within, node)[0].name
-        name, batch = op_name(node), self.writer.batch
-        read = self._size if name in TAKE_SIZES else self._settled
-        arguments, keywords = map_arg((node.args, node.kwargs), lambda source: read(self.values.get(source)))
+        name = op_name(node)
         if node.target is operator.getitem:
-            parts, index = arguments
+            parts, index = map_arg(node.args, lambda source: self._sizes.number(self.values.get(source)))
             if parts is None or index >= len(parts):
                 raise SpecError(f"result {index} of {op_name(node.args[0])} is not supported")
             self.values[node] = parts[index]
@@ -161,11 +181,9 @@ class AtenImporter:
         expected = results_of(node)
         traced = [source.meta.get("val") for source in node.all_input_nodes]
         self.writer.dtype = DType.TFLOAT32 if node.meta.get(ROUNDS) else type_of(expected[0])
-        call = Call(
-            self.writer, name.partition(".")[0], [extents(batch, result) for result in expected], traced
-        )
+        call = Call(self.writer, name.partition(".")[0], list(map(self._sizes.extents, expected)), traced)
         try:
-            result = CONVERTERS[name](call, *_in_order(node.target, arguments, keywords))
+            result = CONVERTERS[name](call, *self._arguments(node))
         except MALFORMED as error:
             raise SpecError(f"these arguments are not supported: {error}") from None
         if type(result) is Tensor:  # a converter may hand its input back, as for a factor of 1
@@ -174,43 +192,53 @@ class AtenImporter:
         self.values[node] = result
 
     def _folded(self, node: Any) -> bool:
-        """Works out an op on constants and sizes, unless its result differs from batch to batch."""
+        """Works out an op on constants and sizes, unless its result differs from call to call."""
         sources = node.all_input_nodes
+        if any(self._sizes.is_open(self._constants[source]) for source in sources) and torch.is_tensor(
+            results_of(node)[0]
+        ):
+            return False
         reads_size = any(isinstance(self._constants[source], SYMBOLIC) for source in sources)
         has_batch = reads_size and not all(result is None or is_static(result) for result in results_of(node))
         is_repeated = has_batch or not self._repeated.isdisjoint(sources)
-        if is_repeated and not folds_for_one_sample(node):
+        if is_repeated and not folds_for_one_sample(node, self._sizes):
             return False
 
         def read(source: Any) -> Any:
             value = self._constants[source]
-            return 1 if is_repeated and isinstance(value, SYMBOLIC) else self._settled(value)
+            return 1 if is_repeated and isinstance(value, SYMBOLIC) else self._sizes.number(value)
 
         arguments, keywords = map_arg((node.args, node.kwargs), read)
         with torch.no_grad():
             self.bind(node, node.target(*arguments, **keywords))
         if is_repeated:
             self._repeated.add(node)
-            self.writer.place, sample = node.name, self.values[node]
+            sample = self.values[node]
             self.values[node] = self.writer.repeated(sample, (BatchAxis(), *sample.shape[1:]))
         return True
 
-    def _settled(self, value: Any) -> Any:
-        batch = self.writer.batch
-        return number(batch, value) if batch and isinstance(value, SYMBOLIC) else value
+    def _arguments(self, node: Any) -> list[Any]:
+        """In the order of the op's schema."""
+        formals, sizes = node.target._schema.arguments, self._sizes
+        given = [*node.args, *(node.kwargs.get(f.name, f.default_value) for f in formals[len(node.args) :])]
 
-    def _size(self, value: Any) -> Any:
-        batch = self.writer.batch
-        return extent(batch, value) if batch and isinstance(value, torch.SymInt) else self._settled(value)
+        def read(formal: Any, source: Any) -> Any:
+            if isinstance(formal.type, torch.TensorType) and sizes.is_open(self.values[source]):
+                return sizes.as_tensor(self.writer, self.values[source])
+            return (sizes.extent if op_name(node) in TAKE_SIZES else sizes.number)(self.values[source])
+
+        return [map_arg(each, partial(read, formal)) for each, formal in zip(given, formals, strict=True)]
+
+    def _stand_in(self, traced: Any) -> Tensor | None:
+        with suppress(SpecError):
+            if is_static(traced) or (self.writer.symbols and torch.is_tensor(traced)):
+                return self.writer.stand_in(self._sizes.extents(traced))
+        return None
 
     def _check(self, results: Iterable[Any], expected: list[Any]) -> None:
         for result, wanted in zip(results, expected, strict=False):
-            if result.shape != extents(self.writer.batch, wanted):
+            shape = self._sizes.extents(wanted)
+            if result.ndim != len(shape) or not all(map(self.writer.symbols.agree, result.shape, shape)):
                 raise SpecError(f"its result would be {result.shape}, not {tuple(wanted.shape)}")
             if (given := self.writer.type_of(result)).numpy != type_of(wanted).numpy:
                 raise SpecError(f"its result would be {given}, not {wanted.dtype}")
-
-
-def _in_order(op: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> list[Any]:
-    rest = op._schema.arguments[len(arguments) :]
-    return [*arguments, *(keywords.get(formal.name, formal.default_value) for formal in rest)]

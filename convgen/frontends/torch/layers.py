@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from convgen.errors import SpecError
@@ -9,6 +10,8 @@ from convgen.frontends.importing import norms, products, windows
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts, optional_weight, weight
 from convgen.frontends.torch.symbols import without_guards
+from convgen.ir.open_extents import typical
+from convgen.ir.shapes import extent, is_open
 from convgen.ir.window import Window
 
 Sizes = Sequence[int]
@@ -81,7 +84,7 @@ def _max_pool(
     return results if call.op.endswith("indices") else results[0]
 
 
-@converts("max_unpool2d max_unpool3d")
+@converts("max_unpool2d max_unpool3d", symbolic=True)
 def _max_unpool(call: Call, x: Value, indices: Value, *sizes: Any) -> Value:
     return windows.max_unpool(call.writer, x, indices, call.shape[2:])
 
@@ -102,20 +105,23 @@ def _avg_pool(
     return windows.avg_pool(call.writer, x, _window(call, kernel, stride, padding), ceil_mode, count_pad)
 
 
-@converts(_each_rank("adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
+@converts(_each_rank("adaptive_avg_pool{}d", "adaptive_max_pool{}d"), symbolic=True)
 def _adaptive_pool(call: Call, x: Value, sizes: Sizes) -> Value | Sequence[Value]:
     axes = list(zip(x.shape[2:], call.shape[2:], strict=True))
-    if any(old % new for old, new in axes):
+    if not all(call.writer.symbols.agree(old % new, 0) for old, new in axes):
         raise SpecError("only output sizes that divide the input's are supported")
-    window = _window(call, [old // new for old, new in axes], (), (0,))
+    window = _window(call, [extent(old // new) for old, new in axes], (), (0,))
     if "max" in call.op:
         return windows.max_pool(call.writer, x, window, ceil_mode=False)
-    if max(call.shape[2:]) == 1:
+    if set(call.shape[2:]) == {1}:
         return norms.mean(call.writer, x, range(2, x.ndim), keepdim=True)
+    if any(map(is_open, window.kernel)):  # no window can follow a named size, but an axis can
+        blocks = x.reshape((*x.shape[:2], *chain(*zip(call.shape[2:], window.kernel, strict=True))))
+        return norms.mean(call.writer, blocks, range(3, blocks.ndim, 2), keepdim=False)
     return windows.avg_pool(call.writer, x, window, ceil_mode=False, count_include_pad=True)
 
 
-@converts(_each_rank("upsample_nearest{}d.vec", "_upsample_nearest_exact{}d.vec"))
+@converts(_each_rank("upsample_nearest{}d.vec", "_upsample_nearest_exact{}d.vec"), symbolic=True)
 def _nearest(call: Call, x: Value, sizes: Sizes | None, scales: Sequence[float] | None) -> Value:
     mode = "nearest-exact" if "exact" in call.op else "nearest"
     positions = "pytorch_cpu" if mode == "nearest-exact" and _takes_general_cpu_kernel(call) else "pytorch"
@@ -129,10 +135,10 @@ def _takes_general_cpu_kernel(call: Call) -> bool:
     x = call.traced[0]
     with without_guards():
         is_channels_last = x.ndim > 3 and x.shape[1] > 3 and x.movedim(1, -1).is_contiguous()
-    return x.is_cpu and not is_channels_last and not (x.ndim == 4 and sum(call.shape[2:]) <= 128)
+    return x.is_cpu and not is_channels_last and not (x.ndim == 4 and sum(typical(call.shape[2:])) <= 128)
 
 
-@converts("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")
+@converts("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec", symbolic=True)
 def _linear_upsample(
     call: Call, x: Value, sizes: Sizes | None, corners: bool, scales: Sequence[float] | None
 ) -> Value:
@@ -142,8 +148,8 @@ def _linear_upsample(
 
 
 def _scales(call: Call, x: Value, scales: Sequence[float] | None) -> Sequence[float] | None:
-    axes = zip(scales or (), x.shape[2:], call.shape[2:], strict=False)
-    if any(new in (old, 2 * old) and scale * old != new for scale, old, new in axes):
+    axes, equal = zip(scales or (), x.shape[2:], call.shape[2:], strict=False), call.writer.symbols.equal
+    if any(scale != times and equal(new, times * old) for scale, old, new in axes for times in (1, 2)):
         raise SpecError("PyTorch's own kernels disagree on this scale_factor; give a size")
     return scales
 
@@ -193,7 +199,7 @@ def _group_norm(
     return norms.group_norm(call.writer, x, groups, optional_weight(w), optional_weight(b), eps)
 
 
-@converts("layer_norm")
+@converts("layer_norm", symbolic=True)
 def _layer_norm(
     call: Call, x: Value, shape: Sizes, w: Value | None, b: Value | None, eps: float, cudnn: bool
 ) -> Value:

@@ -11,21 +11,21 @@ from torch.utils import _pytree as pytree
 
 from convgen.checkpoint import WeightSource, read_tensors
 from convgen.errors import SpecError
-from convgen.frontends.importing.attempts import warn_of_bounds, with_fixed_batch, with_free_batch
-from convgen.frontends.importing.batch import FreeBatch
+from convgen.frontends.importing.attempts import bounded, warn_of_bounds, with_fixed_batch, with_free_batch
 from convgen.frontends.importing.finish import Written, finish
-from convgen.frontends.importing.inputs import given_shapes
+from convgen.frontends.importing.inputs import Inputs, given_shapes
+from convgen.frontends.importing.symbols import Symbols
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model, Sizes
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from, input_types
 from convgen.frontends.torch.eager import TRACING
 from convgen.frontends.torch.importer import DTYPES, AtenImporter, type_of
+from convgen.frontends.torch.sizes import TracedSizes
 from convgen.frontends.torch.state import Snapshot, look_at
-from convgen.frontends.torch.symbols import settle
 from convgen.frontends.torch.trace import Trace, trace
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import Shape
+from convgen.ir.size import BATCH
 from convgen.runtime.host_arrays import in_library_of
 
 
@@ -39,19 +39,17 @@ def read_module(
     """Several inputs go under the names of `forward`'s parameters. `weights` replace the module's own."""
     origin = type(module).__name__
     with located(origin):
-        if sizes:
-            raise SpecError("only a spec can name its sizes")
         shapes = given_shapes(input, list(input) if isinstance(input, Mapping) else ["input"])
         if not shapes:
             raise SpecError("a module does not know its input's shape; give it, as in input=(1, 3, 224, 224)")
-        types = input_types(input_dtype, shapes)
+        types, inputs = input_types(input_dtype, shapes), Inputs.of(shapes, sizes)
         with TRACING:
             snapshot = Snapshot(module, _replacements(module, weights))
-        written = _written(snapshot, types, shapes)
+        written = _written(snapshot, types, inputs)
     warn_of_bounds(written, origin)
-    resized = _Resized(snapshot, types, origin, shapes, _fingerprint(written))
+    resized = _Resized(snapshot, types, origin, inputs, _fingerprint(written))
     look = functools.partial(look_at, module) if weights is None else None
-    return replace(_model(origin, written), resized=resized, look=look)
+    return replace(_model(origin, bounded(written, inputs.batches)), resized=resized, look=look)
 
 
 @dataclass(frozen=True)
@@ -61,14 +59,18 @@ class _Resized:
     snapshot: Snapshot
     types: dict[str, DType]  # of the inputs that do not have the weights'
     origin: str
-    shapes: dict[str, Shape]  # this and the rest are of the first reading
+    inputs: Inputs  # this and the rest are of the first reading
     fingerprint: bytes
 
     def __call__(self, input: InputShapes) -> Model:
         with located(self.origin):
-            written = _written(self.snapshot, self.types, given_shapes(input, list(self.shapes)))
+            written = _written(
+                self.snapshot,
+                self.types,
+                replace(self.inputs, shapes=given_shapes(input, list(self.inputs.shapes))),
+            )
             # No snapshot holds all that Python code can read, so the first reading has to come out again.
-            if _fingerprint(_written(self.snapshot, self.types, self.shapes)) != self.fingerprint:
+            if _fingerprint(_written(self.snapshot, self.types, self.inputs)) != self.fingerprint:
                 raise SpecError(
                     "it computes another function than when it was compiled, since something that it reads "
                     "has changed, such as a global; compile it again"
@@ -112,39 +114,43 @@ def _replacements(module: Any, weights: WeightSource | None) -> dict[int, Any]:
     return replacements
 
 
-def _written(snapshot: Snapshot, types: dict[str, DType], shapes: dict[str, Shape]) -> Written:
-    write, batch = functools.partial(_write, snapshot, types, shapes), next(iter(shapes.values()))[0]
-    return with_free_batch(write, batch) or with_fixed_batch(write, batch)
+def _written(snapshot: Snapshot, types: dict[str, DType], inputs: Inputs) -> Written:
+    traced = functools.cache(functools.partial(_traced, snapshot, types, inputs))
+
+    def write(symbols: Symbols) -> Written:
+        return _write(traced(bool(symbols.batch)), inputs, symbols)
+
+    batch, sizes = inputs.batch, inputs.sizes
+    return with_free_batch(write, batch, sizes) or with_fixed_batch(write, batch, sizes)
 
 
-def _traced(snapshot: Snapshot, types: dict[str, DType], shapes: dict[str, Shape], symbolic: bool) -> Trace:
+def _traced(snapshot: Snapshot, types: dict[str, DType], inputs: Inputs, is_batch_free: bool) -> Trace:
+    shapes = [(str(BATCH), *shape[1:]) if is_batch_free else shape for shape in inputs.shapes.values()]
+    axes = [{axis: name for axis, name in enumerate(shape) if isinstance(name, str)} for shape in shapes]
     with snapshot.restored() as module:
         weights = (t for t in module.state_dict().values() if torch.is_tensor(t) and t.is_floating_point())
         example = next(weights, torch.empty(0))
         if example.dtype not in DTYPES:
             raise SpecError(f"its weights are {example.dtype}; convert it with float(), half() or bfloat16()")
         given = {name: getattr(torch, dtype.numpy.name) for name, dtype in types.items()}
-        inputs = {name: example.new_empty(shape, dtype=given.get(name)) for name, shape in shapes.items()}
-        arguments, keywords = ([inputs["input"]], {}) if list(inputs) == ["input"] else ([], inputs)
-        return trace(module, arguments, keywords, symbolic)
+        tensors = {
+            name: example.new_empty(size, dtype=given.get(name)) for name, size in inputs.typical.items()
+        }
+        arguments, keywords = ([tensors["input"]], {}) if list(tensors) == ["input"] else ([], tensors)
+        return trace(module, arguments, keywords, axes)
 
 
-def _write(
-    snapshot: Snapshot, types: dict[str, DType], shapes: dict[str, Shape], batch: FreeBatch | None
-) -> Written:
-    traced = _traced(snapshot, types, shapes, symbolic=batch is not None)
-    if batch:
-        for guard in traced.guards:
-            settle(batch, guard)
+def _write(traced: Trace, inputs: Inputs, symbols: Symbols) -> Written:
+    sizes = TracedSizes.of(traced, symbols)
     leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(traced.results, traced.structure))
     outputs = {
         ".".join(str(step).strip("[].'") for step in path): node for path, node in leaves if node is not None
     }
-    writer = SpecWriter(batch, outputs)
-    importer, placeholders = AtenImporter(writer), iter(traced.placeholders)
+    writer = SpecWriter(symbols, outputs)
+    importer, placeholders = AtenImporter(writer, sizes), iter(traced.placeholders)
     for (key, tensor), node in zip(traced.stored.items(), placeholders, strict=False):
         importer.bind(node, tensor, key)
-    for (name, shape), node in zip(shapes.items(), placeholders, strict=True):
+    for (name, shape), node in zip(inputs.shapes.items(), placeholders, strict=True):
         importer.values[node] = writer.input(name, shape, type_of(node.meta["val"]))
     importer.run(traced.module.graph.nodes)
     if changed := [key for position, key in enumerate(traced.stored) if position in traced.changed]:

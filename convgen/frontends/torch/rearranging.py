@@ -5,12 +5,15 @@ from typing import Any
 
 from convgen.frontends.importing import rearranging, windows
 from convgen.frontends.importing.extents import resized
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.writer import Tensor, Value
 from convgen.frontends.torch.call import Call, converts
+from convgen.ir.shapes import is_open
 
 
 @converts("view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze", symbolic=True)
 def _reshape(call: Call, x: Value, *how: Any) -> Value:
+    if not isinstance(x, Tensor) and any(map(is_open, call.shape)):
+        x = call.writer.known(x)
     return x.reshape(call.shape)
 
 
@@ -40,9 +43,9 @@ def _slice(call: Call, x: Value, dim: int, start: int | None, end: int | None, s
     return rearranging.sliced(call.writer, x, dim, slice(start, end, step))
 
 
-@converts("select.int")
+@converts("select.int", symbolic=True)
 def _select(call: Call, x: Value, dim: int, index: int) -> Value:
-    return rearranging.take(call.writer, x, dim, [index]).reshape(call.shape)
+    return rearranging.take(call.writer, x, dim, [call.writer.symbols.unbatched(index)]).reshape(call.shape)
 
 
 @converts("flip")
@@ -52,19 +55,32 @@ def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-@converts("split.Tensor split_with_sizes")
+@converts("split.Tensor split_with_sizes", symbolic=True)
 def _split(call: Call, x: Value, sizes: Any, dim: int) -> Sequence[Value]:
     return rearranging.split(call.writer, x, dim, [shape[dim] for shape in call.shapes])
 
 
 @converts("unbind.int")
 def _unbind(call: Call, x: Value, dim: int) -> Sequence[Value]:
-    return [part.reshape(call.shape) for part in rearranging.split(call.writer, x, dim, [1] * x.shape[dim])]
+    return [
+        part.reshape(call.shape) for part in rearranging.split(call.writer, x, dim, [1] * len(call.shapes))
+    ]
 
 
 @converts("expand", symbolic=True)
 def _expand(call: Call, x: Value, *how: Any) -> Value:
     return rearranging.expand(call.writer, x, call.shape)
+
+
+@converts("meshgrid meshgrid.indexing")
+def _meshgrid(call: Call, lines: Sequence[Value], indexing: str = "ij") -> Sequence[Value]:
+    axes = list(range(len(lines)))
+    axes[:2] = axes[:2][:: -1 if indexing == "xy" else 1]
+    ones = (1,) * len(lines)
+    spread = (
+        line.reshape(resized(ones, axis, call.shape[axis])) for line, axis in zip(lines, axes, strict=True)
+    )
+    return [rearranging.expand(call.writer, line, call.shape) for line in spread]
 
 
 @converts("repeat", symbolic=True)
@@ -78,12 +94,18 @@ def _shuffle(call: Call, x: Value, factor: int) -> Value:
     return move(call.writer, x, factor, channels_outermost=True)
 
 
-@converts("pad")
+@converts("pad", symbolic=True)
 def _pad(call: Call, x: Value, pad: Sequence[int], mode: str, value: float | None) -> Value:
     pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
-    return windows.pad(call.writer, x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, mode, value or 0.0)
+    return windows.pad(
+        call.writer,
+        x,
+        [(0, 0)] * (x.ndim - len(pairs)) + pairs,
+        mode,
+        call.writer.symbols.settle(value or 0.0),
+    )
 
 
-@converts("constant_pad_nd")
+@converts("constant_pad_nd", symbolic=True)
 def _constant_pad(call: Call, x: Value, pad: Sequence[int], value: float) -> Value:
     return _pad(call, x, pad, "constant", value)

@@ -1,63 +1,102 @@
-"""PyTorch's symbolic batch: how a module is traced with it, and what the trace then says of it."""
+"""How a module is traced with symbols for its batch and its named sizes."""
 
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch._dynamo.source import TensorProperty
+from torch._subclasses import fake_impls
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.symbol import SymT, symbol_is_type
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from convgen.frontends.importing.batch import FreeBatch, NeedsFixedBatch
-from convgen.frontends.importing.extents import Extents
 from convgen.ir.size import BATCH
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# These ask whether the batch is 1 only to choose between a view and a copy; see aliasing.py.
+# For each argument, the names of its symbolic axes.
+OpenAxes = Sequence[Mapping[int, str]]
+
+# These ask whether a size is 1 only to choose between a view and a copy; see aliasing.py. What they demand of
+# their sizes, their layers demand too.
 _GUARD_FOR_LAYOUT = re.compile(
     r"conv(_transpose)?[123]d|(batch|group|instance|layer)_norm|(reshape|view)(_as)?|(un)?flatten|ravel"
-    r"|contiguous|linear|matmul|pad|multi_head_attention_forward|scaled_dot_product_attention"
+    r"|pixel_(un)?shuffle|contiguous|linear|matmul|pad|multi_head_attention_forward|scaled_dot_product_attention"
 )
 
 
-def export_symbolic(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """With the first axis of every input as a symbol."""
-    open_axes = torch.export.ShapesCollection()
-    for tensor in (*arguments, *keywords.values()):
-        open_axes[tensor] = {0: torch.export.Dim.AUTO}
+def export_symbolic(
+    module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], axes: OpenAxes
+) -> Any:
+    shapes = torch.export.ShapesCollection()
+    for tensor, own in zip((*arguments, *keywords.values()), axes, strict=True):
+        if own:
+            shapes[tensor] = dict.fromkeys(own, torch.export.Dim.AUTO)
 
     def export(mode: _ExactGuards) -> Any:
-        # PyTorch would take a batch of 1 as a constant, and a larger one as never being 1.
-        with _config.patch(backed_size_oblivious=True), mode:
+        with exact_sizes(), mode:
             return torch.export.export(
-                module, tuple(arguments), dict(keywords), dynamic_shapes=open_axes, strict=False
+                module, tuple(arguments), dict(keywords), dynamic_shapes=shapes, strict=False
             )
 
-    exported = export(mode := _ExactGuards())
-    if not mode.callers_of_len:
+    mode = _ExactGuards()
+    with mode.noting_conversions({name for own in axes for name in own.values()} != {str(BATCH)}):
+        exported = export(mode)
+    if not mode.callers:
         return exported
-    # Python's `len` gives only numbers, so it has fixed the batch. The code that called it gets another.
+    # Python's `len`, `int` and `float` give only numbers, and so fix a size. Their callers get others.
     with ExitStack() as patches:
-        for names in mode.callers_of_len.values():
-            names["len"] = _symbolic_len
-            patches.callback(names.pop, "len")
+        for (builtin, _), names in mode.callers.items():
+            names[builtin] = _SYMBOLIC_BUILTINS[builtin]
+            patches.callback(names.pop, builtin)
         return export(_ExactGuards())
+
+
+@contextmanager
+def exact_sizes() -> Iterator[None]:
+    """PyTorch would take a size of 1 as a constant, and a larger one as never being 1.
+
+    And where it cannot tell whether a slice counts from the end, it would forget the slice's size.
+    """
+    within = getattr(fake_impls, "_compute_slice_index", None)
+
+    def decided(size: Any, index: Any) -> Any:
+        if within and (found := within(size, index)) is not None:
+            return found
+        return torch.sym_min(index, size) if index >= 0 else torch.sym_max(index + size, 0)
+
+    with (
+        _config.patch(backed_size_oblivious=True),
+        patch.object(fake_impls, "_compute_slice_index", decided, create=True),
+    ):
+        yield
 
 
 @contextmanager
 def settled_guards() -> Iterator[None]:
     """For a second pass over a traced graph. The module's code has run, so new guards concern only layout."""
-    with _config.patch(backed_size_oblivious=True), without_guards():
+    with exact_sizes(), without_guards():
         yield
 
 
 def guards_of(graph: Any) -> list[Any]:
-    last_input = graph.find_nodes(op="placeholder")[-1].meta["val"]
-    return [guard.expr for guard in last_input.fake_mode.shape_env.guards]
+    return [guard.expr for guard in _shape_env(graph).guards]
+
+
+def names_of(graph: Any, axes: OpenAxes) -> dict[Any, str]:
+    """Of its symbols, which were made in the order of the arguments and of their axes."""
+    sources = _shape_env(graph).var_to_sources.items()
+    symbols = [each for each, (source, *_) in sources if getattr(source, "prop", None) is TensorProperty.SIZE]
+    return dict(zip(symbols, (own[axis] for own in axes for axis in sorted(own)), strict=True))
+
+
+def _shape_env(graph: Any) -> Any:
+    values = (node.meta["val"] for node in reversed(graph.find_nodes(op="placeholder")))
+    return next(filter(torch.is_tensor, values)).fake_mode.shape_env
 
 
 def without_guards() -> Any:
@@ -65,12 +104,35 @@ def without_guards() -> Any:
 
 
 class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Makes the guards say when a result's shape or values depend on the batch, no more and no less."""
+    """Makes the guards say when a result's shape or values depend on a symbol, no more and no less."""
 
     def __init__(self) -> None:
         super().__init__()
         self._without_guards = ShapeEnv().suppress_guards
-        self.callers_of_len: dict[int, dict[str, Any]] = {}  # their globals, by identity
+        self.callers: dict[
+            tuple[str, int], dict[str, Any]
+        ] = {}  # their globals, by the builtin that they call
+
+    @contextmanager
+    def noting_conversions(self, is_wanted: bool) -> Iterator[None]:
+        def noting(builtin: str, convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            def noted(symbol: Any) -> Any:
+                self._note(builtin, sys._getframe(1))
+                return convert(symbol)
+
+            return noted
+
+        with ExitStack() as patches:
+            for kind, builtin in product((torch.SymInt, torch.SymFloat), ("int", "float") * is_wanted):
+                if convert := vars(kind).get(method := f"__{builtin}__"):
+                    patches.enter_context(patch.object(kind, method, noting(builtin, convert)))
+            yield
+
+    def _note(self, builtin: str, frame: FrameType) -> None:
+        names = frame.f_globals
+        is_pytorchs = builtin != "len" and names.get("__name__", "").startswith(("torch.", "sympy."))
+        if builtin in frame.f_code.co_names and builtin not in names and not is_pytorchs:
+            self.callers[builtin, id(names)] = names
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Sequence[Any] = (), keywords: Any = None
@@ -83,8 +145,8 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             _guard_squeezed(*arguments, **keywords)
         if name == "__len__" and any(isinstance(size, torch.SymInt) for size in arguments[0].shape[:1]):
             calls = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is function.__code__)
-            callers = (call.f_back.f_globals for call in calls if call.f_back)
-            self.callers_of_len |= {id(names): names for names in callers if "len" not in names}
+            for caller in filter(None, (call.f_back for call in calls)):
+                self._note("len", caller)
         return function(*arguments, **keywords)
 
 
@@ -99,49 +161,28 @@ def _symbolic_len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
-def settle(batch: FreeBatch, expression: Any) -> None:
-    """Narrows the bounds to where a guard, or any other SymPy expression, is as it was when it was traced."""
-    symbols = [symbol for symbol in expression.free_symbols if symbol_is_type(symbol, SymT.SIZE)]
-    unified = _of_one_symbol(expression, symbols)
+def _symbolic_number(kind: type, symbolic: Callable[[Any], Any]) -> type:
+    """Stands in for `int` or `float`, and lets a symbol through."""
 
-    def is_constant(first: int, last: int) -> bool:
-        with suppress(Exception):  # PyTorch has no bounds for some functions
-            return bool(bound_sympy(unified, {symbols[0]: ValueRanges(first, last)}).is_singleton())
-        return False
+    class StandsIn(type):
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            is_symbol = len(arguments) == 1 and isinstance(arguments[0], torch.SymInt | torch.SymFloat)
+            return symbolic(*arguments) if is_symbol else kind(*arguments, **keywords)
 
-    if unified.free_symbols:
-        batch.narrow(is_constant)
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, kind)
 
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
 
-def number(batch: FreeBatch, value: Any) -> Any:
-    """A symbolic number, settled."""
-    settle(batch, value.node.expr)
-    return value.node.hint
+        def __hash__(cls) -> int:
+            return hash(kind)
 
-
-def extent(batch: FreeBatch, size: Any) -> Any:
-    """A multiple of the batch stays one. Any other size is settled."""
-    if not isinstance(size, torch.SymInt):
-        return size
-    expression = size.node.expr
-    times, rest = _of_one_symbol(expression, list(expression.free_symbols)).as_coeff_Mul()
-    if rest.is_Symbol and not symbol_is_type(rest, SymT.SIZE):
-        raise NeedsFixedBatch
-    return BATCH * int(times) if rest.is_Symbol else number(batch, size)
+    return StandsIn(kind.__name__, (kind,), {})
 
 
-def is_batch(size: Any) -> bool:
-    return (
-        isinstance(size, torch.SymInt)
-        and size.node.expr.is_Symbol
-        and symbol_is_type(size.node.expr, SymT.SIZE)
-    )
-
-
-def extents(batch: FreeBatch | None, tensor: Any) -> Extents:
-    return tuple(extent(batch, size) if batch else size for size in tensor.shape)
-
-
-def _of_one_symbol(expression: Any, symbols: Sequence[Any]) -> Any:
-    """Each input has a symbol of its own for the batch."""
-    return expression.xreplace(dict.fromkeys(symbols[1:], symbols[0]))
+_SYMBOLIC_BUILTINS = {
+    "len": _symbolic_len,
+    "int": _symbolic_number(int, torch.sym_int),
+    "float": _symbolic_number(float, torch.sym_float),
+}

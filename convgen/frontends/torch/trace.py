@@ -10,10 +10,9 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from convgen.errors import SpecError
-from convgen.frontends.importing.batch import NeedsFixedBatch
 from convgen.frontends.torch.aliasing import tells_view_from_copy
 from convgen.frontends.torch.eager import as_in_eager
-from convgen.frontends.torch.symbols import export_symbolic, guards_of, settled_guards
+from convgen.frontends.torch.symbols import OpenAxes, export_symbolic, guards_of, names_of, settled_guards
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,8 @@ class Trace:
     stored: dict[str, Any]  # by their keys in the state dict
     changed: list[int]  # the positions of the placeholders that the module writes to
     structure: Any  # of the results, as a TreeSpec
-    guards: list[Any]  # SymPy's expressions of a symbolic batch. The graph holds only where they are true
+    guards: list[Any]  # SymPy's expressions of its symbols. The graph holds only where they are true
+    names: dict[Any, str]  # of those symbols
 
     @property
     def placeholders(self) -> list[Any]:
@@ -35,14 +35,13 @@ class Trace:
         return list(self.module.graph.output_node().args[0][len(self.changed) :])
 
 
-def trace(
-    module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], symbolic: bool = False
-) -> Trace:
-    """Its shapes are static, unless the first axis of every input is `symbolic`."""
+def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], axes: OpenAxes = ()) -> Trace:
+    """Its shapes are static, but for the `axes`."""
+    symbolic = any(axes)
     try:
         with as_in_eager(), torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             if symbolic:
-                exported = export_symbolic(module, arguments, keywords)
+                exported = export_symbolic(module, arguments, keywords, axes)
             else:
                 exported = torch.export.export(module, tuple(arguments), dict(keywords), strict=False)
             # An empty table decomposes nothing, but takes out the writes in place.
@@ -53,7 +52,7 @@ def trace(
             f"torch.export cannot trace it: {(str(error).strip() or repr(error)).splitlines()[0]}"
         ) from error
     if symbolic and tells_view_from_copy(exported.graph):
-        raise NeedsFixedBatch
+        raise SpecError("it writes to a tensor that is a view at some sizes and a copy at others")
     for node in program.graph.find_nodes(
         op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
     ):
@@ -71,4 +70,5 @@ def trace(
         [names.index(name) for name in changed],
         program.call_spec.out_spec,
         guards_of(exported.graph) if symbolic else [],
+        names_of(exported.graph, axes) if symbolic else {},
     )

@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
+from convgen.ir.op import Arange
 from convgen.ir.pooling import AvgPool, MaxPool, MaxUnpool, Pool
 from convgen.ir.resampling import Pad, Upsample
 from convgen.ir.shapes import ceil_div, most
@@ -79,6 +80,15 @@ class Padding(FixedFamily[Pad]):
         return [_plan("pad", task, padded, padding=task.op.mode != "constant", padded=padded)]
 
 
+class Counting(FixedFamily[Arange]):
+    name = "arange"
+    ops = (Arange,)
+    purpose = "each cell is its own number"
+
+    def plan(self, task: Task[Arange], schedule: Schedule) -> Sequence[Plan]:
+        return [replace(_plan("arange", task, ()), reads={})]
+
+
 def _plan(
     template: str,
     task: Task[Any],
@@ -94,7 +104,7 @@ def _plan(
     """
     inner, rank = task.output.innermost_axis, len(task.output.shape)
     seen = task.with_channel_axis(inner)
-    exact = task.on_integers and isinstance(task.op, Pad | Upsample)
+    exact = task.on_integers and isinstance(task.op, Pad | Upsample | Arange)
     width = seen.output.width if not exact and (widens or inner not in moved_axes) else 1
     spatial = list("zyx"[5 - rank :]) if rank <= 5 else [f"at{axis}" for axis in range(2, rank)]
     return Plan(

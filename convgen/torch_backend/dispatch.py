@@ -1,8 +1,10 @@
-"""Each call of a graph that Dynamo captured: to PyTorch, or to a plan for the call's shapes."""
+"""Each call of a graph that Dynamo captured: to PyTorch, to a plan for any size, or to one for its shapes."""
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -16,13 +18,15 @@ from convgen.frontends.torch.trace import trace
 from convgen.program.target import target_named
 from convgen.runtime.recent import Recent
 from convgen.runtime.selection import resolve_device
+from convgen.torch_backend.any_size import AnySizePlan
+from convgen.torch_backend.floats import with_first_floats
+from convgen.torch_backend.open_axes import OpenGraph
 from convgen.torch_backend.partition import partition
-from convgen.torch_backend.placements import reason_in, record
+from convgen.torch_backend.placements import WHOLE_GRAPH, reason_in, record
 from convgen.torch_backend.precision import Rounding, rounding
 from convgen.torch_backend.segment import Options
 
 Run = Callable[..., Any]
-WHOLE_GRAPH = ("the whole graph",)
 
 
 def backend(module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Run:
@@ -33,7 +37,7 @@ def backend(module: Any, example_inputs: Sequence[Any], options: Mapping[str, An
             resolve_device(chosen.device.lower())
         if chosen.arch:
             target_named(chosen.arch)
-    return _Dispatcher(module, example_inputs, chosen)
+    return with_first_floats(module, example_inputs, partial(_Dispatcher, options=chosen))
 
 
 class _Dispatcher:
@@ -44,6 +48,8 @@ class _Dispatcher:
             isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
             for value in example_inputs
         ]
+        self._open = OpenGraph(module, self._is_weight)
+        self._for_each_size: set[object] = set()  # the signatures for which no net takes any size
         switches = (node.args for node in module.graph.nodes if node.target is torch._C._set_grad_enabled)
         self._enables_grad = (True,) in switches
         self._on_cuda = any(getattr(value, "is_cuda", False) for value in example_inputs)
@@ -59,7 +65,10 @@ class _Dispatcher:
             plans = self._plans_for(
                 list(compress(arguments, self._is_weight)) if self._options.frozen_weights else []
             )
-            plan = plans.get(key) or plans.add(
+            plan = plans.get(key)
+            if not plan and not reason and self._open:
+                plan = self._for_any_size(plans, arguments, rounds)
+            plan = plan or plans.add(
                 key, self._in_pytorch(reason) if reason else self._plan(arguments, rounds)
             )
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -73,6 +82,23 @@ class _Dispatcher:
             watchers = [weakref.ref(weight, lambda _: plans.pop(key, None)) for weight in frozen]
             plans[key] = Recent(), watchers
         return plans[key][0]
+
+    def _for_any_size(self, plans: Recent[Run], arguments: Sequence[Any], rounds: Rounding) -> Run | None:
+        """A graph has several such plans if its sizes choose between branches."""
+        signature = (rounds, *self._open.signature(arguments))
+
+        def serves(plan: Run) -> bool:
+            return isinstance(plan, AnySizePlan) and plan.signature == signature and plan.takes(arguments)
+
+        if (found := plans.find(serves)) or signature in self._for_each_size:
+            return found
+        try:
+            plan = AnySizePlan(self._open, arguments, self._is_weight, self._options, rounds)
+        except Exception as error:  # whatever the cause, there is still a plan for each size
+            logging.getLogger("convgen").info("convgen: compiling for each size, since %s", reason_in(error))
+            self._for_each_size.add(signature)
+            return None
+        return plans.add(plan, plan)
 
     def _reason_to_stay(self, arguments: Sequence[Any]) -> str:
         tracks = torch.is_grad_enabled() or self._enables_grad

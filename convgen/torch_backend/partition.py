@@ -129,6 +129,11 @@ def _replace(module: Any, name: str, run: list[Any], constants: set[Any], option
             node.replace_all_uses_with(module.graph.call_function(operator.getitem, (results, position)))
 
 
+def owner_of(node: Any) -> Any:
+    """The node whose memory this one's result has."""
+    return owner_of(_maker(node).args[0]) if _is_view(node) else node
+
+
 def _computed_inputs(node: Any, constants: set[Any]) -> list[Any]:
     return [source for source in node.all_input_nodes if source not in constants]
 

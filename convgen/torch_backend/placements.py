@@ -8,6 +8,8 @@ from typing import Literal
 
 from convgen.errors import Error
 
+WHOLE_GRAPH = ("the whole graph",)
+
 
 @dataclass(frozen=True)
 class Placement:

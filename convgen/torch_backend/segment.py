@@ -2,14 +2,16 @@
 
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from convgen import api
 from convgen.errors import DeviceError, SpecError
-from convgen.frontends.importing.finish import finish
+from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.symbols import Symbols
 from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.spec.tables import Flag, Table
@@ -20,6 +22,7 @@ from convgen.net.net import Net
 from convgen.torch_backend.placements import reason_in, record
 
 Run = Callable[..., list[Any]]
+Built = TypeVar("Built")
 
 
 class Options(Table):
@@ -29,25 +32,36 @@ class Options(Table):
     frozen_weights: Flag = False  # a promise, which spares each call the comparison and its wait for the GPU
 
 
+class UntilWeightsChange(Generic[Built]):
+    """Keeps what was built from some weights."""
+
+    def __init__(self, options: Options) -> None:
+        self._is_frozen = options.frozen_weights
+        self._built: Built | None = None
+        self._snapshot: Contents | None = None
+        self._lock = threading.Lock()
+
+    def get(self, weights: Iterable[Any], build: Callable[[], Built]) -> Built:
+        with self._lock:
+            if self._built is None or not self._is_frozen:
+                contents = Contents(weights)
+                if self._built is None or contents != self._snapshot:
+                    self._built, self._snapshot = build(), contents.shared()
+            return self._built
+
+
 class Segment(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, module: Any, is_weight: Sequence[bool], options: Options) -> None:
         """`module` is a torch.fx.GraphModule that returns a list. Its shapes are static."""
         super().__init__()
         self.module, self._is_weight, self._options = module, is_weight, options
         self._outputs = module.graph.output_node().args[0]
-        self._run: Run | None = None
-        self._snapshot: Contents | None = None
-        self._lock = threading.Lock()
+        self._run: UntilWeightsChange[Run] = UntilWeightsChange(options)
 
     def forward(self, *arguments: Any) -> list[Any]:
-        with self._lock:
-            if self._run is None or not self._options.frozen_weights:
-                contents = Contents(a for a, marked in zip(arguments, self._is_weight, strict=True) if marked)
-                if contents != self._snapshot:
-                    self._run, self._snapshot = self._build(arguments), contents.shared()
-            run = self._run
-        assert run is not None
-        return run(*arguments)
+        return self._run.get(compress(arguments, self._is_weight), partial(self._build, arguments))(
+            *arguments
+        )
 
     def _build(self, arguments: Sequence[Any]) -> Run:
         calls = (node for node in self.module.graph.nodes if node.op == "call_function")
@@ -72,7 +86,7 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
         return run
 
     def _compile(self, arguments: Sequence[Any]) -> Net:
-        graph, options, inputs = self.module.graph, self._options, self._inputs(arguments)
+        graph, inputs = self.module.graph, self._inputs(arguments)
         outputs = {f"{node.name}:out": node for node in self._outputs}
         importer = AtenImporter(SpecWriter(Symbols(), outputs))
         placeholders = graph.find_nodes(op="placeholder")
@@ -84,15 +98,27 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
         importer.run(graph.nodes)
         written = finish(importer.writer, {name: importer.values[node] for name, node in outputs.items()})
         edges = [*inputs, *(node.meta["val"] for node in self._outputs)]
-        return api.compile(
-            {**written.tables, "name": "segment", "layout": _layout(edges)},
-            written.weights,
-            arch=options.arch,
-            device=options.device or (str(inputs[0].device) if inputs[0].is_cuda else "auto"),
-        )
+        return compile_for(inputs[0], written, _layout(edges), self._options)
 
     def _inputs(self, arguments: Sequence[Any]) -> list[Any]:
         return [value for value, marked in zip(arguments, self._is_weight, strict=True) if not marked]
+
+
+def compile_for(input: Any, written: Written, layout: Layout, options: Options) -> Net:
+    return api.compile(
+        {**written.tables, "name": "segment", "layout": layout},
+        written.weights,
+        arch=options.arch,
+        device=options.device or (str(input.device) if input.is_cuda else "auto"),
+    )
+
+
+def with_strides(result: Any, strides: Shape) -> Any:
+    if result.stride() == strides:
+        return result
+    if _lies_as(result, strides):
+        return result.as_strided(result.shape, strides)
+    return result.new_empty_strided(result.shape, strides).copy_(result)
 
 
 def _layout(edges: Sequence[Any]) -> Layout:
@@ -114,9 +140,4 @@ def _lies_as(tensor: Any, strides: Shape) -> bool:
 
 def _as_traced(result: Any, traced: Any) -> Any:
     """With the strides that an eager call gives."""
-    result = result.reshape(traced.shape)
-    if result.stride() == traced.stride():
-        return result
-    if _lies_as(result, traced.stride()):
-        return result.as_strided(traced.shape, traced.stride())
-    return result.new_empty_strided(traced.shape, traced.stride()).copy_(result)
+    return with_strides(result.reshape(traced.shape), traced.stride())

@@ -161,13 +161,17 @@ def test_pytorch_runs_whatever_convgen_fails_on(monkeypatch, place, error):
 def test_plans_are_bounded_and_share_their_weights(monkeypatch):
     monkeypatch.setattr("convgen.runtime.recent.SIZES", 2)
     model = nn.Conv2d(3, 4, 1)
-    fast = torch.compile(model, backend="convgen", dynamic=True, options={"device": "emulator"})
+
+    def whole(x):  # one op stays, so each size has its plan
+        return model(x).lgamma()
+
+    fast = torch.compile(whole, backend="convgen", dynamic=True, options={"device": "emulator"})
     for width in (5, 6, 7):
-        same(model, fast, torch.randn(2, 3, 4, width))
+        same(whole, fast, torch.randn(2, 3, 4, width))
     gc.collect()
     segments = [found for found in gc.get_objects() if type(found) is Segment]
-    ours = [found for found in segments if found._snapshot == Contents(model.parameters())]
-    assert len(ours) == 2 and ours[0]._snapshot is ours[1]._snapshot
+    ours = [kept for found in segments if (kept := found._run._snapshot) == Contents(model.parameters())]
+    assert len(ours) == 2 and ours[0] is ours[1]
 
 
 def test_an_unknown_option_is_an_error():

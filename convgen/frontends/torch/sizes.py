@@ -24,6 +24,11 @@ from convgen.ir.size import BATCH, Size, maximum, minimum
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+
+def _power(base: Size, exponent: Size) -> Size | int:
+    return prod([base] * int(exponent))
+
+
 # These tables go by the names of SymPy's and PyTorch's functions.
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
@@ -32,7 +37,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Min": lambda *sizes: reduce(minimum, sizes),
     "Abs": magnitude,
     "Identity": operator.pos,
-    "Pow": lambda base, exponent: prod([base] * int(exponent)),
+    "Pow": _power,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
 }

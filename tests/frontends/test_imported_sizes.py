@@ -195,7 +195,7 @@ def test_an_export_by_dynamo(name):
     assert_agrees(read_model(proto, SHAPE, sizes=SIZES), runner(proto), allowed)
 
 
-@pytest.mark.parametrize(("rounding", "by"), product(["Ceil", "Floor", "Round", "Identity"], [0.5, 1.3]))
+@pytest.mark.parametrize(("rounding", "by"), [*product(["Ceil", "Floor", "Round", "Identity"], [0.5, 1.3])])
 def test_sizes_through_floats(rounding, by):
     proto = graph_of(f"""
         by = Constant<value = float[4] {{1, 1, {by}, {by}}}>()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import Literal
 
 from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
@@ -42,7 +43,8 @@ class Attention(Op):
     dtype: DType  # of queries, keys and values
     scores: Expr  # of X, which is queries @ keys.T. It scales and masks, and reads an input as `at(place)`
     causal: bool = False  # query i sees only keys 0 to i
-    zeroes_masked_rows: bool = True  # or else a row of nothing but minus infinity gives NaN, as softmax does
+    # The rows whose softmax is zeros in place of NaN: those of nothing but minus infinity, or every such row.
+    zeroed_rows: Literal["none", "masked", "all"] = "masked"
     transposed: bool = False  # its result has a column for each query
 
     @staticmethod

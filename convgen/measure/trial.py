@@ -55,7 +55,7 @@ def comparable(pieces: Iterable[Piece]) -> list[Piece]:
     found: dict[tuple[TaskKey, tuple[str, ...]], Piece] = {}
     for piece in pieces:
         op, calls = piece.task.op, piece.task.epilogue.calls
-        if isinstance(op, Attention) and not op.zeroes_masked_rows:  # a random mask may then give NaN
+        if isinstance(op, Attention) and op.zeroed_rows == "none":  # a random mask may then give NaN
             calls += op.scores.calls
         if isinstance(op, TUNED_OPS) and not piece.task.is_fused and not any(map(_magnifies_rounding, calls)):
             found.setdefault((key_of(piece.task), tuple(piece.task.open_sizes)), piece)

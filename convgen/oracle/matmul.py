@@ -84,8 +84,8 @@ def _mixed(op: Attention, context: Context, scores: Expected, values: Expected) 
     exponents = np.where(seen, scores.value, -np.inf)
     exponents = exponents - _largest(exponents)
     shares = np.exp(exponents - _log_total(exponents))
-    if op.zeroes_masked_rows:
-        shares[(exponents == -np.inf).all(-1)] = 0
+    if op.zeroed_rows != "none":
+        shares[np.isnan(shares) if op.zeroed_rows == "all" else (exponents == -np.inf).all(-1)] = 0
 
     def meet(pairs: Array, cells: Array) -> Array:
         return np.asarray(pairs.astype(np.float32) @ cells.astype(np.float32) > 0)
@@ -151,6 +151,6 @@ def _moved(x: Expected, move: Callable[[Array], Array]) -> Expected:
 
 def _is_softmax(graph: Graph, name: str) -> bool:
     node = graph[name]
-    while isinstance(node.op, Transpose | Elementwise) and not node.epilogue:
+    while isinstance(node.op, Transpose | Elementwise):
         node = graph[node.inputs[0]]
     return isinstance(node.op, Softmax)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import convgen
+from convgen.kernels.gemm.attention.tiling import AttentionSchedule
 from tests.support import layer, lowered, verify
 
 INPUTS = {"q": [2, 2, 20, 8], "k": [2, 2, 8, 36], "v": [2, 2, 36, 12]}
@@ -70,6 +71,22 @@ def test_a_row_that_is_wholly_masked_stays_nan():
     assert np.argwhere(np.isnan(verified.outputs()["y"]).any((1, 3))).tolist() == [[0, 3]]
 
 
+@pytest.mark.parametrize("splits", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_as_pytorch_exports_it_with_scaled_operands_and_no_nans(splits):
+    scaled = [layer("elementwise", name, expr="x * 0.6", name=f"{name}_scaled") for name in "qk"]
+    guarded = SHARES | {"activation": {"expr": "where(isnan(x), 0, x)"}}
+    spec = spelled(*scaled, layer("matmul", "q_scaled", "k_scaled"), guarded, MIXED)
+    inputs = {
+        name: np.random.default_rng(0).random(shape).astype(np.float16) for name, shape in INPUTS.items()
+    }
+    inputs["q"][0, 0, :3, 0], inputs["v"][0, 0, 30, 5] = (np.nan, np.inf, -np.inf), np.nan
+    verified = verify(spec, schedule=AttentionSchedule(16, 16, 16, 16, 16, splits=splits), inputs=inputs)
+    assert verified.families == ["attention"]
+    assert (np.isnan(y := verified.outputs()["y"][0, 0, :3]) == (np.arange(12) == 5)).all() and not y[
+        :, :5
+    ].any()
+
+
 @pytest.mark.parametrize(
     "spec",
     [
@@ -86,5 +103,6 @@ def test_what_only_looks_like_it_is_left(spec):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "tfloat32", "float32"])
 def test_probes_hold_it_to_the_layers_as_written(dtype):
-    spec = spelled(SCORES, layer("elementwise", expr="x * 0.35"), SHARES, MIXED, dtype=dtype)
+    scaled = layer("elementwise", "q", expr="x * 0.35", name="scaled")
+    spec = spelled(scaled, layer("matmul", "scaled", "k"), SHARES, MIXED, dtype=dtype)
     assert (report := convgen.compile(spec, device="emulator").check()).ok, str(report)

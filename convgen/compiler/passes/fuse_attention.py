@@ -4,17 +4,22 @@ Whatever has fused into the first product, such as a scale, masks and biases, is
 """
 
 from dataclasses import replace
+from math import prod
 
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import Expr, Operand
+from convgen.ir.expr import Call, Expr, Number, Operand, X, call
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.matmul import Attention, Matmul
-from convgen.ir.op import Constant, Op
+from convgen.ir.op import Constant, Elementwise, Op
 from convgen.ir.open_extents import typical
 from convgen.ir.reductions import Softmax
 from convgen.ir.views import Transpose
 from convgen.ir.weight import Weight
 from convgen.kernels.gemm.attention.tiling import WIDEST
+
+
+# As PyTorch exports a mask to ONNX.
+_WITHOUT_NANS = tuple(call("where", test, 0, X) for test in (call("isnan", X), call("ne", X, X)))
 
 
 def fuse_attention(graph: Graph) -> Graph:
@@ -32,7 +37,7 @@ def _chain(graph: Graph, nodes: dict[str, Node], mixing: Node, side: int) -> lis
     chain = [nodes[mixing.inputs[side]]]
     is_turned = chain[0].op == _turning(mixing)
     for kind in (Transpose, Softmax) if is_turned else (Softmax,):
-        if not isinstance(chain[0].op, kind) or chain[0].epilogue:
+        if not isinstance(chain[0].op, kind) or chain[0].epilogue not in (X, *_WITHOUT_NANS):
             return []
         chain.insert(0, nodes[chain[0].inputs[0]])
     scoring, softmax = chain[:2]
@@ -66,7 +71,9 @@ class _Fusion:
     def of(self, chain: list[Node], mixing: Node) -> Node:
         assert isinstance(mixing.op, Matmul)
         scoring, softmax = chain[:2]
-        left, right = (self.nodes[name] for name in scoring.inputs)
+        scalings = {name: factor for name in scoring.inputs if (factor := self._factor_of(name))}
+        left, right = (self.nodes[self.nodes[n].inputs[0] if n in scalings else n] for n in scoring.inputs)
+        chain = [*map(self.nodes.__getitem__, scalings), *chain]
         operands = scoring.epilogue.leaves(Operand)
         masks = [self._node_of(each.source, scoring) for each in operands]
         if softmax.op == Softmax((len(softmax.shape) - 1,)):
@@ -78,14 +85,32 @@ class _Fusion:
         values = self._turned(self.nodes[mixing.inputs[0]]) if transposed else self.nodes[mixing.inputs[1]]
         places: dict[Expr, Expr] = {each: Attention.at(place) for place, each in enumerate(operands, start=3)}
         scores = scoring.epilogue.substitute(places)
+        if scalings:
+            scores = call("mul", X, prod(scalings.values())).then(scores)
         for node in chain:
             del self.nodes[node.name]
         return replace(
             mixing,
-            op=Attention(mixing.op.dtype, scores, zeroes_masked_rows=False, transposed=transposed),
+            op=Attention(
+                mixing.op.dtype,
+                scores,
+                zeroed_rows="all" if softmax.epilogue else "none",
+                transposed=transposed,
+            ),
             inputs=tuple(node.name for node in (queries, keys, values, *masks)),
             layers=tuple(layer for node in (*chain, mixing) for layer in node.layers),
         )
+
+    def _factor_of(self, name: str) -> float | None:
+        """If the node only shrinks queries or keys. On the scores, that needs no kernel."""
+        match node := self.nodes[name]:
+            case Node(op=Elementwise(), epilogue=Call("mul", (x, Number(factor)))) if (
+                x == X and 2**-8 <= factor <= 1
+            ):
+                source = self.nodes[node.inputs[0]]
+                if self.graph.uses[name] == 1 and (source.shape, source.dtype) == (node.shape, node.dtype):
+                    return factor
+        return None
 
     def _node_of(self, source: str | Weight, scoring: Node) -> Node:
         if isinstance(source, str):

@@ -17,7 +17,6 @@ from convgen.ir.views import Transpose
 from convgen.ir.weight import Weight
 from convgen.kernels.gemm.attention.tiling import WIDEST
 
-
 # As PyTorch exports a mask to ONNX.
 _WITHOUT_NANS = tuple(call("where", test, 0, X) for test in (call("isnan", X), call("ne", X, X)))
 

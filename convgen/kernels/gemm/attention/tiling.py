@@ -23,6 +23,7 @@ from convgen.kernels.gemm.panels import FRAGMENT, REGISTER_SHARES, Multiplier, P
 
 WIDEST = 512  # a block's part of a head. Each further part of the values computes the scores again
 MOST_WARPS = 8
+MOST_REGISTERS = 240  # by the estimate, which ptxas may pass a little
 OTHER_REGISTERS = 56  # for addresses, the softmax, and operands on their way
 SOFTMAX_INSTRUCTIONS = 6  # for each score
 STEP_INSTRUCTIONS = 80  # for each of a warp's rows of fragments
@@ -143,11 +144,7 @@ class AttentionTile:
         task = self.problem.task
         # The product with the values is unrolled, and must fit the instruction cache.
         is_short = self.problem.multiplier.on_tensor_cores or self._sums * self.tiling.tile_keys <= 2048
-        return (
-            is_short
-            and self.registers <= REGISTER_SHARES[-1]
-            and self.shared_bytes <= task.target.shared_bytes
-        )
+        return is_short and self.registers <= MOST_REGISTERS and self.shared_bytes <= task.target.shared_bytes
 
     def work(self) -> Work:
         problem, tiling, task = self.problem, self.tiling, self.problem.task

@@ -5,6 +5,7 @@ import pytest
 
 import convgen
 from convgen.errors import SpecError
+from convgen.explain.receptive_field import receptive_fields
 from convgen.frontends.spec.build import build_spec
 from convgen.kernels.gemm.attention.tiling import AttentionSchedule
 from tests.support import layer, lowered, verify
@@ -145,3 +146,10 @@ def test_probes_of_every_scale_with_nans_and_infinities(dtype):
 def test_errors(spec, message):
     with pytest.raises(SpecError, match=message):
         build_spec(spec)
+
+
+def test_a_query_sees_every_key_but_only_its_own_row_of_queries():
+    inputs = {"q": [1, 2, 6, 8], "k": [1, 2, 5, 8], "v": [1, 2, 5, 8]}
+    for first, jump in (("q", (1, 0)), ("k", (0, 0)), ("v", (0, 1))):
+        spec = attention(6, 5, 8) | {"inputs": {first: inputs[first]} | inputs}
+        assert receptive_fields(build_spec(spec).graph)["attended"].jump == jump

@@ -44,7 +44,9 @@ class Detector(nn.Module):
             )
 
         def head(inputs: int) -> nn.Module:
-            return nn.Sequential(conv_block(inputs, 4 * w, 3), nn.Conv2d(4 * w, 4 * self.BINS + classes, 1))
+            block, logits = conv_block(inputs, 4 * w, 3), nn.Conv2d(4 * w, 4 * self.BINS + classes, 1)
+            nn.init.kaiming_normal_(logits.weight)  # with smaller ones, every box is much like the mean box
+            return nn.Sequential(block, logits)
 
         self.to8 = nn.Sequential(conv_block(3, w, 3, 2), stage(w, 1), stage(2 * w, 2))
         self.to16, self.to32 = stage(4 * w, 2), stage(8 * w, 1)

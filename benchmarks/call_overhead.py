@@ -10,11 +10,11 @@ import os
 import subprocess
 import tempfile
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
-from statistics import median
+from statistics import mean
 from typing import Any
 from unittest.mock import patch
 
@@ -29,9 +29,11 @@ from convgen.runtime.selection import default_target
 
 HERE = Path(__file__).parent
 SHAPE = (1, 64, 8, 8)
-CALLS, ROUNDS = 200, 51
+CALLS, ROUNDS = 100, 101
 NEW_SIZES = 1000
 CAPABILITIES = (80, 90)
+
+Calls = dict[str, Callable[[], object]]
 
 
 def net_of(spec: dict[str, Any]) -> convgen.Net:
@@ -41,7 +43,7 @@ def net_of(spec: dict[str, Any]) -> convgen.Net:
     return convgen.Net(made, "cuda:0", seeded_checkpoint(graph.stored_weights, graph.dtype))
 
 
-def warm_calls(torch: Any, device: str) -> dict[str, Callable[[], object]]:
+def warm_calls(torch: Any, device: str) -> Calls:
     def tensor() -> Any:
         return torch.randn(SHAPE, device=device).half().contiguous(memory_format=torch.channels_last)
 
@@ -60,21 +62,20 @@ def warm_calls(torch: Any, device: str) -> dict[str, Callable[[], object]]:
     }
 
 
-def microseconds(call: Callable[[], object], between: Callable[[], object] = lambda: None) -> float:
+def microseconds(calls: Calls, between: Callable[[], object] = lambda: None) -> dict[str, float]:
     """The thread's own CPU time in the best round, since other work on the machine can only add to it."""
-    samples = []
-    for _ in range(ROUNDS):
+    samples = defaultdict(list)
+    for _, (name, call) in itertools.product(range(ROUNDS), calls.items()):
         between()
-        samples.append(_timed(call, CALLS))
-    return min(samples)
+        samples[name].append(_timed(call, CALLS))
+    return {name: min(times) for name, times in samples.items()}
 
 
 def on_gpu() -> dict[str, float]:
     """With the real driver's time in it. gpu.sh records this."""
     import torch
 
-    calls = warm_calls(torch, "cuda")
-    return {name: microseconds(call, torch.cuda.synchronize) for name, call in calls.items()}
+    return microseconds(warm_calls(torch, "cuda"), torch.cuda.synchronize)
 
 
 def new_sizes(torch: Any) -> list[str]:
@@ -87,13 +88,11 @@ def new_sizes(torch: Any) -> list[str]:
     shapes = Random(0).sample(list(itertools.product(range(64, 513), repeat=2)), 3 * NEW_SIZES)
     pictures = [memory[: 3 * h * w].view(1, h, w, 3).permute(0, 3, 1, 2) for h, w in shapes]
     lines = [f"ResNet-50 with named sizes: {len(list(net.program.launches))} launches"]
-    for first in range(0, len(pictures), NEW_SIZES):
-        times = [_timed(lambda x=x: net(x)) for x in pictures[first:][:NEW_SIZES]]
-        lines.append(
-            f"{median(times):5.1f} us  median at a new size ({sum(times) / len(times):.1f} mean), "
-            f"and after {first + NEW_SIZES:,} of them: {_held()}"
-        )
-    return lines
+    unseen, rounds = iter(pictures), []
+    for _ in range(3):
+        rounds += [_timed(lambda: net(next(unseen)), CALLS) for _ in range(NEW_SIZES // CALLS)]
+        lines.append(f"after {len(rounds) * CALLS:,} sizes: {_held()}")
+    return [*lines, f"{min(rounds):5.1f} us  at a new size; {mean(rounds):.1f} over all rounds"]
 
 
 def without_gpu() -> list[str]:
@@ -105,11 +104,11 @@ def without_gpu() -> list[str]:
     torch._C._cuda_getCurrentRawStream = lambda ordinal: 0
     # No kernel will run, so none is compiled.
     with patch("convgen.net.net.compile_for", return_value=compile_cuda("", "sm_80")):
-        warm = [f"{microseconds(call):5.1f} us  {name}" for name, call in warm_calls(torch, "cpu").items()]
+        warm = [f"{us:5.1f} us  {name}" for name, us in microseconds(warm_calls(torch, "cpu")).items()]
         return warm + new_sizes(torch)
 
 
-def _timed(call: Callable[[], object], times: int = 1) -> float:
+def _timed(call: Callable[[], object], times: int) -> float:
     start = time.thread_time()
     for _ in range(times):
         call()

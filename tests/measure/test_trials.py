@@ -6,6 +6,7 @@ import re
 import time
 import warnings
 from contextlib import ExitStack
+from dataclasses import asdict
 from operator import call
 
 import numpy as np
@@ -15,9 +16,12 @@ from typer.testing import CliRunner
 
 import convgen
 from benchmarks.first_contact import unvetted
+from benchmarks.layers import with_open_axes
 from convgen import api
 from convgen.cli import app
+from convgen.compiler.lowering.choice import candidates
 from convgen.compiler.lowering.lower import pieces_of
+from convgen.compiler.tuning import Entry, Tuning, key_of
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.dtypes import DType
 from convgen.measure import bench, tune, vetting
@@ -246,3 +250,33 @@ def test_attention_is_tuned_against_its_plain_kernel_and_compile_uses_the_entry(
     (outcome,) = json.loads(done.stdout)["layers"]
     assert outcome["offered"] > 1 and not outcome["rejected"]
     assert group.family == "attention" and "tuning file" in group.reason
+
+
+@standin
+def test_a_net_with_named_sizes_meets_a_gpu_and_is_tuned_at_the_typical_ones(tmp_path):
+    path = written(tmp_path, with_open_axes(GEMM))
+    unmet_gpu()
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
+        patch.setattr("convgen.cli.tune.Worker", SameProcess)
+        patch.setattr(vetting, "Worker", SameProcess)
+        patch.setattr("convgen.runtime.gpu.timing.ROUNDS", 1)
+        convgen.compile(path)
+        assert system.ran == MEETING
+        done = CliRunner().invoke(app, ["tune", str(path), "--seconds=0", "--json"], catch_exceptions=False)
+        (group,) = convgen.compile(path).program.groups
+    assert json.loads(done.stdout)["layers"][0]["entry"]["task"]["input"]["shape"] == [16, 4, 4]
+    assert "tuning file" in group.reason
+
+
+def test_a_schedule_that_was_tuned_for_fixed_sizes_serves_named_ones_only_if_they_offer_it():
+    spec = spec_of((1, 32, 64), conv(32, 3, padding=1, groups=32), layout="channels_first")
+    fixed, named = (pieces_of(build_spec(s).graph, PORTABLE)[0].task for s in (spec, with_open_axes(spec)))
+    on_offer = [(choice.family, choice.schedule) for choice in candidates(named)]
+    found = {(choice.family, choice.schedule) in on_offer: choice for choice in candidates(fixed)}
+    for is_offered in (True, False):
+        choice, notes = found[is_offered], {"layer": "0", "card": "", "us": 1, "untuned_us": 1}
+        entry = Entry(
+            **key_of(fixed)._asdict(), family=choice.family.name, schedule=asdict(choice.schedule), **notes
+        )
+        assert "tuning file" in Tuning([entry]).choose(fixed).reason
+        assert ("tuning file" in Tuning([entry]).choose(named).reason) == is_offered

@@ -1,6 +1,8 @@
 """A call with arrays that already lie on a GPU. They are used in place wherever a kernel can read them so."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +27,7 @@ class Calls:
     """Checks each new combination of shapes, strides and types once, and remembers the outcome."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], _Call] = {}
+        self._known: OrderedDict[tuple[object, ...], _Call] = OrderedDict()
         # A caller's graph may be replayed at any time, so what it launches stays for as long as this does.
         self.captured: set[GpuExecutor] = set()
 
@@ -61,7 +63,8 @@ class Calls:
         call = self._known.get(key)
         if call is None:
             if len(self._known) >= _REMEMBERED:
-                self._known.clear()
+                with suppress(KeyError):  # another thread may have emptied it
+                    self._known.popitem(last=False)
             call = self._known[key] = _Call(list(inputs), list(outs), [Form(*form) for form in forms], find)
 
         executor = call.executor

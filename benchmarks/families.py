@@ -39,6 +39,8 @@ def attention(*mask: str, **keys: Any) -> dict[str, Any]:
 
 SQUARED = [{"op": "transpose", "dim0": 1, "dim1": 2}, {"op": "matmul", "from": ["input", "0"]}]
 RESIDUAL = {"op": "add", "from": ["0", "input"], "activation": "relu"}
+EXPANDED = [conv("auto", 128, 1, activation="relu6"), conv("auto", 128, 3, groups=128, padding=1)]
+SHORTCUT = {"op": "add", "from": ["2", "input"]}
 
 SAMPLES = [
     Sample("direct", [2, 5, 9, 7], [conv("direct", 6, 3, padding=1, activation="relu")]),
@@ -94,6 +96,14 @@ SAMPLES = [
     ),
     Sample(
         "separable_unaligned", [2, 21, 9, 12], [conv("auto", 21, 3, stride=2, groups=21), conv("auto", 12, 1)]
+    ),
+    Sample("separable_bottleneck", [2, 32, 14, 14], [*EXPANDED, conv("auto", 32, 1), SHORTCUT]),
+    Sample("separable_expansion", [2, 32, 14, 14], EXPANDED, "bfloat16"),
+    Sample("pair_resident", [2, 32, 9, 11], [conv("auto", 64, 1, activation="gelu"), conv("auto", 32, 1)]),
+    Sample(
+        "pair_streamed",
+        [2, 64, 12, 12],
+        [conv("auto", 448, 1, activation="relu"), conv("auto", 64, 1)],
     ),
     Sample("elementwise", [2, 16, 9, 7], [{"op": "batch_norm", "activation": "silu"}]),
     Sample("elementwise_flat", [3, 5, 7, 7], [{"op": "batch_norm"}], layout="channels_first"),
@@ -164,6 +174,7 @@ _ALSO_NAMED = (
     *("direct", "im2col", "gemm_float16", "gemm_split", "gemm_unaligned", "gemm_phases", "gemm_merged"),
     *("wgmma_im2col", "wgmma_1d", "wgmma_3d", "wgmma_phases", "wgmma_split", "narrow_2d", "narrow_3d"),
     *("stem_7x7", "grouped_4", "depthwise_3x3", "causal_last", "banded_tiled", "separable"),
+    *("separable_bottleneck", "pair_resident"),
 )
 _NAMED = [replace(s, name=f"{s.name}_named", named=True) for s in SAMPLES if s.name in _ALSO_NAMED]
 EVERY_SAMPLE = SAMPLES + _NAMED

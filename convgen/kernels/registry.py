@@ -8,13 +8,14 @@ from convgen.kernels.conv.depthwise_1d import Depthwise1d
 from convgen.kernels.conv.direct import Direct
 from convgen.kernels.conv.grouped import Grouped
 from convgen.kernels.conv.narrow.family import Narrow
-from convgen.kernels.conv.separable import SeparableFamily
+from convgen.kernels.conv.separable.family import Separable
 from convgen.kernels.conv.stem.family import Stem
 from convgen.kernels.core.family import Family
 from convgen.kernels.gemm.attention.family import FusedAttention, PlainAttention
 from convgen.kernels.gemm.im2col import Im2col
 from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.gemm.matmul import PlainMatmul, TensorCoreMatmul
+from convgen.kernels.gemm.pointwise_pair import PointwisePair
 from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling, Upsampling
 from convgen.kernels.ops.detection import Decoding, Suppression
@@ -34,7 +35,8 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     ImplicitGemm(),
     Direct(),
     Im2col(),
-    SeparableFamily(),
+    Separable(),
+    PointwisePair(),
     # Everything else.
     TiledTranspose(),
     Map(),

@@ -12,9 +12,9 @@ def seeds(quick, total):
     return pytest.mark.parametrize("seed", [*range(quick), *slow])
 
 
-def verify_a_drawn_schedule(draw, spec, arch, family, batch, among=None):
+def verify_a_drawn_schedule(draw, spec, arch, family, batch, among=None, fusing="cheapest"):
     """The spec runs on `family` alone, rightly and with no spill. `among` keeps to the best few schedules."""
-    schedule = draw.choice(list(candidates(lowered(spec, arch).tasks[0]))[:among]).schedule
-    run = verify(spec, arch, schedule=schedule, batch=batch)
+    schedule = draw.choice(list(candidates(lowered(spec, arch, fusing=fusing).tasks[0]))[:among]).schedule
+    run = verify(spec, arch, schedule=schedule, batch=batch, fusing=fusing)
     assert run.families == [family]
     assert not run.binary.usage(next(run.lowered.program.launches).kernel).spill_bytes

@@ -1,0 +1,94 @@
+"""What the `separable` kernel asks of the machine."""
+
+from math import inf, prod
+
+from convgen.ir.shapes import ceil_div
+from convgen.kernels.conv.separable.tile import RUN, SeparableTile, WarpGrid
+from convgen.kernels.core.cost import Usage, Work
+from convgen.kernels.core.fragments import SIDE, multiplying
+from convgen.kernels.core.sizes import WARP
+from convgen.kernels.core.traffic import cells_under
+from convgen.kernels.core.work import finishing, instructions_of, memory_bytes, ring_trips
+
+START_INSTRUCTIONS = 120  # of a warp, to find its places
+PHASE_INSTRUCTIONS = 12  # for a barrier and its addresses
+PHASE_ROUND_TRIPS = 0.1  # after a barrier, loads, products and stores each wait for the one before
+COPY_INSTRUCTIONS = 8
+
+
+def work_of(tile: SeparableTile) -> Work:
+    task, schedule, (expansion, depthwise, projection) = tile.task, tile.schedule, tile.layers
+    tiles = task.batch * prod(map(ceil_div, depthwise.output.sizes, tile.shape)) * schedule.parts
+    channels = tile.steps * schedule.chunk
+    phases = [_filtering(tile)]
+    start = Usage(instructions=tile.warps * START_INSTRUCTIONS, round_trips=1)
+    ring = _copying(tile.steps * tile.slab_bytes / 16, 16, tile.steps * tile.slab_bytes)
+
+    cells = task.batch * cells_under(
+        depthwise.op.window, task.input.sizes, depthwise.output.sizes, tile.shape
+    )
+    input_bytes = 2 * cells * task.input.channels / tiles
+    pieces = tile.patch_pixels * tile.pieces
+    if expansion:
+        start = start.beside(_copying(pieces, 2 * tile.piece, input_bytes * schedule.parts))
+        expanded = tile.patch_pixels * channels
+        storing = Usage(
+            instructions=expanded * (instructions_of(expansion.epilogue) + 2) / WARP,
+            shared_bytes=2 * expanded,
+            l2_bytes=4 * channels * len(expansion.operands),
+        )
+        phases.append(_multiplying(tile.expanding, tile.steps * tile.depth).beside(storing))
+    else:
+        ring = ring.beside(_copying(tile.steps * pieces, 2 * tile.piece, input_bytes))
+
+    if projection:
+        filtered = tile.pixels * channels
+        phases[0] = phases[0].beside(
+            Usage(
+                instructions=filtered * (instructions_of(depthwise.epilogue) + 1) / WARP,
+                shared_bytes=2 * filtered,
+                l2_bytes=4 * channels * len(depthwise.operands),
+            )
+        )
+        phases.append(_multiplying(tile.projecting, channels))
+        ending = finishing(projection, tiles, tile.pixels, tile.projecting.columns, SIDE)
+        ending = ending.beside(Usage(round_trips=bool(projection.operands)))
+    else:
+        phases[0] = phases[0].beside(finishing(depthwise, tiles, tile.pixels, channels, schedule.chunk))
+        ending = Usage()
+
+    # The ring fills during all the phases, each of which ends at a barrier.
+    ring = ring.beside(Usage(round_trips=ring_trips(tile.steps - 1, schedule.stages, tile.stage_bytes)))
+    share = Usage(*(amount / len(phases) for amount in ring))
+    barriers = tile.steps * len(phases)
+    waits = Usage(
+        instructions=barriers * tile.warps * PHASE_INSTRUCTIONS, round_trips=barriers * PHASE_ROUND_TRIPS
+    )
+    stretches = (start, *(phase.beside(share) for phase in phases), waits, ending)
+    run = inf if task.input.channel_stride == 1 else 2
+    return Work(tiles, tile.warps, tile.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)
+
+
+def _copying(pieces: float, piece_bytes: int, l2_bytes: float) -> Usage:
+    return Usage(
+        instructions=pieces * COPY_INSTRUCTIONS / WARP,
+        shared_bytes=pieces * max(piece_bytes, 4),
+        l2_bytes=l2_bytes,
+    )
+
+
+def _multiplying(grid: WarpGrid, depth: int) -> Usage:
+    return multiplying(grid.down * grid.across * depth / SIDE, grid.tall, grid.wide, loads_rows=True)
+
+
+def _filtering(tile: SeparableTile) -> Usage:
+    """A thread loads each cell and each weight once for a column of taps, and widens it."""
+    window, rows = tile.layers.depthwise.op.window, tile.schedule.rows
+    cells = min((rows - 1) * window.stride[0] + window.reach[0], rows * window.kernel[0])
+    loads, multiply_adds = cells * window.kernel[1] + window.taps, RUN * rows * window.taps
+    turns = tile.steps * tile.warps
+    return Usage(
+        float32_flops=2 * turns * WARP * multiply_adds,
+        instructions=turns * (multiply_adds + loads * (1 + RUN)),
+        shared_bytes=turns * loads * WARP * RUN * 2,
+    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from convgen.emulator import parameter_sizes
 from convgen.errors import KernelFault
+from tests.standin import Card
 from tests.standin.system import Refusal, Status, Work, require, system
 
 SM_COUNT = 4
@@ -97,7 +98,8 @@ def launch_of(function, geometry, pointers):
             raise KernelFault("a planted fault")
         if planted(system.card.writes_nothing):
             for held in allocations:  # a later kernel reads what lay there, as on a card, and does not fault
-                system.machine.write(held.address, system.machine.read(held.address, held.size))
+                if held.size <= Card.memory:  # a larger one is only there for its addresses
+                    system.machine.write(held.address, system.machine.read(held.address, held.size))
         else:
             counters = system.machine.launch(module.ptx, function.name, grid, block, parameters, shared)
             system.clock += sum(counters.instructions.values())

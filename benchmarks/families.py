@@ -40,6 +40,7 @@ def attention(*mask: str, **keys: Any) -> dict[str, Any]:
 SQUARED = [{"op": "transpose", "dim0": 1, "dim1": 2}, {"op": "matmul", "from": ["input", "0"]}]
 RESIDUAL = {"op": "add", "from": ["0", "input"], "activation": "relu"}
 EXPANDED = [conv("auto", 128, 1, activation="relu6"), conv("auto", 128, 3, groups=128, padding=1)]
+GATE = {"op": "mul", "from": ["1", "2"]}
 SHORTCUT = {"op": "add", "from": ["2", "input"]}
 
 SAMPLES = [
@@ -99,6 +100,7 @@ SAMPLES = [
     ),
     Sample("separable_bottleneck", [2, 32, 14, 14], [*EXPANDED, conv("auto", 32, 1), SHORTCUT]),
     Sample("separable_expansion", [2, 32, 14, 14], EXPANDED, "bfloat16"),
+    Sample("separable_mean", [2, 32, 14, 14], [*EXPANDED, {"op": "global_avg_pool"}, GATE]),
     Sample("pair_resident", [2, 32, 9, 11], [conv("auto", 64, 1, activation="gelu"), conv("auto", 32, 1)]),
     Sample(
         "pair_streamed",

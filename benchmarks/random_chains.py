@@ -29,6 +29,9 @@ def bottleneck(random: Random, x: Node, graph: Graph) -> list[Table]:
         "activation": activation,
     }
     layers = [_pointwise(random, hidden, activation=activation), depthwise]
+    if random.random() < 0.25:
+        pool = {"op": "global_avg_pool", "name": f"{name}_mean"}
+        return [layers[0], depthwise | {"name": name}, pool, {"op": "mul", "from": [name, pool["name"]]}]
     if stride == 1 and random.random() < 0.4:
         return [*layers, _pointwise(random, x.shape[1], name=name), {"op": "add", "from": [name, x.name]}]
     return layers + random.choice([[], [_pointwise(random, random.choice(WIDTHS))]])

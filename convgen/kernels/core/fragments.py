@@ -1,7 +1,5 @@
 """What chains of products share. Their weights lie on chip as fragments: 16 by 16, in the lanes' order."""
 
-from typing import Any
-
 from convgen.ir.conv import Conv
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
@@ -15,8 +13,8 @@ FRAGMENT_BYTES = SIDE * SIDE * 2
 MOST_REGISTERS = 256
 
 
-def is_pointwise(op: Any) -> bool:
-    return isinstance(op, Conv) and op.groups == 1 and op.window == Window.pointwise(op.window.rank)
+def is_pointwise(op: Conv) -> bool:
+    return op.groups == 1 and op.window == Window.pointwise(op.window.rank)
 
 
 def cannot_chain(task: Task[Conv]) -> str | None:

@@ -58,6 +58,16 @@ def test_no_bank_conflict_in_the_main_loop(chunk, stride, expands):
     assert [counters.main_loop_bank_conflicts for counters in run.counters] == [0]
 
 
+@pytest.mark.parametrize("statistic", [layer("global_avg_pool"), layer("group_norm", num_groups=4)])
+def test_gathers_statistics_of_what_it_stores(statistic):
+    """The tile has spare threads, and overhangs the picture and the channels."""
+    schedule = SeparableSchedule(chunk=32, columns=6, strips=1, rows=4, stages=2, channel_tiles=2)
+    layers = conv(104, 1, activation="silu"), pair(104, 8)[0], statistic
+    spec = spec_of([2, 16, "height", 7], *layers, outputs=["1", "2"], sizes={"height": 9})
+    run = verify(spec, schedule=schedule, sizes=[{"height": 1}, {"height": 9}], fusing="most")
+    assert (run.families[0], len(run.lowered.tasks[0].stages)) == ("separable", 3)
+
+
 def test_the_hidden_padding_is_zero_and_not_the_bias():
     spec = spec_of([1, 8, 5, 5], conv(16, 1), *pair(16, 4, between=None, bias=False))
     assert families(spec) == ["separable"]

@@ -14,6 +14,7 @@ from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Plan
 from convgen.kernels.core.fragments import cannot_chain, is_pointwise
 from convgen.kernels.core.sizes import WARP, even_share
+from convgen.kernels.core.statistics import STATISTICS, cannot_summarise, producer_of
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.work import per_task
@@ -28,22 +29,24 @@ WIDEST_CHUNK = 64  # of which a pixel fills one pass through the banks
 class Separable(Family[Conv, SeparableSchedule]):
     name = "separable"
     ops = (Conv,)
-    fuses = "conv conv( conv)?"
+    fuses = "conv conv conv|conv conv" + STATISTICS
     purpose = "the hidden channels around a depthwise layer stay on chip"
 
     def declines(self, task: Task[Conv]) -> str | None:
         if not (layers := _layers(task)):
             return OtherKind("it takes a depthwise layer with a 1x1 before it, after it, or both")
-        window = layers.depthwise.op.window
-        if objection := cannot_chain(task):
+        window, products = layers.depthwise.op.window, producer_of(task)
+        if objection := cannot_chain(products) or cannot_summarise(task):
             return objection
-        if any(stage.stored for stage in task.stages[:-1]):
+        if products is not task and (layers.projection or not layers.depthwise.stored):
+            return "it gathers statistics only of a depthwise layer that it stores"
+        if any(stage.stored for stage in products.stages[:-1]):
             return "another layer reads what lies between them"
         if not all(load.is_weight and load.per_channel for layer in layers.hidden for load in layer.loads):
             return "the hidden channels meet another tensor"
         if window.rank != 2 or window.taps > MOST_TAPS or max(window.stride) > LONGEST_STRIDE:
             return f"it takes 2D filters up to 7x7, with strides up to {LONGEST_STRIDE}"
-        if task.later[-1].op.out_channels % RUN:
+        if products.later[-1].op.out_channels % RUN:
             return f"its output channels come in {RUN}s"
         return None if any(_tiles(task, layers)) else "no tile fits on chip"
 
@@ -54,7 +57,8 @@ class Separable(Family[Conv, SeparableSchedule]):
     def work(self, task: Task[Conv], schedule: SeparableSchedule) -> Sequence[Work]:
         layers = _layers(task)
         assert layers
-        return [work_of(SeparableTile(task, layers, schedule))]
+        tile = SeparableTile(task, layers, schedule)
+        return [work_of(tile), *([tile.statistics.work] if tile.statistics else [])]
 
     def plan(self, task: Task[Conv], schedule: SeparableSchedule) -> Sequence[Plan]:
         layers = _layers(task)
@@ -62,25 +66,30 @@ class Separable(Family[Conv, SeparableSchedule]):
         expansion = layers.expansion and _in_whole_chunks(layers.expansion, schedule.chunk)
         layers = Layers(expansion, _in_whole_chunks(layers.depthwise, schedule.chunk), layers.projection)
         tile = SeparableTile(task, layers, schedule)
+        statistics = tile.statistics
         operands = {name: tensor for layer in layers if layer for name, tensor in layer.operands.items()}
         return [
             Plan(
                 "conv/separable",
                 task,
                 reads={"input": task.input, "weights": tile.slabs(), **operands},
-                writes=task.writes,
+                writes={**producer_of(task).writes, **(statistics.writes if statistics else {})},
                 grid=tile.grid,
                 threads=tile.warps * WARP,
                 shared_bytes=tile.shared_bytes,
                 blocks_per_sm=tile.blocks_per_sm,
-                values={"tile": tile, "schedule": schedule, **layers._asdict()},
-            )
+                values={"tile": tile, "schedule": schedule, "statistics": statistics, **layers._asdict()},
+            ),
+            *([statistics.plan] if statistics else []),
         ]
 
 
 @per_task
 def _layers(task: Task[Conv]) -> Layers | None:
-    match task.stages:
+    stages = producer_of(task).stages
+    if not all(isinstance(stage.op, Conv) for stage in stages):
+        return None
+    match stages:
         case (first, second, third) if is_pointwise(first.op) and second.op.depthwise:
             return Layers(first, second, third) if is_pointwise(third.op) else None
         case (first, second) if first.op.depthwise and is_pointwise(second.op):
@@ -112,11 +121,11 @@ def _shapes(layers: Layers) -> Iterator[SeparableSchedule]:
             for rows in {even_share(height, most) for most in (2, 4, 7)}
             for most in (1, 2, 4)
         }
-        divisors = [parts for parts in range(1, chunks + 1) if chunks % parts == 0]
+        divisors = [count for count in range(1, chunks + 1) if chunks % count == 0]
         shares = {1} if layers.projection else {1, divisors[len(divisors) // 2], chunks}
-        for columns, (strips, rows), parts in product(sorted(widths), sorted(heights), sorted(shares)):
+        for columns, (strips, rows), count in product(sorted(widths), sorted(heights), sorted(shares)):
             if strips * rows >= min(height, 4):
-                yield SeparableSchedule(chunk, columns, strips, rows, 2, parts)
+                yield SeparableSchedule(chunk, columns, strips, rows, 2, count)
 
 
 def _in_whole_chunks(layer: Task[Conv], chunk: int) -> Task[Conv]:

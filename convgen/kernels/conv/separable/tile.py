@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from convgen.ir.conv import Conv
@@ -12,6 +12,7 @@ from convgen.kernels.core import fragments
 from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.fragments import SIDE, as_fragments, by_chunk_of_outputs
 from convgen.kernels.core.sizes import LINE, WARP
+from convgen.kernels.core.statistics import Statistics
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.program.records import Packed
@@ -27,7 +28,7 @@ class SeparableSchedule(Schedule):
     strips: int  # a block's threads down the tile
     rows: int  # of one thread
     stages: int  # chunks in the ring
-    parts: int = 1  # blocks that share a tile's chunks, where no projection sums over them
+    channel_tiles: int = 1  # blocks that share a tile's chunks, where no projection sums over them
 
 
 class Layers(NamedTuple):
@@ -104,7 +105,7 @@ class SeparableTile:
     @property
     def steps(self) -> int:
         """The chunks of one block."""
-        return self.chunks // self.schedule.parts
+        return self.chunks // self.schedule.channel_tiles
 
     @property
     def filterers(self) -> int:
@@ -114,10 +115,21 @@ class SeparableTile:
     def warps(self) -> int:
         return ceil_div(self.filterers, WARP)
 
+    @cached_property
+    def tiles(self) -> tuple[int, ...]:
+        """Down and across one sample."""
+        return tuple(map(ceil_div, self.layers.depthwise.output.sizes, self.shape))
+
+    @cached_property
+    def statistics(self) -> Statistics | None:
+        return Statistics.of_tiles(self.task, prod(self.tiles))
+
     @property
     def grid(self) -> TileGrid:
-        y_tiles, x_tiles = map(ceil_div, self.layers.depthwise.output.sizes, self.shape)
-        return TileGrid(part=self.schedule.parts, x_tile=x_tiles, y_tile=y_tiles, sample=self.task.samples)
+        y_tiles, x_tiles = self.tiles
+        return TileGrid(
+            channel_tile=self.schedule.channel_tiles, x_tile=x_tiles, y_tile=y_tiles, sample=self.task.samples
+        )
 
     @cached_property
     def expanding(self) -> WarpGrid:
@@ -170,6 +182,9 @@ class SeparableTile:
 
     @property
     def filtered_bytes(self) -> int:
+        """For what the filter leaves of a chunk: its values for a projection, or each warp's tallies."""
+        if self.statistics:
+            return self.warps * self.schedule.chunk // RUN * self.statistics.tally_bytes(RUN)
         return 2 * self.pixels * self.schedule.chunk if self.layers.projection else 0
 
     @cached_property

@@ -2,11 +2,11 @@
 
 from math import inf, prod
 
-from convgen.ir.shapes import ceil_div
 from convgen.kernels.conv.separable.tile import RUN, SeparableTile, WarpGrid
 from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.fragments import SIDE, multiplying
 from convgen.kernels.core.sizes import WARP
+from convgen.kernels.core.statistics import producer_of
 from convgen.kernels.core.traffic import cells_under
 from convgen.kernels.core.work import finishing, instructions_of, memory_bytes, ring_trips
 
@@ -18,7 +18,7 @@ COPY_INSTRUCTIONS = 8
 
 def work_of(tile: SeparableTile) -> Work:
     task, schedule, (expansion, depthwise, projection) = tile.task, tile.schedule, tile.layers
-    tiles = task.batch * prod(map(ceil_div, depthwise.output.sizes, tile.shape)) * schedule.parts
+    tiles = task.batch * prod(tile.tiles) * schedule.channel_tiles
     channels = tile.steps * schedule.chunk
     phases = [_filtering(tile)]
     start = Usage(instructions=tile.warps * START_INSTRUCTIONS, round_trips=1)
@@ -30,7 +30,7 @@ def work_of(tile: SeparableTile) -> Work:
     input_bytes = 2 * cells * task.input.channels / tiles
     pieces = tile.patch_pixels * tile.pieces
     if expansion:
-        start = start.beside(_copying(pieces, 2 * tile.piece, input_bytes * schedule.parts))
+        start = start.beside(_copying(pieces, 2 * tile.piece, input_bytes * schedule.channel_tiles))
         expanded = tile.patch_pixels * channels
         storing = Usage(
             instructions=expanded * (instructions_of(expansion.epilogue) + 2) / WARP,
@@ -57,6 +57,11 @@ def work_of(tile: SeparableTile) -> Work:
         phases[0] = phases[0].beside(finishing(depthwise, tiles, tile.pixels, channels, schedule.chunk))
         ending = Usage()
 
+    memory = memory_bytes(producer_of(task))
+    if statistics := tile.statistics:
+        phases.append(statistics.usage(tile.pixels, channels, schedule.columns * schedule.strips))
+        memory += statistics.bytes
+
     # The ring fills during all the phases, each of which ends at a barrier.
     ring = ring.beside(Usage(round_trips=ring_trips(tile.steps - 1, schedule.stages, tile.stage_bytes)))
     share = Usage(*(amount / len(phases) for amount in ring))
@@ -66,7 +71,7 @@ def work_of(tile: SeparableTile) -> Work:
     )
     stretches = (start, *(phase.beside(share) for phase in phases), waits, ending)
     run = inf if task.input.channel_stride == 1 else 2
-    return Work(tiles, tile.warps, tile.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)
+    return Work(tiles, tile.warps, tile.blocks_per_sm, memory, stretches, run_bytes=run)
 
 
 def _copying(pieces: float, piece_bytes: int, l2_bytes: float) -> Usage:

@@ -166,6 +166,22 @@ SAMPLES = [
         arch="sm_90",
     ),
     Sample("wgmma_split", [1, 512, 7, 7], [conv("wgmma", 64, 3, padding=1)], arch="sm_90"),
+    Sample(
+        "wgmma_prologue",
+        [4, 160, 14, 14],
+        [{"op": "batch_norm", "activation": "relu"}, conv("wgmma", 128, 1)],
+        arch="sm_90",
+    ),
+    Sample(
+        "wgmma_shortcut",
+        [3, 64, 14, 14],
+        [
+            conv("wgmma", 128, 3, stride=2, padding=1),
+            conv("wgmma", 128, 1, stride=2, **{"from": "input"}),
+            {"op": "add", "from": ["0", "1"]},
+        ],
+        arch="sm_90",
+    ),
     Sample("narrow_2d", [4, 64, 20, 20], [conv("narrow", 64, 3, padding=1), RESIDUAL]),
     Sample("narrow_1d", [2, 32, 1500], [conv("narrow", 32, 11, padding=25, dilation=5)], "bfloat16"),
     Sample("narrow_3d", [1, 24, 5, 12, 17], [conv("narrow", 21, 3, padding=1)]),

@@ -98,8 +98,9 @@ def _once(task: Task[Any], tensors: Iterable[Tensor]) -> int:
 
 def _read_part(task: Task[Any], tensor: Tensor) -> Tensor:
     """Without the cells that a convolution's stride skips."""
-    if isinstance(task.op, Conv) and tensor == task.input:
-        axes = zip(task.output.sizes, task.op.window.stride, task.op.window.reach, strict=True)
+    readers = [stage for stage in task.stages if stage.input == tensor]
+    if len(readers) == 1 and isinstance(op := readers[0].op, Conv):
+        axes = zip(readers[0].output.sizes, op.window.stride, op.window.reach, strict=True)
         for axis, (outputs, stride, reach) in enumerate(axes, start=2):
             if stride > reach:
                 tensor = tensor.sliced(axis, 0, min(outputs * reach, tensor.shape[axis]))

@@ -49,7 +49,7 @@ def shape_of(tiling):
 
 
 def assert_clean_build(spec, schedule=None):
-    result = lowered(spec, "sm_90", schedule)
+    result = lowered(spec, "sm_90", schedule, fusing="most")
     binary = compile_cuda(result.device_code, "sm_90")
     (launch,) = result.program.groups[-1].launches
     usage = binary.usage(launch.kernel)
@@ -170,8 +170,11 @@ def test_split_sums_do_not_depend_on_which_block_is_last():
 
 
 def test_the_model_splits_few_tiles_and_overlaps_a_costly_epilogue():
-    assert offered(layers.spec_of(ROWS["sd_unet_mid_b1"]))[0].splits > 1
-    assert offered(spec_of([128, 384, 14, 14], wgmma(1536, 1, activation="gelu")))[0].ping_pong
+    def chosen(spec):
+        return lowered(spec, "sm_90").program.groups[0].schedule
+
+    assert chosen(layers.spec_of(ROWS["sd_unet_mid_b1"], algorithm="wgmma"))["splits"] > 1
+    assert chosen(spec_of([128, 384, 14, 14], wgmma(1536, 1, activation="gelu")))["ping_pong"]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +225,7 @@ def test_a_small_residual_net():
         layout="channels_first",
     )
     families = verify(spec, "sm_90").families
-    assert families.count("wgmma") >= 4 and "narrow" in families
+    assert families.count("wgmma") >= 3 and "narrow" in families
 
 
 @pytest.mark.parametrize("name", HEADLINE + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import ceil_div, round_up
-from convgen.kernels.core.cost import Usage, Work
+from convgen.ir.shapes import ceil_div
+from convgen.kernels.core.cost import IDLE, Usage, Work
 from convgen.kernels.core.family import Schedule
+from convgen.kernels.core.sizes import LINE, WARP
 from convgen.kernels.core.split_sums import useful_splits, with_join
 from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
@@ -18,6 +19,7 @@ BLOCK_ROWS = 64  # of one wgmma
 TILE_ROWS = (256, 128, 64)
 TILE_CHANNELS = (256, 192, 160, 128, 96, 64, 32)
 MOST_SUMS = 160  # for one thread, which has 232 registers
+MOST_WITH_PROLOGUE = 192  # of those, for its sums, and the prologue's fragments and operands
 STAGES = range(3, 9)
 BARRIER_BYTES = KB
 LEAST_STAGING = 16 * KB  # for one consumer
@@ -105,14 +107,14 @@ def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> Work:
     tiles, steps = _tiles(product, tiling) * tiling.splits, _steps(product, tiling) / tiling.splits
     # Consumers that take turns share the ring, and one's epilogue runs beside the other's products.
     together = CONSUMERS if tiling.ping_pong and tiles > task.target.sm_count else 1
-    gathered = product.gathered_bytes * ceil_div(task.op.out_channels, channels) / tiles
+    gathered = sum(source.gathered_bytes for source in product.sources)
     loop = Usage(
         wgmma_flops=steps * rows * channels * row_bytes,
         shared_bytes=steps * (rows // BLOCK_ROWS * (BLOCK_ROWS + channels) * row_bytes + space.stage_bytes),
-        l2_bytes=gathered + steps * channels * row_bytes,
+        l2_bytes=gathered * ceil_div(task.op.out_channels, channels) / tiles + steps * channels * row_bytes,
         round_trips=together * ring_trips(steps, tiling.stages, space.stage_bytes),
-    )
-    finish = finishing(task, tiles, rows, channels)
+    ).beside(_prologue_usage(product, tiling, steps))
+    finish = finishing(product.ending, tiles, rows, channels)
     # A slab with no free slot waits for a store, and then for its residual.
     stalls = Usage(round_trips=(space.slabs - space.slots) * (1.5 if product.residual else 0.5))
     sums = task.batch * task.output.pixels * task.output.channels * tiling.splits / tiles
@@ -128,18 +130,45 @@ def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> Work:
     return with_join(work, tiling.splits, sums)
 
 
+def _prologue_usage(product: WgmmaProblem, tiling: WgmmaSchedule, steps: float) -> Usage:
+    """Its operands come through L1. Those that are not held keep a step waiting for L2."""
+    if not (prologue := product.task.prologue):
+        return IDLE
+    cells, late = steps * tiling.tile_rows * tiling.tile_depth, len(prologue.loads) - len(product.held)
+    loads = cells / 8 / WARP * (2 * len(product.held) + 4 * late)  # a lane has 8 cells of a fragment
+    samples = 1 + tiling.tile_rows // typical(product.pixels)
+    by_channel = sum(
+        load.tensor.dtype.bytes * (1 if load.per_channel else samples) for load in prologue.loads
+    )
+    return Usage(
+        instructions=cells * product.prologue_instructions / WARP + loads,
+        shared_bytes=loads * LINE,
+        l2_bytes=by_channel * product.task.op.in_channels,
+        round_trips=steps * 0.4 * bool(late),
+    )
+
+
+def _fits_registers(product: WgmmaProblem, tiling: WgmmaSchedule, blocks: int) -> bool:
+    sums = blocks * tiling.tile_channels // 2
+    if not (prologue := product.task.prologue):
+        return sums <= MOST_SUMS
+    late = len(prologue.loads) - len(product.held)
+    others = len(product.held) * tiling.tile_depth // 4 + blocks * (16 + 8 * min(late, 4))
+    return sums <= MOST_SUMS and sums + others <= MOST_WITH_PROLOGUE
+
+
 def _shapes(product: WgmmaProblem) -> Iterator[WgmmaSchedule]:
     op, size = product.task.op, product.task.dtype.bytes
     widest = min((n for n in TILE_CHANNELS if n >= op.out_channels), default=TILE_CHANNELS[0])
     # A shallower step is worth offering only where it multiplies fewer zeros.
-    depths = {round_up(op.in_channels, row // size): row // size for row in (32, 64, 128)}
+    depths = {product.steps(row // size) * row: row // size for row in (32, 64, 128)}
     for depth in depths.values():
         for channels in (n for n in TILE_CHANNELS if n <= widest):
             for rows in TILE_ROWS:
                 for ping_pong in (0, 1):
                     shape = WgmmaSchedule(rows, channels, depth, STAGES[0], ping_pong)
                     blocks = footprint(product, shape).consumer_rows // BLOCK_ROWS
-                    if 0 < blocks * channels // 2 <= MOST_SUMS:
+                    if blocks and _fits_registers(product, shape, blocks):
                         yield shape
 
 
@@ -149,5 +178,4 @@ def _tiles(product: WgmmaProblem, tiling: WgmmaSchedule) -> int:
 
 
 def _steps(product: WgmmaProblem, tiling: WgmmaSchedule) -> float:
-    taps = len(product.tap_offsets) / len(product.phases)
-    return taps * ceil_div(product.task.op.in_channels, tiling.tile_depth)
+    return product.steps(tiling.tile_depth) / len(product.phases)

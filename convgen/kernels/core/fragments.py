@@ -1,6 +1,7 @@
 """What chains of products share. Their weights lie on chip as fragments: 16 by 16, in the lanes' order."""
 
 from convgen.ir.conv import Conv
+from convgen.ir.op import Op
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
 from convgen.kernels.core.cost import Usage, occupancy, on_tensor_cores
@@ -13,8 +14,8 @@ FRAGMENT_BYTES = SIDE * SIDE * 2
 MOST_REGISTERS = 256
 
 
-def is_pointwise(op: Conv) -> bool:
-    return op.groups == 1 and op.window == Window.pointwise(op.window.rank)
+def is_pointwise(op: Op) -> bool:
+    return isinstance(op, Conv) and op.groups == 1 and op.window == Window.pointwise(op.window.rank)
 
 
 def cannot_chain(task: Task[Conv]) -> str | None:

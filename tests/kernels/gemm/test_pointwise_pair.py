@@ -52,6 +52,12 @@ def test_a_prologue():
     fused(spec_of([2, 24, 5, 7], layer("batch_norm", activation="sigmoid"), *mlp(32, 8)))
 
 
+def test_an_elementwise_layer_that_is_read_again_is_no_prologue():
+    spec = spec_of([1, 16, 4, 4], layer("sigmoid"), *mlp(32, 16), layer("add", "2", "0"))
+    groups = lowered(spec, fusing="most").program.groups
+    assert [group.family for group in groups] == ["elementwise", "pointwise_pair"]
+
+
 def test_an_infinity_meets_no_added_channel():
     x = np.ones((1, 8, 3, 3), np.float32)
     x[0, 7, 1, 1] = np.inf

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.families import SAMPLES, Sample
 from convgen.check import check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
-from convgen.compiler.lowering.lower import Compilation, lower
+from convgen.compiler.lowering.lower import Compilation
 from convgen.emulator.parser import parse
 from convgen.emulator.syntax import Instruction
 from convgen.errors import SpecError
@@ -81,12 +81,11 @@ def objection(graph: Graph, program: Program, binary: Binary) -> str | None:
 
 def deletions(sample: Sample, arches: Sequence[str] = ARCHES) -> dict[Statement, str | None]:
     """What each deletion leads to on the first target that objects: a fault, or a wrong answer."""
-    spec = build_spec(sample.spec)
-    graph = spec.graph
+    graph = build_spec(sample.spec).graph
     objections: dict[Statement, str | None] = {}
     for arch in [sample.arch] if sample.arch else arches:
         try:
-            lowered = lower(spec, target_named(arch))
+            lowered = sample.lowered(arch)
         except SpecError:  # sm_75 lacks some dtypes and families
             continue
         binary = compile_cuda(lowered.device_code, arch)

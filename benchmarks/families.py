@@ -1,9 +1,15 @@
-"""Small layers that between them reach every kernel family and each of its variants."""
+"""Small layers that between them reach every kernel family and each of its variants.
+
+Their layers are fused wherever a family can, since the estimate would keep many so small apart.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.layers import with_open_axes
+from convgen.compiler.lowering.lower import Compilation, lower
+from convgen.frontends.spec.build import build_spec
+from convgen.program.target import target_named
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,9 @@ class Sample:
     def spec(self) -> dict[str, Any]:
         spec = {key: getattr(self, key) for key in ("name", "input", "layers", "dtype", "layout")}
         return with_open_axes(spec) if self.named else spec
+
+    def lowered(self, arch: str | None = None) -> Compilation:
+        return lower(build_spec(self.spec), target_named(arch or self.arch or "sm_80"), fusing="most")
 
 
 def conv(algorithm: str, out_channels: int, kernel_size: int | list[int], **keys: Any) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-import convgen
 from benchmarks.families import EVERY_SAMPLE, Sample, conv
 from benchmarks.layers import Row, spec_of
 from convgen.api import read_model
@@ -23,7 +22,7 @@ from convgen.measure.bench import WrongResult, against_the_oracle
 from convgen.measure.trial import comparable
 from convgen.net.net import Net
 from convgen.program.target import Target, target_named
-from convgen.runtime.selection import default_target
+from convgen.runtime.selection import EMULATOR, default_target
 
 DEVICE = "cuda:0"
 # Tried first, on integers. In wgmma_im2col no two axes or sides are alike, so a swap in a tensor map shows.
@@ -44,13 +43,13 @@ def convolution_of(spec: dict[str, Any], target: Target) -> Piece:
     return comparable(pieces_of(build_spec(spec).graph, target))[0]
 
 
-def on_integers(spec: object, arch: str) -> None:
+def on_integers(sample: Sample, arch: str) -> None:
     """Small integers sum exactly in any order, so the GPU, the emulator and the oracle must be equal."""
-    net = unvetted(spec, arch)
+    net = Net(sample.lowered(arch), DEVICE, None)
     random, graph = np.random.default_rng(0), net.spec.graph
     weights = {key: random.integers(-2, 3, weight.shape) for key, weight in graph.stored_weights.items()}
     x = random.integers(-2, 3, graph.inputs[0].shape)
-    emulated = convgen.compile(net.spec.tables, weights, arch=net.program.arch, device="emulator")
+    emulated = Net(net.compilation, EMULATOR, weights)
     on_gpu = Net(net.compilation, DEVICE, weights)(x)
     for witness, expected in (("the emulator", emulated(x)), ("the oracle", emulated.reference(x))):
         if wrong := np.argwhere(on_gpu != expected).tolist():
@@ -58,13 +57,13 @@ def on_integers(spec: object, arch: str) -> None:
             raise WrongResult(f"{len(wrong)} elements differ from {witness}'s, first {found} at {wrong[0]}")
 
 
-def on_seeded_data(spec: object, arch: str | None = None) -> None:
-    against_the_oracle(unvetted(spec, arch))
+def on_seeded_data(sample: Sample, arch: str) -> None:
+    against_the_oracle(Net(sample.lowered(arch), DEVICE, None))
 
 
-def at_changing_sizes(spec: object, arch: str | None = None) -> None:
+def at_changing_sizes(sample: Sample, arch: str) -> None:
     """`check` tries three sizes. At each, a replayed graph must then give what plain launches gave."""
-    net = unvetted(spec, arch)
+    net = Net(sample.lowered(arch), DEVICE, None)
     against_the_oracle(net)
     graph = net.spec.graph
     net = Net(net.compilation, DEVICE, seeded_checkpoint(graph.stored_weights, graph.dtype))
@@ -96,5 +95,5 @@ def shrunk(row: Row, dtype: str) -> dict[str, Any]:
 if __name__ == "__main__":
     for sample in EVERY_SAMPLE:
         if sample.name in sys.argv[1:]:
-            on_seeded_data(sample.spec)
+            on_seeded_data(sample, default_target(DEVICE).name)
             print(sample.name, flush=True)

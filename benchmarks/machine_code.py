@@ -13,9 +13,12 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import convgen
 from benchmarks import layers
 from benchmarks.families import EVERY_SAMPLE
+from convgen.compiler.lowering.lower import lower
+from convgen.frontends.spec.build import build_spec
+from convgen.net.net import Net
+from convgen.program.target import target_named
 
 ARCHES = ("sm_80", "sm_90")
 
@@ -30,7 +33,8 @@ def code_sections(cubin: bytes) -> Iterator[bytes]:
 
 
 def digest(spec: dict[str, Any], arch: str) -> str:
-    sections = code_sections(convgen.compile(spec, arch=arch, device="emulator").binary.cubin)
+    lowered = lower(build_spec(spec), target_named(arch), fusing="most")
+    sections = code_sections(Net(lowered, "emulator", None).binary.cubin)
     kernels = sorted(f"{len(code) // 16}:{hashlib.sha256(code).hexdigest()[:12]}" for code in sections)
     return " ".join([spec["name"], arch, *kernels])
 

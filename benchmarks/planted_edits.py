@@ -125,7 +125,7 @@ def drawn(sample: Sample, net: Net, random: Random) -> list[Edit]:
 
 def outcomes(sample: Sample, each: int, seed: int) -> Iterator[Outcome]:
     """An edit that is refused, or that leaves the PTX as it was, does not count."""
-    original = convgen.compile(sample.spec, arch=sample.arch or "sm_80", device="emulator")
+    original = Net(sample.lowered(), "emulator", None)
     before = cache(lambda trial: outputs(original, trial))
 
     def effect(edited: Net) -> str:

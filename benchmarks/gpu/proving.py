@@ -16,8 +16,6 @@ from benchmarks import crowded, first_contact, libraries
 from benchmarks.families import EVERY_SAMPLE, Sample
 from benchmarks.gpu import linked, trained
 from benchmarks.gpu.run import CORES, NOT_RUN, ROOT, Run, Skipped, one_of_each_first, text_of
-from convgen.api import read_model
-from convgen.compiler.driver import lower_model
 from convgen.errors import KernelFault, SpecError
 from convgen.measure.bench import has_pytorch
 from convgen.measure.worker import Worker
@@ -66,7 +64,7 @@ def _checks(run: Run) -> Iterator[Check]:
         for sample in samples:
             if sample.arch in (None, arch):
                 name = sample.name + suffix + f" for {arch}" * (arch != own)
-                yield Check(name, partial(test, sample.spec, arch), partial(_families, sample, arch))
+                yield Check(name, partial(test, sample, arch), partial(_families, sample, arch))
 
     firsts, rest = one_of_each_first(EVERY_SAMPLE, lambda sample: sample.name.partition("_")[0])
     yield from on(own, first_contact.TILES, first_contact.on_integers, "_integers")
@@ -87,7 +85,7 @@ def _checks(run: Run) -> Iterator[Check]:
 
 def _families(sample: Sample, arch: str) -> set[str]:
     try:
-        program = lower_model(read_model(sample.spec), None, target_named(arch)).program
+        program = sample.lowered(arch).program
     except SpecError as error:
         raise Skipped(str(error)) from None
     return {group.family for group in program.groups}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.families import EVERY_SAMPLE
-from benchmarks.first_contact import unvetted
+from benchmarks.first_contact import on_seeded_data, unvetted
 from convgen.net.net import Net
 from convgen.program.records import TensorMap
 from convgen.runtime.gpu.device import open_gpu
@@ -74,5 +74,4 @@ def test_a_window_larger_than_shared_memory_still_runs():
 @standin(capabilities=(90,))
 @pytest.mark.parametrize("name", [sample.name for sample in EVERY_SAMPLE if sample.arch in (None, "sm_90")])
 def test_every_sample_through_the_driver(name):
-    report = unvetted(next(sample.spec for sample in EVERY_SAMPLE if sample.name == name)).check()
-    assert report, str(report)
+    on_seeded_data(next(sample for sample in EVERY_SAMPLE if sample.name == name), "sm_90")

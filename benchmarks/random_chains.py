@@ -50,4 +50,18 @@ def pair(random: Random, x: Node, graph: Graph) -> list[Table]:
     return before + random.choice([[other, *back], [*back, other]])
 
 
-MAKERS = [bottleneck, pair]
+def channels_last_mlp(random: Random, x: Node, graph: Graph) -> list[Table]:
+    """Linear layers over the channels, between two transposes."""
+    name, last = f"mlp{len(graph.nodes)}", len(x.shape) - 1
+    if last < 2:
+        return []
+    return [
+        {"op": "transpose", "dims": [0, *range(2, last + 1), 1]},
+        {"op": "linear", "out_features": random.choice(WIDTHS), "activation": "gelu"},
+        {"op": "linear", "out_features": x.shape[1]},
+        {"op": "transpose", "dims": [0, last, *range(1, last)], "name": name},
+        {"op": "add", "from": [name, x.name]},
+    ]
+
+
+MAKERS = [bottleneck, pair, channels_last_mlp]

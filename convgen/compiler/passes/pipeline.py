@@ -14,6 +14,7 @@ from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.interleave import interleave
 from convgen.compiler.passes.merge_upsample import merge_upsample
 from convgen.compiler.passes.place_concats import place_concats
+from convgen.compiler.passes.sink_linears import sink_linears
 from convgen.compiler.passes.sink_shortcuts import sink_shortcuts
 from convgen.compiler.passes.skip_exact_casts import skip_exact_casts
 from convgen.compiler.passes.split_norms import split_norms
@@ -31,6 +32,7 @@ ALL_PASSES: tuple[Pass, ...] = (
     skip_exact_casts,
     fuse_epilogues,
     fuse_attention,
+    sink_linears,
     fold_permutations,
     interleave,
     merge_upsample,

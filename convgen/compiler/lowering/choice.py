@@ -96,7 +96,8 @@ def _defaults(schedule: Schedule) -> dict[str, Any]:
 def _eligible(task: Task[Any]) -> list[Family[Any, Any]]:
     families = [family for family in FAMILIES if isinstance(task.op, family.ops)]
     if task.is_fused:
-        return [each for each in families_fusing(task.kinds) if _algorithm(task) in ("auto", each.name)]
+        fusing = (each for each in families_fusing(task.kinds) if each in families)
+        return [each for each in fusing if _algorithm(task) in ("auto", each.name)]
     algorithm = _algorithm(task)
     if named := [family for family in families if algorithm in ("auto", family.name)]:
         return named

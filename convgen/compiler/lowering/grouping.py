@@ -70,7 +70,7 @@ class Grouper:
                     apart = sum(_estimate_us(each, chooser) for each in alone[start:end])
                     saved = apart - fused if fusing == "cheapest" else end - start - 1
                     if isinstance(piece.task.op, GroupNorm):  # only a neighbour is worth splitting it for
-                        saved = max(saved, _A_TRIFLE_US)
+                        saved = max(saved if fusing == "cheapest" else 0, _A_TRIFLE_US)
                     options.append((best[start][0] + saved, piece))
             best.append(max(options, key=lambda option: option[0]))
         chosen, end = [], len(alone)

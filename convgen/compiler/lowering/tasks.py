@@ -10,6 +10,7 @@ from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Graph, Node
 from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Elementwise
+from convgen.ir.reductions import LayerNorm
 from convgen.ir.size import BATCH, Size
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
@@ -57,6 +58,8 @@ def task_of(
         prologue,
         prefix=prefix,
     )
+    if prefix and isinstance(op, LayerNorm) and len(op.axes) == 1:  # as the stage before it sees them
+        return replace(task.with_channel_axis(*op.axes), op=replace(op, axes=(1,)))
     if not isinstance(op, Linear):
         return task
     task = task.with_channel_axis(len(node.shape) - 1)

@@ -14,6 +14,7 @@ from convgen.ir.pooling import AvgPool
 from convgen.ir.reductions import Mean, Moments
 from convgen.ir.shapes import ceil_div, is_open
 from convgen.kernels.core.cost import Usage, Work, occupancy
+from convgen.kernels.core.excitation import PRODUCTS, Excitation, cannot_excite
 from convgen.kernels.core.family import OtherKind, Plan
 from convgen.kernels.core.sizes import SECTOR, WARP, power_of_two_above
 from convgen.kernels.core.task import Task
@@ -23,7 +24,7 @@ from convgen.kernels.core.work import START_INSTRUCTIONS, per_task
 from convgen.program.records import Packed
 
 # Ends a producer's `fuses`.
-STATISTICS = "( moments| mean| avg_pool)?"
+STATISTICS = f"( moments|( mean| avg_pool){PRODUCTS})?"
 
 THREADS = 256
 FEW_LOADS = 4  # that a thread has in flight
@@ -84,7 +85,19 @@ def cannot_summarise(task: Task[Any]) -> str | None:
         return OtherKind("the statistic is not of its output")
     if source.dtype.is_integer or is_open(source.channels):
         return "statistics need a fixed number of channels of floats"
-    return None
+    return cannot_excite(_from_statistic(task))
+
+
+@per_task
+def _from_statistic(task: Task[Any]) -> Task[Any]:
+    first, *products = task.later[len(producer_of(task).later) :]
+    return replace(first, later=tuple(products))
+
+
+@per_task
+def _merges(task: Task[Any]) -> dict[tuple[int, int], Work]:
+    """By parts and strip, which many schedules share."""
+    return {}
 
 
 @dataclass(frozen=True)
@@ -109,7 +122,8 @@ class Statistics:
 
     @cached_property
     def stage(self) -> Task[Any]:
-        return next(filter(is_statistic, self.task.later))
+        """The statistic, with any products that follow it."""
+        return _from_statistic(self.task)
 
     @property
     def spans_samples(self) -> bool:
@@ -147,6 +161,8 @@ class Statistics:
     @property
     def plan(self) -> Plan:
         """The launch that follows the producer's."""
+        if self.stage.later:
+            return self._excitation.plan
         stage, team = self.stage, self._team
         teams = THREADS // team if team <= WARP else 1
         weights = affine_weights(stage.op) if isinstance(stage.op, Moments) else stage.operands
@@ -163,6 +179,17 @@ class Statistics:
     @property
     def work(self) -> Work:
         """Of that launch."""
+        known, key = _merges(self.task), (self.parts, self.strip)
+        if key not in known:
+            known[key] = self._excitation.work if self.stage.later else self._merging
+        return known[key]
+
+    @property
+    def _excitation(self) -> Excitation:
+        return Excitation(self.stage, self.writes["partials"], self.parts, strip=self.strip)
+
+    @property
+    def _merging(self) -> Work:
         plan, summary = self.plan, self.summary
         blocks, warps = plan.blocks(batch=self.task.batch), plan.threads // WARP
         loads, memory = ceil_div(self.parts * self.members, self._team), tensor_bytes(plan)

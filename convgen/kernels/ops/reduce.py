@@ -7,19 +7,20 @@ their summaries, and for softmax and the norms a third applies the result.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
 from convgen.ir.pooling import AvgPool, MaxPool
 from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Moments, Reduction, Softmax
-from convgen.ir.shapes import ceil_div, is_open, round_up
+from convgen.ir.shapes import ceil_div, extent, is_open, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
 from convgen.kernels.core.cost import Work
-from convgen.kernels.core.family import Family, Parameter, Plan, Schedule
+from convgen.kernels.core.excitation import PRODUCTS, Excitation, cannot_excite
+from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, even_share, power_of_two_above
-from convgen.kernels.core.statistics import affine_weights, moments_for
+from convgen.kernels.core.statistics import affine_weights, is_statistic, moments_for
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.kernels.core.tile_grid import TileGrid
@@ -91,9 +92,13 @@ class Sets:
 class Reduce(Family[ReducingOp, ReduceSchedule]):
     name = "reduce"
     ops = (Reduction, MaxPool, AvgPool)
+    fuses = "(mean|avg_pool)" + PRODUCTS
     purpose = "a team of threads shares each set of cells"
 
     def declines(self, task: Task[ReducingOp]) -> str | None:
+        if task.later:
+            is_plain = is_statistic(task) and task.is_chain
+            return cannot_excite(task) if is_plain else OtherKind("the products take no global mean")
         if isinstance(task.op, Reduction) or task.op.is_global(task.input.shape):
             return None
         return "the window is not the whole input"
@@ -152,13 +157,15 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
             threads=teams * schedule.team,
             values={**values, "stages": ("summarise", result)},
         )
-        if blocks == sets.group == 1:
+        if blocks == sets.group == 1 and not task.later:
             return [whole]
 
         merged_sets = sets.per_sample // sets.group
         partials = {"partials": Scratch("partials", DType.FLOAT32, sets.per_sample * blocks * words)}
         totals = {"totals": Scratch("totals", DType.FLOAT32, merged_sets * words)}
         first = replace(whole, reads=cells, writes=partials, values={**values, "stages": ("summarise",)})
+        if task.later:
+            return [first, _excitation(task, first).plan]
         merge = _merge(whole, task.samples * merged_sets, blocks * sets.group)
         if result == "collapse":
             return [first, replace(merge, reads={**partials, **operands})]
@@ -169,7 +176,17 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         """A thread waits for each burst of its loads, except in a merge, which has but one."""
         bursts = ceil_div(_sets_of(task).loads, schedule.team * schedule.parts * FEW_LOADS)
         plans = self.plan(task, schedule)
+        if task.later:
+            first = replace(plans[0], task=task.stages[0])
+            return [streaming(first, round_trips=2 + bursts), _excitation(task, first).work]
         return [streaming(plan, round_trips=2 + bursts * ("input" in plan.reads)) for plan in plans]
+
+
+def _excitation(task: Task[Any], first: Plan) -> Excitation:
+    """From the sums that the `first` launch leaves."""
+    partials = first.writes["partials"]
+    assert isinstance(partials, Scratch)
+    return Excitation(task, partials, extent(cast(int, first.values["parts"])), parts_are_adjacent=True)
 
 
 def _merge(whole: Plan, sets: Size, partials: int) -> Plan:

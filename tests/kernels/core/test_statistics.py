@@ -65,3 +65,32 @@ def test_named_sizes():
     layers = depthwise(8), layer("group_norm", num_groups=2), depthwise(8), layer("global_avg_pool")
     spec = spec_of((2, 8, "height", "width"), *layers, sizes={"height": 6, "width": 7})
     verify(spec, sizes=[{"height": 1, "width": 1}, {"height": 13, "width": 18}], fusing="most")
+
+
+def excited(channels, squeezed, pool=layer("global_avg_pool")):  # noqa: B008
+    products = conv(squeezed, 1, activation="silu"), conv(channels, 1, activation="sigmoid", name="gate")
+    return pool, *products, layer("mul", "source", "gate")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "arch", "channels", "squeezed"), [("float16", "sm_90", 72, 5), ("tfloat32", "sm_80", 21, 12)]
+)
+def test_squeeze_and_excite_takes_two_launches(dtype, arch, channels, squeezed):
+    source = conv(channels, 3, groups=channels, activation="silu", name="source")
+    spec = spec_of((2, channels, 9, 8), source, *excited(channels, squeezed), dtype=dtype)
+    result = verify(spec, arch, batch=3, fusing="most").lowered
+    assert kinds(result) == ["conv mean conv conv", "elementwise"]
+    assert len(result.program.groups[0].launches) == 2
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_a_pool_and_linear_layers_that_others_read_too(layout):
+    layers = (
+        layer("mean", axis=[2, 3], name="pooled"),
+        layer("linear", out_features=20, activation="relu", name="hidden"),
+        layer("linear", out_features=11, name="scores"),
+    )
+    header = {"sizes": {"height": 5}, "outputs": ["pooled", "hidden", "scores"], "layout": layout}
+    sizes = [{"height": 1}, {"height": 40}]
+    result = verify(spec_of((2, 12, "height", 6), *layers, **header), sizes=sizes, fusing="most")
+    assert kinds(result.lowered) == ["mean conv conv"]

@@ -51,6 +51,8 @@ RESIDUAL = {"op": "add", "from": ["0", "input"], "activation": "relu"}
 EXPANDED = [conv("auto", 128, 1, activation="relu6"), conv("auto", 128, 3, groups=128, padding=1)]
 GATE = {"op": "mul", "from": ["1", "2"]}
 SHORTCUT = {"op": "add", "from": ["2", "input"]}
+DEPTHWISE = conv("depthwise", 32, 3, padding=1, groups=32)
+EXCITATION = [{"op": "global_avg_pool"}, conv("auto", 8, 1, activation="silu"), conv("auto", 32, 1)]
 
 SAMPLES = [
     Sample("direct", [2, 5, 9, 7], [conv("direct", 6, 3, padding=1, activation="relu")]),
@@ -194,10 +196,19 @@ SAMPLES = [
     Sample("narrow_2d", [4, 64, 20, 20], [conv("narrow", 64, 3, padding=1), RESIDUAL]),
     Sample("narrow_1d", [2, 32, 1500], [conv("narrow", 32, 11, padding=25, dilation=5)], "bfloat16"),
     Sample("narrow_3d", [1, 24, 5, 12, 17], [conv("narrow", 21, 3, padding=1)]),
+    Sample(
+        "depthwise_moments",
+        [2, 32, 20, 19],
+        [DEPTHWISE, {"op": "group_norm", "num_groups": 4, "activation": "silu"}, DEPTHWISE],
+    ),
+    Sample("depthwise_norm", [2, 32, 20, 19], [DEPTHWISE, {"op": "layer_norm", "axis": 1}]),
+    Sample("depthwise_excited", [2, 32, 20, 19], [conv("auto", 32, 3, groups=32), *EXCITATION]),
+    Sample("reduce_excited", [2, 32, 20, 19], EXCITATION, "bfloat16"),
 ]
 
 # Named sizes change a kernel's parameters and its index arithmetic, but none of its barriers.
 _ALSO_NAMED = (
+    *("depthwise_moments", "depthwise_norm", "depthwise_excited"),
     *("direct", "im2col", "gemm_float16", "gemm_split", "gemm_unaligned", "gemm_phases", "gemm_merged"),
     *("wgmma_im2col", "wgmma_1d", "wgmma_3d", "wgmma_phases", "wgmma_split", "narrow_2d", "narrow_3d"),
     *("stem_7x7", "grouped_4", "depthwise_3x3", "causal_last", "banded_tiled", "separable"),

@@ -5,7 +5,7 @@ from math import inf, nan, prod
 from random import Random
 from typing import Any
 
-from benchmarks import random_chains, random_sums, random_views
+from benchmarks import random_chains, random_statistics, random_sums, random_views
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.build import build_spec
@@ -334,5 +334,6 @@ def detect(random: Random, x: Node, graph: Graph) -> list[Table]:
 ALL: list[Maker] = [conv] * 5 + [grouped] * 4 + [transposed, residual] * 2
 ALL += [pool, resample, reduce, arithmetic, formula, rearrange] * 2 + [detect]
 ALL += random_chains.MAKERS
+ALL += random_statistics.MAKERS
 ALL += random_views.MAKERS
 ALL += random_sums.MAKERS

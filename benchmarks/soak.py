@@ -56,7 +56,7 @@ def trial(seed: int, probes: bool = False) -> Report:
     binary = compile_cuda(lowered.device_code, target.name)
     load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))
     if probes:
-        return examine(lambda values: spec.at(values).graph, program, load, weights)
+        return examine(lambda _: graph, program, load, weights)
     inputs = seeded_inputs(graph, random.randint(1, 3), seed)
     if random.random() < 0.5:
         add_specials(random, inputs["input"])

@@ -101,7 +101,9 @@ class FusedTile(DepthwiseTile):
             moved = 3 * layer.output.dtype.bytes + 4 * len(norm.stage.operands)
             return usage.beside(Usage(instructions=instructions, shared_bytes=cells * moved))
         if self.statistics:
-            return usage.beside(self.statistics.usage(rows * self.columns, self.channels, self.schedule.groups))
+            return usage.beside(
+                self.statistics.usage(rows * self.columns, self.channels, self.schedule.groups)
+            )
         return usage
 
     @property

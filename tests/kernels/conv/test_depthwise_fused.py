@@ -21,8 +21,13 @@ def kinds(verified):
     ],
 )
 def test_padding_follows_the_prologue(arch, dtype, channels, keys):
-    before = layer("group_norm", num_groups=1, name="norm"), layer("add", "norm", "input", activation="sigmoid")
-    spec = spec_of((2, channels, 7, 9), *before, depthwise(channels, 3, **keys), layer("global_avg_pool"), dtype=dtype)
+    before = (
+        layer("group_norm", num_groups=1, name="norm"),
+        layer("add", "norm", "input", activation="sigmoid"),
+    )
+    spec = spec_of(
+        (2, channels, 7, 9), *before, depthwise(channels, 3, **keys), layer("global_avg_pool"), dtype=dtype
+    )
     assert kinds(verify(spec, arch, fusing="most")) == ["moments", "elementwise conv mean"]
 
 

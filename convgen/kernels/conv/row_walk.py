@@ -1,6 +1,6 @@
 """How blocks walk down the rows of a 2D depthwise layer: the geometry, its work, and the ways to cut it.
 
-The `depthwise` and `separable` families share it, as their kernels share templates/kernels/conv/row_walk.j2.
+Its kernel's side is templates/kernels/conv/row_walk.j2.
 """
 
 from collections.abc import Iterable, Iterator
@@ -169,11 +169,7 @@ class DepthwiseTile:
         reading = self._span(s.columns) * (1 + s.channels * (self.layer.dtype.bytes == 2)) + 5 * self.copies
         return s.columns * (s.channels * window.taps + 3) + window.stride[0] * reading + 30
 
-    def setup_bytes(self) -> int:
-        """The weights that each block reads."""
-        return self.channels * self.layer.op.window.taps * self.layer.dtype.bytes
-
-    def work(self, whole: Task[Any], beside: Usage = cost.IDLE) -> Work:
+    def work(self, whole: Task[Any], beside: Usage) -> Work:
         """Of a kernel for `whole`, which may do more `beside` the walk."""
         s, layer, window = self.schedule, self.layer, self.layer.op.window
         tiles, warps, steps = self.blocks, self.threads // WARP, s.rows + self.open_rows - 1
@@ -189,12 +185,11 @@ class DepthwiseTile:
         )
         start = Usage(
             instructions=warps * (window.taps * (s.channels + 1) + 100),
-            l2_bytes=self.setup_bytes(),
+            l2_bytes=self.channels * window.taps * layer.dtype.bytes,
             round_trips=2,
         )
         last = whole.later[-1] if whole.later else whole
-        channels = last.output.channels if whole.later else self.channels
-        stretches = (start, loop.beside(finishing(last, tiles, s.rows * self.columns, channels), beside))
+        stretches = (start, loop.beside(finishing(last, tiles, s.rows * self.columns, self.channels), beside))
         run = self.channels * layer.dtype.bytes if self.channel_tiles > 1 else inf
         return Work(tiles, warps, self.blocks_per_sm, memory_bytes(whole), stretches, run_bytes=run)
 

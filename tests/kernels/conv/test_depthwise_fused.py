@@ -16,8 +16,14 @@ def kinds(verified):
     ("arch", "dtype", "channels", "keys"),
     [
         ("sm_90", "float16", 24, {"padding": 1, "stride": 2}),
-        ("sm_80", "bfloat16", 5, {"padding": 2, "dilation": 2, "padding_mode": "reflect"}),
-        ("sm_75", "float32", 8, {"padding": 2}),
+        pytest.param(
+            "sm_80",
+            "bfloat16",
+            5,
+            {"padding": 2, "dilation": 2, "padding_mode": "reflect"},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("sm_75", "float32", 8, {"padding": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_padding_follows_the_prologue(arch, dtype, channels, keys):

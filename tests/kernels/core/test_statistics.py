@@ -18,7 +18,7 @@ def kinds(compilation):
     [
         ("float16", "sm_90", layer("group_norm", num_groups=3, activation="silu")),
         ("bfloat16", "sm_80", layer("instance_norm")),
-        ("float32", "sm_75", layer("group_norm", num_groups=1)),
+        pytest.param("float32", "sm_75", layer("group_norm", num_groups=1), marks=pytest.mark.slow),
     ],
 )
 def test_a_producer_measures_its_norm(dtype, arch, norm):
@@ -67,13 +67,14 @@ def test_named_sizes():
     verify(spec, sizes=[{"height": 1, "width": 1}, {"height": 13, "width": 18}], fusing="most")
 
 
-def excited(channels, squeezed, pool=layer("global_avg_pool")):  # noqa: B008
+def excited(channels, squeezed):
     products = conv(squeezed, 1, activation="silu"), conv(channels, 1, activation="sigmoid", name="gate")
-    return pool, *products, layer("mul", "source", "gate")
+    return layer("global_avg_pool"), *products, layer("mul", "source", "gate")
 
 
 @pytest.mark.parametrize(
-    ("dtype", "arch", "channels", "squeezed"), [("float16", "sm_90", 72, 5), ("tfloat32", "sm_80", 21, 12)]
+    ("dtype", "arch", "channels", "squeezed"),
+    [("float16", "sm_90", 72, 5), pytest.param("tfloat32", "sm_80", 21, 12, marks=pytest.mark.slow)],
 )
 def test_squeeze_and_excite_takes_two_launches(dtype, arch, channels, squeezed):
     source = conv(channels, 3, groups=channels, activation="silu", name="source")

@@ -204,6 +204,26 @@ SAMPLES = [
     Sample("depthwise_norm", [2, 32, 20, 19], [DEPTHWISE, {"op": "layer_norm", "axis": 1}]),
     Sample("depthwise_excited", [2, 32, 20, 19], [conv("auto", 32, 3, groups=32), *EXCITATION]),
     Sample("reduce_excited", [2, 32, 20, 19], EXCITATION, "bfloat16"),
+    Sample("narrow_streamed", [2, 136, 20, 20], [conv("narrow", 136, 3, padding=1), RESIDUAL], arch="sm_90"),
+    Sample(
+        "narrow_pair",
+        [2, 32, 700],
+        [
+            {"op": "leaky_relu"},
+            conv("narrow", 32, 3, padding=3, dilation=3),
+            conv("narrow", 32, 3, padding=1),
+        ],
+    ),
+    Sample(
+        "narrow_between_norms",
+        [2, 104, 12, 17],
+        [
+            {"op": "batch_norm", "activation": "relu"},
+            conv("narrow", 128, 3),
+            {"op": "group_norm", "num_groups": 4},
+        ],
+        arch="sm_90",
+    ),
 ]
 
 # Named sizes change a kernel's parameters and its index arithmetic, but none of its barriers.
@@ -211,6 +231,7 @@ _ALSO_NAMED = (
     *("depthwise_moments", "depthwise_norm", "depthwise_excited"),
     *("direct", "im2col", "gemm_float16", "gemm_split", "gemm_unaligned", "gemm_phases", "gemm_merged"),
     *("wgmma_im2col", "wgmma_1d", "wgmma_3d", "wgmma_phases", "wgmma_split", "narrow_2d", "narrow_3d"),
+    *("narrow_streamed", "narrow_pair"),
     *("stem_7x7", "grouped_4", "depthwise_3x3", "causal_last", "banded_tiled", "separable"),
     *("separable_bottleneck", "pair_resident"),
 )

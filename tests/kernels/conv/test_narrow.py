@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import layers, sass
 from convgen.errors import SpecError
+from convgen.explain.report import group_figures
 from convgen.kernels.conv.narrow.family import Narrow
 from convgen.kernels.conv.narrow.patching import Patching
 from convgen.nvrtc import compile_cuda
@@ -48,6 +49,32 @@ def test_tile_edges_inside_a_concat(arch, input, layer, tile):
     assert not [site for site in counters.conflicts if site.opcode.startswith(("ldmatrix", "cp.async"))]
 
 
+@pytest.mark.parametrize(
+    ("input", "layer", "schedule"),
+    [
+        pytest.param(
+            [1, 136, 17, 9], narrow(136, 3, padding=1), Patching(8, 1, 2, 80, 64), marks=pytest.mark.slow
+        ),
+        pytest.param(
+            [1, 40, 300],
+            narrow(24, 5, padding=10, dilation=5),
+            Patching(64, 2, 2, 32, 32),
+            marks=pytest.mark.slow,
+        ),
+        ([1, 24, 3, 5, 17], narrow(16, [3, 2, 3], padding=1, dilation=[2, 1, 1]), Patching(16, 1, 2, 16, 16)),
+        pytest.param(
+            [1, 32, 9, 9],
+            narrow(128, [7, 1], padding="same"),
+            Patching(16, 2, 2, 128, 32),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_streamed_weights_at_tile_edges_inside_a_concat(input, layer, schedule):
+    result = verify(in_a_concat(input, layer), "sm_90", schedule=schedule, batch=2, sm_count=1)
+    assert not result.counters[result.families.index("narrow")].bank_conflicts
+
+
 @both_kernels
 def test_odd_channels_and_a_planar_output(arch):
     spec = spec_of([2, 8, 9, 11], conv(21, 1), narrow(3, 3, activation="tanh"), layout="channels_first")
@@ -63,7 +90,10 @@ def test_a_nan_reaches_only_the_outputs_that_see_it(arch):
 
 
 def test_mma_sync_follows_the_kernel_before_on_later_gpus():
-    assert verify(spec_of([2, 16, 9, 9], narrow(16, 3), narrow(16, 3)), "sm_120").families == ["narrow"] * 2
+    assert (
+        verify(spec_of([2, 16, 9, 9], narrow(16, 3), narrow(16, 3)), "sm_120", fusing="none").families
+        == ["narrow"] * 2
+    )
 
 
 @both_kernels
@@ -87,7 +117,8 @@ def test_random_layers_on_random_schedules(seed, arch):
 @pytest.mark.parametrize(
     ("input", "keys", "arch", "reason"),
     [
-        ([1, 104, 9, 9], {}, "sm_90", "up to 96 channels"),
+        ([1, 104, 9, 9], {}, "sm_80", "up to 96 channels"),
+        ([1, 104, 9, 9], {"kernel_size": 1}, "sm_90", "with several taps"),
         ([1, 16, 9, 9], {"stride": 2}, "sm_90", "stride 1"),
         ([1, 16, 9, 9], {}, "sm_75", "sm_80 or later"),
         ([1, 16, 9, 9], {"padding": 1, "padding_mode": "circular"}, "sm_80", "only with zeros"),
@@ -109,6 +140,8 @@ def test_it_says_why_it_declines(input, keys, arch, reason):
         ("yolov8m_p3_3x3", "sm_90", "narrow"),
         ("unet3d_enc1_conv2", "sm_90", "narrow"),
         ("hifigan_v1_mrf_k11_d5", "sm_90", "narrow"),
+        ("sd_vae_dec_512", "sm_90", "narrow"),
+        ("resnet50_s4_3x3", "sm_90", "wgmma"),
         ("hifigan_v1_mrf_k11_d5", "sm_80", "narrow"),
         # Its weights leave room for one small block on each SM.
         ("resnet50_s1_3x3", "sm_80", "implicit_gemm"),
@@ -116,6 +149,13 @@ def test_it_says_why_it_declines(input, keys, arch, reason):
 )
 def test_auto_follows_the_cost_model(name, arch, family):
     assert lowered(layers.spec_of(ROWS[name]), arch).program.groups[0].family == family
+
+
+@pytest.mark.parametrize(("name", "megabytes"), [("sd_vae_dec_512", 1900), ("wan21_vae_dec_96", 4700)])
+def test_wide_layers_ask_little_of_l2(name, megabytes):
+    result = lowered(layers.spec_of(ROWS[name]), "sm_90")
+    _, l2_bytes, _ = group_figures(result.tasks[0], result.program.groups[0])
+    assert l2_bytes <= min(megabytes * 1e6, 2 * result.tasks[0].multiply_adds / 130)
 
 
 @pytest.mark.slow
@@ -126,7 +166,7 @@ def test_auto_follows_the_cost_model(name, arch, family):
 def test_no_schedule_spills_with_a_residual(arch, channels, sizes, kernel):
     steps = narrow(channels, kernel, padding="same"), layer("add", "0", "input", activation="silu")
     spec = spec_of([32, channels, *sizes], *steps)
-    for schedule in {schedule.strip_rows: schedule for schedule in reversed(offered(spec, arch))}.values():
+    for schedule in {(s.strip_rows, s.tile_channels): s for s in reversed(offered(spec, arch))}.values():
         result = lowered(spec, arch, schedule)
         binary, (launch,) = compile_cuda(result.device_code, arch), result.program.launches
         assert binary.usage(launch.kernel).stack_bytes == 0, schedule

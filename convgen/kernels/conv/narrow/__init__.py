@@ -1,1 +1,1 @@
-"""Stride-1 layers of few channels: all the weights stay on chip, and each patch of input is loaded once."""
+"""Stride-1 layers that load each patch of input once. The weights stay on chip, or stream past it."""

@@ -1,39 +1,44 @@
-"""What the narrow family takes, and its two kernels."""
+"""What the narrow family takes, and its three kernels."""
 
 from collections.abc import Sequence
 
 from convgen.ir.conv import Conv
-from convgen.kernels.conv.narrow.patching import Patched, Patching, patchings
+from convgen.kernels.conv.narrow.patching import (
+    MOST_KEPT_CHANNELS,
+    Patched,
+    Patching,
+    can_keep_weights,
+    can_stream_weights,
+    patchings,
+)
+from convgen.kernels.conv.narrow.work import PREPARERS, work_of
 from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
+from convgen.kernels.core.statistics import STATISTICS, cannot_summarise, producer_of
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import matrix_map, patch_map, unmappable
-from convgen.kernels.core.tile_grid import PersistentGrid
+from convgen.kernels.core.tile_grid import PersistentGrid, several
 from convgen.kernels.gemm.wgmma.family import THREADS
 
-MOST_CHANNELS = 96
 MOST_TAPS = 49  # the main loop is unrolled
+MOST_PROLOGUE_OPERANDS = 6
 
 
 class Narrow(Family[Conv, Patching]):
     name = "narrow"
     ops = (Conv,)
-    purpose = "few channels, so the weights stay on chip and each input patch is loaded once"
+    fuses = "(elementwise )?conv( conv)?" + STATISTICS
+    purpose = "each input patch is loaded once, and serves every tap"
 
     def declines(self, task: Task[Conv]) -> str | None:
-        op = task.op
-        if max(op.in_channels, op.out_channels) > MOST_CHANNELS or op.groups > 1:
-            return OtherKind(f"it takes one group of up to {MOST_CHANNELS} channels")
-        if max(op.window.stride) > 1 or op.window.rank > 3:
-            return OtherKind("it takes layers of stride 1")
-        if task.dtype.bytes != 2:
-            return "it takes float16 and bfloat16"
-        if not (task.target.features.cp_async and task.target.features.mma_k16):
-            return "it needs sm_80 or later"
-        if op.padding_mode != "zeros":
-            return "it pads only with zeros"
-        if op.window.taps > MOST_TAPS:
-            return f"it takes up to {MOST_TAPS} taps"
+        if reason := _objection(task) or _prologue_objection(task) or cannot_summarise(task):
+            return reason
+        if reason := _chain_objection(producer_of(task)):
+            return reason
+        if not (can_keep_weights(task) or can_stream_weights(task)):
+            return OtherKind(
+                f"it takes up to {MOST_KEPT_CHANNELS} channels, and more on sm_90 with several taps"
+            )
         if task.input.alignment < task.dtype.lanes:
             return "the input does not have channels-last pixels that start on 16 bytes"
         if task.target.features.wgmma and (reason := unmappable(task.input)):
@@ -44,26 +49,75 @@ class Narrow(Family[Conv, Patching]):
         return list(patchings(task))
 
     def work(self, task: Task[Conv], schedule: Patching) -> Sequence[Work]:
-        return [Patched(task, schedule).work]
+        patched = Patched(task, schedule)
+        return [work_of(patched), *([patched.statistics.work] if patched.statistics else [])]
 
     def plan(self, task: Task[Conv], schedule: Patching) -> Sequence[Plan]:
         patched, hopper = Patched(task, schedule), task.target.features.wgmma
-        reads: dict[str, Parameter] = {"input": task.input, "weights": patched.weights()}
-        if hopper:
-            # A box is wider than the tensor's channels, and TMA fills the rest of each pitch with zeros.
-            reads["input"] = patch_map(task.input, task.samples, patched.box, patched.pitch)
-            reads["weights"] = matrix_map(patched.weights(), patched.columns)
+        first, statistics = patched.first, patched.statistics
+        # A box is wider than a patch's channels. Past the tensor's, TMA fills it with zeros.
+        source = patch_map(task.input, task.samples, first.box, first.pitch) if hopper else task.input
+        reads: dict[str, Parameter] = {"input": source, **(task.prologue.operands if task.prologue else {})}
+        for product in patched.products:
+            weights = matrix_map(product.weights(), product.columns) if hopper else product.weights()
+            reads |= {f"{product.task.prefix}weights": weights, **product.task.operands}
         tiles = dict(zip(("x_tile", "y_tile", "z_tile"), reversed(patched.tile_counts), strict=False))
+        kernel = "streamed" if patched.streams else "wgmma" if hopper else "mma"
         return [
             Plan(
-                "conv/narrow/narrow_wgmma" if hopper else "conv/narrow/narrow_mma",
+                f"conv/narrow/narrow_{kernel}",
                 task,
-                reads={**reads, **task.operands},
-                writes={"output": task.output},
-                grid=PersistentGrid(patched.blocks_per_sm, **tiles, sample=task.samples),
+                reads,
+                {**producer_of(task).writes, **(statistics.writes if statistics else {})},
+                # Tiles of the same pixels run together, and share their input in L2.
+                grid=PersistentGrid(
+                    patched.blocks_per_sm,
+                    **several(channel_tile=first.column_tiles),
+                    **tiles,
+                    sample=task.samples,
+                ),
                 threads=THREADS if hopper else 128,
                 shared_bytes=patched.shared_bytes,
                 blocks_per_sm=patched.blocks_per_sm,
-                values={"patched": patched, "patching": schedule},
-            )
+                values={"patched": patched, "patching": schedule, "preparers": PREPARERS if hopper else 128},
+            ),
+            *([statistics.plan] if statistics else []),
         ]
+
+
+def _objection(layer: Task[Conv]) -> str | None:
+    op, features = layer.op, layer.target.features
+    if op.groups > 1:
+        return OtherKind("it takes one group")
+    if max(op.window.stride) > 1 or op.window.rank > 3:
+        return OtherKind("it takes layers of stride 1")
+    if layer.dtype.bytes != 2:
+        return "it takes float16 and bfloat16"
+    if not (features.cp_async and features.mma_k16):
+        return "it needs sm_80 or later"
+    if op.padding_mode != "zeros":
+        return "it pads only with zeros"
+    return f"it takes up to {MOST_TAPS} taps" if op.window.taps > MOST_TAPS else None
+
+
+def _prologue_objection(task: Task[Conv]) -> str | None:
+    if not task.prologue:
+        return None
+    if task.input.dtype is not task.dtype or task.op.in_channels % task.dtype.lanes:
+        return "a prologue rewrites a patch in place, so it keeps the type, and channels come in 8s"
+    if len(task.prologue.loads) > MOST_PROLOGUE_OPERANDS:
+        return f"a prologue has up to {MOST_PROLOGUE_OPERANDS} operands"
+    return None
+
+
+def _chain_objection(task: Task[Conv]) -> str | None:
+    if not task.later:
+        return None
+    second = task.later[0]
+    if len(task.later) > 1 or not isinstance(second.op, Conv):
+        return OtherKind("it pools only whole samples")
+    if task.stored or not task.is_chain or second.input.shape != task.output.shape:
+        return OtherKind("it takes two layers, with no other reader between them")
+    if not task.dtype == task.output.dtype == second.dtype or task.op.out_channels % 2:
+        return "two layers must have one type, and an even number of channels between them"
+    return _objection(second)

@@ -1,32 +1,31 @@
-"""How a narrow layer is cut into patches, and the work of each way.
-
-Four warps multiply 64 *strips* at once. A strip is a column of output pixels, so taps that lie above one
-another share their input fragments. In 1D a "row" is 64 adjacent pixels. In 3D a tile lies in one plane.
-"""
+"""The ways to cut a layer into patches, and what each keeps on chip."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
-from math import gcd, prod
+from math import prod
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import Shape, ceil_div, round_up
+from convgen.kernels.conv.narrow.product import SLICE, Product
 from convgen.kernels.core import cost
-from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import Schedule
-from convgen.kernels.core.sizes import WARP
+from convgen.kernels.core.statistics import Statistics, producer_of
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import LONGEST_BOX
-from convgen.kernels.core.traffic import cells_under
-from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
-from convgen.program.records import Packed
 
-STRIPS = 64
-SLICE = 16  # the input channels of one multiply
-WEIGHT_ROW = 64  # elements along the sum, which fill one 128-byte swizzle
-BARRIER_BYTES = 128
+STRIPS = 64  # of four warps
+WIDTHS = (8, 16, 32, STRIPS)
+STRIP_ROWS = (1, 2, 3, 4, 6, 8)
+MOST_KEPT_CHANNELS = 96
 MOST_SUMS = 128
+MOST_STREAMED_SUMS = 160
 MOST_REGISTERS = 232
+MOST_WEIGHT_SLOTS = 16
+PRODUCER_REGISTERS = 40
+SLOT_BARRIER_BYTES = 16
+CORNER_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,9 @@ class Patching(Schedule):
     tile_width: int
     strip_rows: int
     stages: int  # patches in shared memory
+    # Both are 0 where all the weights stay on chip.
+    tile_channels: int = 0
+    tile_depth: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,96 +46,139 @@ class Patched:
     patching: Patching
 
     @property
-    def depth(self) -> int:
-        return round_up(self.task.op.in_channels, SLICE)
+    def streams(self) -> bool:
+        """Whether the weights pass through a ring. Both of Hopper's consumers then share each tile."""
+        return self.patching.tile_depth > 0
 
     @property
-    def columns(self) -> int:
-        return round_up(self.task.op.out_channels, 16)
+    def strips(self) -> int:
+        return STRIPS * (2 if self.streams else 1)
 
-    @property
-    def run(self) -> int:
-        """The adjacent output channels in one lane's sums."""
-        return gcd(self.columns // 4, 8)
-
-    @property
-    def width(self) -> int:
-        """The channels of one store."""
-        return gcd(self.run, self.task.op.out_channels)
-
-    @property
+    @cached_property
     def tile(self) -> Shape:
+        """The pixels that are multiplied."""
         width, rows = self.patching.tile_width, self.patching.strip_rows
         rank = self.task.op.window.rank
-        return (STRIPS * rows,) if rank == 1 else (1, STRIPS // width * rows, width)[-rank:]
+        return (self.strips * rows,) if rank == 1 else (1, self.strips // width * rows, width)[-rank:]
+
+    @cached_property
+    def products(self) -> tuple[Product, ...]:
+        first, *later = producer_of(self.task).stages
+        patching, rows = self.patching, self.patching.strip_rows
+        if self.streams:
+            planes = (1, 1, *first.op.window.kernel)[-3]
+            return (Product(first, self.tile, rows, patching.tile_channels, patching.tile_depth, planes),)
+
+        def kept(layer: Task[Conv], most_columns: int, feeds_next: bool = False) -> Product:
+            columns = _even_share(layer.op.out_channels, most_columns)
+            return Product(
+                layer, self.tile, rows, columns, round_up(layer.op.in_channels, SLICE), 1, feeds_next
+            )
+
+        # A second layer takes its columns in as many passes as the registers demand.
+        return kept(first, MOST_KEPT_CHANNELS, bool(later)), *(
+            kept(each, MOST_SUMS // rows) for each in later
+        )
+
+    @property
+    def first(self) -> Product:
+        return self.products[0]
+
+    @property
+    def last(self) -> Product:
+        return self.products[-1]
+
+    @property
+    def is_chain(self) -> bool:
+        return len(self.products) > 1
+
+    @cached_property
+    def step(self) -> Shape:
+        """From tile to tile. A second layer has its whole window only for so many of a tile's pixels."""
+        if not self.is_chain:
+            return self.tile
+        return tuple(2 * size - halo for size, halo in zip(self.tile, self.last.halo, strict=True))
+
+    @property
+    def before(self) -> Shape:
+        """From the corner of the patch to the tile's first output pixel."""
+        return tuple(map(sum, zip(*(each.task.op.window.before for each in self.products), strict=True)))
 
     @property
     def tile_counts(self) -> Shape:
         """In one sample, on each axis."""
-        return tuple(map(ceil_div, self.task.output.sizes, self.tile))
+        return tuple(map(ceil_div, self.last.task.output.sizes, self.step))
+
+    @cached_property
+    def statistics(self) -> Statistics | None:
+        """A part is what four warps have of a tile."""
+        if len(self.products) == len(self.task.stages):
+            return None
+        return Statistics.of_tiles(self.task, prod(self.tile_counts) * (self.strips // STRIPS))
 
     @property
-    def boxes(self) -> int:
-        """The copies that TMA needs for one patch."""
-        return ceil_div(self._halo[0], LONGEST_BOX) if len(self.tile) == 1 else 1
+    def summary_bytes(self) -> int:
+        """Room for each multiplying warp's summary of each column."""
+        warps = 8 if self.task.target.features.wgmma else 4
+        return warps * self.last.columns * 4 * self.statistics.summary.words if self.statistics else 0
 
     @property
-    def box(self) -> Shape:
-        # Eight pixels are a multiple of the 128 bytes on which each copy must start.
-        return self._halo if self.boxes == 1 else (round_up(ceil_div(self._halo[0], self.boxes), 8),)
+    def summaries_at(self) -> int:
+        return self.shared_bytes - self.summary_bytes
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        """A second layer's patch is written over the first's."""
+        return round_up(max(each.patch_bytes for each in self.products), 128)
+
+    @cached_property
+    def weight_slots(self) -> int:
+        if not self.streams:
+            return 1
+        spare = self.task.target.shared_bytes - self._bytes_beside_weights(MOST_WEIGHT_SLOTS)
+        return min(spare // self.first.part_bytes, MOST_WEIGHT_SLOTS)
 
     @property
-    def patch_pixels(self) -> int:
-        return self.boxes * prod(self.box)
+    def busy_slots(self) -> int:
+        """The most parts of the weights that two groups of products, the most in flight, can be reading."""
+        return ceil_div(2 * self.first.taps_down + 3, 4)
 
-    @property
-    def pitch(self) -> int:
-        """From pixel to pixel of a patch: an odd number of 16 bytes, so eight pixels cover all the banks."""
-        return self.depth + 8
-
-    @property
-    def copy_run(self) -> int:
-        """The chunks of a pixel that adjacent lanes copy with cp.async. They make whole sectors."""
-        return gcd(self.depth // 8, 8)
-
-    @property
-    def taps_down(self) -> int:
-        return (1, *self.task.op.window.kernel)[-2]
-
-    @property
-    def dilation_down(self) -> int:
-        return self.task.op.window.dilation[-2] if self.taps_down > 1 else 1
-
-    @property
-    def fragment_step(self) -> int:
-        """From one tap's fragments to those of the tap below it."""
-        return min(self.dilation_down, self.patching.strip_rows)
-
-    @property
-    def fragments(self) -> int:
-        """The input rows that a strip meets."""
-        return (self.taps_down - 1) * self.fragment_step + self.patching.strip_rows
-
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
-        return 2 * self.columns * round_up(self.task.op.window.taps * self.depth, WEIGHT_ROW)
+        """In shared memory."""
+        if self.streams:
+            return self.weight_slots * self.first.part_bytes
+        return sum(each.weight_bytes for each in self.products)
 
     @property
     def shared_bytes(self) -> int:
-        patch = round_up(2 * self.patch_pixels * self.pitch, 128)
-        return (
-            self.weight_bytes + self.patching.stages * patch + BARRIER_BYTES * self.task.target.features.wgmma
-        )
-
-    @property
-    def sums(self) -> int:
-        return self.patching.strip_rows * self.columns // 2
+        return self.weight_bytes + self._bytes_beside_weights(self.weight_slots)
 
     @property
     def registers(self) -> int:
         """On the safe side. The main loop holds two sets of fragments, and the epilogue its operands."""
-        weights = 0 if self.task.target.features.wgmma else self.columns // 4
-        return round_up(self.sums + max(8 * self.fragments + weights, 64) + 36, 8)
+        hopper = self.task.target.features.wgmma
+        ending, others = (40, 32) if self.streams else (64, 36)
+        needs = (
+            each.sums + max(8 * each.fragments + (0 if hopper else each.columns // 4), ending)
+            for each in self.products
+        )
+        return round_up(max(needs) + others, 8)
+
+    @property
+    def burst(self) -> int:
+        """A lane's channels whose operands it loads at once, each for all its pixels."""
+        last, hopper = self.last, self.task.target.features.wgmma
+        spare = (self._register_limit if hopper else self.registers) - last.sums - 48
+        cells = 2 * last.strip_rows
+        each = sum(1 if load.per_channel else cells * load.tensor.dtype.bytes / 4 for load in last.task.loads)
+        return max(int(spare / max(each * last.width, 1)), 1) * last.width
+
+    @property
+    def producer_registers(self) -> int:
+        """On Hopper. Its warpgroup also applies the prologue, and holds eight cells of each operand."""
+        prologue = self.task.prologue
+        return PRODUCER_REGISTERS + (round_up(16 + 8 * len(prologue.loads), 16) if prologue else 0)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -143,71 +188,57 @@ class Patched:
     @property
     def fits(self) -> bool:
         return (
-            self.sums <= MOST_SUMS
-            and self.registers <= MOST_REGISTERS
+            min(self.step) > 0
+            and self.first.sums <= (MOST_STREAMED_SUMS if self.streams else MOST_SUMS)
+            and self.registers <= self._register_limit
             and self.shared_bytes <= self.task.target.shared_bytes
-            and max(self.box) <= LONGEST_BOX
+            and (not self.streams or self.weight_slots > self.busy_slots)
+            and max(self.first.box) <= LONGEST_BOX
         )
-
-    def weights(self) -> Packed:
-        """[part of the sum][column][WEIGHT_ROW].
-
-        The sum runs over [column of taps][slice][tap][channel].
-        Columns are dealt to the four lanes that share a row of sums, in runs of adjacent channels, so
-        that a lane stores a whole run from its registers.
-        """
-        padded = self.task.op.weight.pad_to_multiple(0, self.columns).pad_to_multiple(1, SLICE)
-        taps = (1, 1, *self.task.op.window.kernel)[-3:]
-        cut = padded.reshape(-1, 4, self.run // 2, 2, self.depth // SLICE, SLICE, *taps)
-        matrix = cut.transpose(0, 2, 1, 3, 6, 8, 4, 7, 5).reshape(self.columns, -1)
-        parts = matrix.pad_to_multiple(1, WEIGHT_ROW).reshape(self.columns, -1, WEIGHT_ROW)
-        return Packed(parts.transpose(1, 0, 2).reshape(-1, WEIGHT_ROW), self.task.dtype)
 
     @property
-    def work(self) -> Work:
-        task, rows, hopper = self.task, self.patching.strip_rows, self.task.target.features.wgmma
-        tiles = task.batch * prod(self.tile_counts)
-        slices = task.op.window.taps * self.depth // SLICE
-        fragments = slices // self.taps_down * self.fragments
-        # wgmma reads a slice of the weights once for each row of a strip; mma.sync, once for each warp.
-        weight_rows = slices * self.columns * (rows if hopper else 4)
-        flops = 2 * STRIPS * rows * self.columns * slices * SLICE
-        products = slices * (rows if hopper else (2 * rows + 1) * self.columns / 16)
-        multiply = Usage(
-            mma_flops=0 if hopper else flops,
-            wgmma_flops=flops if hopper else 0,
-            instructions=4 * (fragments + products + START_INSTRUCTIONS),
-            shared_bytes=2 * SLICE * (weight_rows + fragments * STRIPS),
-        )
-        cells = cells_under(task.op.window, task.input.sizes, task.output.sizes, self.tile)
-        load = Usage(
-            instructions=0 if hopper else 8 * self.patch_pixels * self.depth / (8 * WARP),
-            l2_bytes=2 * task.batch * cells * task.op.in_channels / tiles,
-        )
-        finish, wait = (
-            finishing(task, tiles, STRIPS * rows, self.columns, 4 * self.width),
-            Usage(round_trips=1),
-        )
-        together = 2 if hopper else self.blocks_per_sm
-        sms = min(tiles, task.target.sm_count)
-        blocks = min(tiles, sms * self.blocks_per_sm)
-        setup = Usage(l2_bytes=self.weight_bytes * blocks / sms, round_trips=2)
-        # A consumer with a second patch has it loaded while it multiplies the first.
-        ahead = self.patching.stages > 2
-        stretches = (multiply.beside(load, wait), finish) if ahead else (load, wait, multiply, finish)
-        return Work(tiles, 4, together, memory_bytes(task), stretches, setup)
+    def _register_limit(self) -> int:
+        lent = (self.producer_registers - PRODUCER_REGISTERS) // 2
+        return MOST_REGISTERS - lent * self.task.target.features.wgmma
 
-    @property
-    def _halo(self) -> Shape:
-        return tuple(
-            size + reach - 1 for size, reach in zip(self.tile, self.task.op.window.reach, strict=True)
-        )
+    def _bytes_beside_weights(self, weight_slots: int) -> int:
+        stages = self.patching.stages
+        slots = weight_slots + stages * (2 if self.task.prologue else 1)
+        signals = round_up(slots * SLOT_BARRIER_BYTES + stages * CORNER_BYTES, 128)
+        return stages * self.stage_bytes + signals * self.task.target.features.wgmma + self.summary_bytes
+
+
+def can_keep_weights(task: Task[Conv]) -> bool:
+    return max(task.op.in_channels, task.op.out_channels) <= MOST_KEPT_CHANNELS
+
+
+def can_stream_weights(task: Task[Conv]) -> bool:
+    """With one tap, nothing would read a patch twice."""
+    return task.target.features.wgmma and task.op.window.taps > 1 and not producer_of(task).later
 
 
 def patchings(task: Task[Conv]) -> Iterator[Patching]:
     """All that fit."""
-    widths = (STRIPS,) if task.op.window.rank == 1 else (8, 16, 32, STRIPS)
-    # Each of Hopper's two consumers has its own patches. Elsewhere other blocks hide a block's loads.
-    stages = (2, 4) if task.target.features.wgmma else (1,)
-    every = (Patched(task, Patching(*fields)) for fields in product(widths, (1, 2, 3, 4, 6, 8), stages))
-    return (patched.patching for patched in every if patched.fits)
+    return (patching for patching in _patchings(task) if Patched(task, patching).fits)
+
+
+def _patchings(task: Task[Conv]) -> Iterator[Patching]:
+    op = task.op
+    widths = (STRIPS,) if op.window.rank == 1 else WIDTHS
+    if can_keep_weights(task):
+        # Each of Hopper's two consumers has its own patches. Elsewhere other blocks hide a block's loads.
+        stages = (2, 4) if task.target.features.wgmma else (1,)
+        yield from (Patching(*fields) for fields in product(widths, STRIP_ROWS, stages))
+    if can_stream_weights(task):
+        depths = dict.fromkeys(min(depth, round_up(op.in_channels, SLICE)) for depth in (64, 48, 32))
+        fewest_zeros = sorted(depths, key=lambda depth: round_up(op.in_channels, depth))[:2]
+        for channels in dict.fromkeys(_even_share(op.out_channels, most) for most in (160, 128, 64)):
+            # The more pixels a tile has, the less often the weights are read.
+            longest = [rows for rows in STRIP_ROWS if rows * channels // 2 <= MOST_STREAMED_SUMS][-3:]
+            for width, rows, depth in product(widths, longest, fewest_zeros):
+                yield Patching(width, rows, 2, channels, depth)
+
+
+def _even_share(channels: int, most: int) -> int:
+    """The columns of each of the fewest equal tiles that hold the channels."""
+    return round_up(ceil_div(channels, ceil_div(channels, most // 16 * 16)), 16)

@@ -11,6 +11,7 @@ REGISTERS = 65_536
 SCHEDULERS = 4  # each feeds a quarter of the multipliers, from its own warps
 CLOCKS_PER_US = 1800
 SHARED_BYTES_PER_CLOCK = 128
+SPECIAL_FUNCTIONS_PER_CLOCK = 16
 # About the most that mma.sync reaches on any card; the rest of a newer peak takes other instructions.
 MMA_TFLOPS = 600
 CALIBRATIONS = Path(__file__).with_name("calibration.json")  # benchmarks/calibrate.py writes it

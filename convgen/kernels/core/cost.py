@@ -19,6 +19,7 @@ from convgen.program.target import (
     REGISTERS,
     SCHEDULERS,
     SHARED_BYTES_PER_CLOCK,
+    SPECIAL_FUNCTIONS_PER_CLOCK,
     Target,
 )
 
@@ -33,6 +34,7 @@ class Usage(NamedTuple):
     shared_bytes: float = 0  # through shared memory or L1, which are one unit
     l2_bytes: float = 0
     round_trips: float = 0  # to memory, one after another
+    special_functions: float = 0  # such as exponentials and reciprocals, each by one thread
 
     def beside(self, *others: "Usage") -> "Usage":
         """All of them in one stretch."""
@@ -81,6 +83,7 @@ def _launch_us(target: Target, work: Work) -> float:
             (usage.wgmma_flops / matrix_rate + usage.mma_flops / mma_rate) / multipliers,
             usage.float32_flops / float32_rate / multipliers,
             usage.instructions / (SCHEDULERS * CLOCKS_PER_US) / issuers,
+            usage.special_functions / (SPECIAL_FUNCTIONS_PER_CLOCK * CLOCKS_PER_US) / multipliers,
             usage.shared_bytes / (SHARED_BYTES_PER_CLOCK * CLOCKS_PER_US),
             usage.l2_bytes / l2_rate,
             usage.round_trips * fit.round_trip_us * waits,

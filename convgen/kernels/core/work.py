@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf, prod
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from convgen.ir.dtypes import DType
 from convgen.ir.expr import HYPERBOLIC, LOGARITHMS, TRIGONOMETRIC, Expr
 from convgen.ir.formulas import in_primitives
 from convgen.ir.shapes import ceil_div
@@ -24,6 +26,8 @@ EXPONENTIAL = {"pow", "exp", "expm1", *LOGARITHMS, "erf", "erfc", *TRIGONOMETRIC
 EXPONENTIAL_INSTRUCTIONS = 19
 STORE_INSTRUCTIONS = 3  # for each cell: to convert it, and its share of an address and a store
 START_INSTRUCTIONS = 40  # to find its place
+# What device/fast_activations.cuh.j2 takes for a 16-bit result: instructions, and special functions.
+FAST_FORMS = {"sigmoid": (4, 2), "silu": (5, 2), "hardswish": (3, 0), "gelu": (12, 1), "gelu_tanh": (7, 2)}
 BYTES_PER_TRIP = 32 * KB  # that reach an SM in the time of a round trip
 
 
@@ -43,13 +47,29 @@ def per_task(function: Callable[[Task[Any]], T]) -> Callable[[Task[Any]], T]:
 
 def instructions_of(expression: Expr) -> int:
     """For one cell."""
-    calls = in_primitives(expression).calls
-    return sum(EXPONENTIAL_INSTRUCTIONS if call.function in EXPONENTIAL else 1 for call in calls)
+    return _cost_of(expression, DType.FLOAT32)[0]
+
+
+@lru_cache(64)
+def _cost_of(epilogue: Expr, result: DType) -> tuple[int, int]:
+    """Its instructions and its special functions, for one cell."""
+    fast = FAST_FORMS if result.bytes == 2 else {}
+    names = [call.function for call in in_primitives(epilogue, tuple(fast)).calls]
+    costs = [fast.get(name, (EXPONENTIAL_INSTRUCTIONS if name in EXPONENTIAL else 1, 0)) for name in names]
+    return sum(cost[0] for cost in costs), sum(cost[1] for cost in costs)
+
+
+def evaluating(task: Task[Any], cells: float, beside: float) -> Usage:
+    """The task's epilogue on so many cells, each of which takes some instructions `beside` it."""
+    instructions, special_functions = _cost_of(task.epilogue, task.output.dtype)
+    return Usage(
+        instructions=cells * (instructions + beside) / WARP, special_functions=cells * special_functions
+    )
 
 
 @dataclass(frozen=True)
 class _Ending:
-    instructions: int  # for each cell
+    cell: Usage  # to work one out, and to store it
     whole_bytes: int  # of the output, and of the operands that differ from pixel to pixel
     channel_bytes: int  # of the other operands, which each tile reads for each of its channels
 
@@ -59,7 +79,7 @@ def _ending(task: Task[Any]) -> _Ending:
     by_channel = [tensor for tensor in task.operands.values() if not any(tensor.strides[2:])]
     whole = [tensor for tensor in (task.output, *task.operands.values()) if tensor not in by_channel]
     return _Ending(
-        STORE_INSTRUCTIONS + instructions_of(task.epilogue),
+        evaluating(task, 1, STORE_INSTRUCTIONS),
         sum(map(bytes_of, whole)),
         sum(tensor.dtype.bytes for tensor in by_channel),
     )
@@ -75,7 +95,8 @@ def finishing(task: Task[Any], tiles: int, pixels: int, channels: int, run: int 
     """
     ending = _ending(task)
     return Usage(
-        instructions=pixels * channels * ending.instructions / WARP,
+        instructions=pixels * channels * ending.cell.instructions,
+        special_functions=pixels * channels * ending.cell.special_functions,
         shared_bytes=ending.whole_bytes / tiles * max(LINE / (run * task.output.dtype.bytes), 1),
         l2_bytes=ending.whole_bytes / tiles + min(channels, task.output.channels) * ending.channel_bytes,
     )
@@ -106,11 +127,13 @@ def streaming(
     repeats += round((rereads - 1) * sum(map(bytes_of, task.inputs)))
     cells = max(prod(tensor.shape) for tensor in tensors if tensor not in task.inputs or loads == 1)
     reading = 2 + (instructions_of(task.prologue.expr) + len(task.prologue.loads) if task.prologue else 0)
-    instructions = cells * (reading * loads + _ending(task).instructions) + task.multiply_adds
+    cell = _ending(task).cell
+    instructions = cells * (reading * loads + WARP * cell.instructions) + task.multiply_adds
     usage = Usage(
         float32_flops=2 * task.multiply_adds / tiles,
         instructions=instructions / (WARP * tiles) + warps * START_INSTRUCTIONS,
         l2_bytes=(memory + repeats) / tiles,
+        special_functions=cells * cell.special_functions / tiles,
     )
     together = max(occupancy(task.target, plan.threads, plan.shared_bytes, registers), 1)
     return Work(tiles, warps, together, memory, (usage, Usage(round_trips=round_trips)), run_bytes=run_bytes)

@@ -2,18 +2,21 @@
 
 from math import inf, prod
 
+from convgen.ir.conv import Conv
 from convgen.kernels.conv.separable.tile import RUN, SeparableTile, WarpGrid
 from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.fragments import SIDE, multiplying
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.statistics import producer_of
+from convgen.kernels.core.task import Task
 from convgen.kernels.core.traffic import cells_under
-from convgen.kernels.core.work import finishing, instructions_of, memory_bytes, ring_trips
+from convgen.kernels.core.work import evaluating, finishing, memory_bytes, ring_trips
 
 START_INSTRUCTIONS = 120  # of a warp, to find its places
 PHASE_INSTRUCTIONS = 12  # for a barrier and its addresses
 PHASE_ROUND_TRIPS = 0.1  # after a barrier, loads, products and stores each wait for the one before
 COPY_INSTRUCTIONS = 8
+KEEP_INSTRUCTIONS = 1.5  # for each hidden cell: its share of a conversion, a test and a store
 
 
 def work_of(tile: SeparableTile) -> Work:
@@ -31,25 +34,13 @@ def work_of(tile: SeparableTile) -> Work:
     pieces = tile.patch_pixels * tile.pieces
     if expansion:
         start = start.beside(_copying(pieces, 2 * tile.piece, input_bytes * schedule.channel_tiles))
-        expanded = tile.patch_pixels * channels
-        storing = Usage(
-            instructions=expanded * (instructions_of(expansion.epilogue) + 2) / WARP,
-            shared_bytes=2 * expanded,
-            l2_bytes=4 * channels * len(expansion.operands),
-        )
-        phases.append(_multiplying(tile.expanding, tile.steps * tile.depth).beside(storing))
+        keeping = _keeping(expansion, tile.patch_pixels, channels)
+        phases.append(_multiplying(tile.expanding, tile.steps * tile.depth).beside(keeping))
     else:
         ring = ring.beside(_copying(tile.steps * pieces, 2 * tile.piece, input_bytes))
 
     if projection:
-        filtered = tile.pixels * channels
-        phases[0] = phases[0].beside(
-            Usage(
-                instructions=filtered * (instructions_of(depthwise.epilogue) + 1) / WARP,
-                shared_bytes=2 * filtered,
-                l2_bytes=4 * channels * len(depthwise.operands),
-            )
-        )
+        phases[0] = phases[0].beside(_keeping(depthwise, tile.pixels, channels))
         phases.append(_multiplying(tile.projecting, channels))
         ending = finishing(projection, tiles, tile.pixels, tile.projecting.columns, SIDE)
         ending = ending.beside(Usage(round_trips=bool(projection.operands)))
@@ -80,6 +71,13 @@ def _copying(pieces: float, piece_bytes: int, l2_bytes: float) -> Usage:
         shared_bytes=pieces * max(piece_bytes, 4),
         l2_bytes=l2_bytes,
     )
+
+
+def _keeping(layer: Task[Conv], pixels: int, channels: int) -> Usage:
+    """A hidden layer's epilogue, and its stores to shared memory."""
+    cells = pixels * channels
+    moving = Usage(shared_bytes=2 * cells, l2_bytes=4 * channels * len(layer.operands))
+    return evaluating(layer, cells, KEEP_INSTRUCTIONS).beside(moving)
 
 
 def _multiplying(grid: WarpGrid, depth: int) -> Usage:

@@ -94,6 +94,11 @@ def test_block_with_batch_norms_and_a_residual(arch):
     assert (group.family, group.layers, group.rewrites_weights) == ("separable", tuple("01234"), True)
 
 
+def test_one_column_and_one_slope_for_all_channels():
+    spec = spec_of([2, 8, 5, 1], conv(24, 1), layer("prelu"), *pair(24, 8))
+    assert verify(spec, fusing="most").families == ["separable"]
+
+
 def test_takes_any_strides():
     """Few channels stay channels-first, and a slice starts off the alignment."""
     assert verify(spec_of([2, 3, 9, 9], *pair(3, 4), layout="channels_first")).families == ["separable"]

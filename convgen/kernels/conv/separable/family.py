@@ -15,7 +15,7 @@ from convgen.kernels.core.family import Family, OtherKind, Plan
 from convgen.kernels.core.fragments import cannot_chain, is_pointwise
 from convgen.kernels.core.sizes import WARP, even_share
 from convgen.kernels.core.statistics import STATISTICS, cannot_summarise, producer_of
-from convgen.kernels.core.task import Task
+from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.work import per_task
 from convgen.program.records import Packed
@@ -42,7 +42,7 @@ class Separable(Family[Conv, SeparableSchedule]):
             return "it gathers statistics only of a depthwise layer that it stores"
         if any(stage.stored for stage in products.stages[:-1]):
             return "another layer reads what lies between them"
-        if not all(load.is_weight and load.per_channel for layer in layers.hidden for load in layer.loads):
+        if not all(_is_weight_of_channels(load) for layer in layers.hidden for load in layer.loads):
             return "the hidden channels meet another tensor"
         if window.rank != 2 or window.taps > MOST_TAPS or max(window.stride) > LONGEST_STRIDE:
             return f"it takes 2D filters up to 7x7, with strides up to {LONGEST_STRIDE}"
@@ -128,13 +128,23 @@ def _shapes(layers: Layers) -> Iterator[SeparableSchedule]:
                 yield SeparableSchedule(chunk, columns, strips, rows, 2, count)
 
 
+def _is_weight_of_channels(load: Load) -> bool:
+    axes = zip(load.tensor.sizes, load.tensor.strides[2:], strict=True)
+    return load.is_weight and all(size == 1 or stride == 0 for size, stride in axes)
+
+
 def _in_whole_chunks(layer: Task[Conv], chunk: int) -> Task[Conv]:
     """Its bias and the like are padded as its weights are, so every lane has one."""
     padded: dict[Expr, Expr] = {}
     for load in layer.loads:
         packed = load.tensor.storage
-        if isinstance(packed, Packed) and packed.recipe.size == layer.op.out_channels:
-            packed = replace(packed, recipe=packed.recipe.reshape(-1).pad_to_multiple(0, chunk))
-            shape = (layer.batch, packed.recipe.size, *layer.output.sizes)
-            padded[load] = replace(load, tensor=Tensor(packed, shape, packed.dtype, (0, 1, 0, 0)))
+        assert isinstance(packed, Packed)
+        values = packed.recipe.reshape(-1)
+        if values.size < layer.op.out_channels:  # one for all
+            values = values.take([0] * layer.op.out_channels, 0)
+        values = values.pad_to_multiple(0, chunk)
+        shape = (layer.batch, values.size, *layer.output.sizes)
+        padded[load] = replace(
+            load, tensor=Tensor(Packed(values, packed.dtype), shape, packed.dtype, (0, 1, 0, 0))
+        )
     return replace(layer, epilogue=layer.epilogue.substitute(padded))

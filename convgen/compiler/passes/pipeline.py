@@ -12,6 +12,7 @@ from convgen.compiler.passes.fold_permutations import fold_permutations
 from convgen.compiler.passes.fuse_attention import fuse_attention
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.interleave import interleave
+from convgen.compiler.passes.lead_with_whole import lead_with_whole
 from convgen.compiler.passes.merge_upsample import merge_upsample
 from convgen.compiler.passes.place_concats import place_concats
 from convgen.compiler.passes.sink_linears import sink_linears
@@ -37,6 +38,7 @@ ALL_PASSES: tuple[Pass, ...] = (
     interleave,
     merge_upsample,
     sink_shortcuts,
+    lead_with_whole,
     choose_layouts,
     fold_flattening,
     place_concats,

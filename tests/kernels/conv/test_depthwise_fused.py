@@ -55,3 +55,8 @@ def test_a_norm_whose_input_is_stored_too():
 def test_a_norm_over_another_axis_stays_apart():
     spec = spec_of((2, 8, 10, 10), depthwise(8, 3), layer("layer_norm", axis=3))
     assert kinds(verify(spec, fusing="most")) == ["conv", "layer_norm"]
+
+
+def test_a_broadcast_operand_may_come_first():
+    layers = layer("global_avg_pool", name="mean"), layer("sub", "mean", "input"), depthwise(8, 3, padding=1)
+    assert kinds(verify(spec_of((2, 8, 5, 6), *layers), fusing="most")) == ["mean", "elementwise conv"]

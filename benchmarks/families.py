@@ -177,6 +177,13 @@ SAMPLES = [
         arch="sm_90",
     ),
     Sample("wgmma_split", [1, 512, 7, 7], [conv("wgmma", 64, 3, padding=1)], arch="sm_90"),
+    Sample("wgmma_skipping", [2, 64, 20, 16], [conv("wgmma", 32, 3, padding=9, dilation=9)], arch="sm_90"),
+    Sample(
+        "wgmma_mean",
+        [4, 64, 14, 14],
+        [conv("wgmma", 64, 1, activation="relu"), {"op": "global_avg_pool"}],
+        arch="sm_90",
+    ),
     Sample(
         "wgmma_prologue",
         [4, 160, 14, 14],

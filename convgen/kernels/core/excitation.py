@@ -56,6 +56,7 @@ class Excitation:
     parts: int  # sums of each channel of a sample
     parts_are_adjacent: bool = False  # or else channels are
     strip: int = 0  # as in Statistics
+    phases: int = 1
 
     @cached_property
     def slice(self) -> int:

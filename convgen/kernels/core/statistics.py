@@ -107,6 +107,7 @@ class Statistics:
     task: Task[Any]
     parts: int  # of one sample, at most
     strip: int = 0  # if not 0, parts are cut at each multiple of so many rows, counted over the whole batch
+    phases: int = 1  # equal shares of a sample's pixels, each with its own rows and strips
 
     @classmethod
     def of_tiles(cls, task: Task[Any], parts: int) -> "Statistics | None":
@@ -114,11 +115,12 @@ class Statistics:
         return cls(task, parts) if len(producer_of(task).later) < len(task.later) else None
 
     @classmethod
-    def of_strips(cls, task: Task[Any], rows: int) -> "Statistics | None":
+    def of_strips(cls, task: Task[Any], rows: int, phases: int = 1) -> "Statistics | None":
         """For tiles of so many rows of a matrix, which may span any number of samples."""
-        pixels = producer_of(task).stages[-1].output.pixels
-        whole = cls.of_tiles(task, ceil_div(pixels - 1, rows) + 1 if pixels % rows else pixels // rows)
-        return whole and replace(whole, strip=rows)
+        pixels = producer_of(task).stages[-1].output.pixels // phases
+        strips = ceil_div(pixels - 1, rows) + 1 if pixels % rows else pixels // rows
+        whole = cls.of_tiles(task, strips * phases)
+        return whole and replace(whole, strip=rows, phases=phases)
 
     @cached_property
     def stage(self) -> Task[Any]:
@@ -126,8 +128,13 @@ class Statistics:
         return _from_statistic(self.task)
 
     @property
+    def rows(self) -> int:
+        """Of one sample, in one phase."""
+        return self.stage.input.pixels // self.phases
+
+    @property
     def spans_samples(self) -> bool:
-        return bool(self.strip and self.stage.input.pixels % self.strip)
+        return bool(self.strip and self.rows % self.strip)
 
     @property
     def summary(self) -> Summary:
@@ -152,7 +159,7 @@ class Statistics:
         """What a tile of so many `parts` adds to the producer's work. `sharers` threads have each channel."""
         summary, rounds = self.summary, min(sharers, WARP).bit_length() - 1
         merging = sharers * rounds * (summary.instructions + summary.words)
-        laps = 1 + self.spans_samples * self.strip / typical(self.stage.input.pixels)
+        laps = 1 + self.spans_samples * self.strip / typical(self.rows)
         return Usage(
             instructions=laps * channels * (pixels * (summary.instructions + 1) + merging) / WARP,
             l2_bytes=laps * parts * channels * summary.words * 4,
@@ -186,7 +193,9 @@ class Statistics:
 
     @property
     def _excitation(self) -> Excitation:
-        return Excitation(self.stage, self.writes["partials"], self.parts, strip=self.strip)
+        return Excitation(
+            self.stage, self.writes["partials"], self.parts, strip=self.strip, phases=self.phases
+        )
 
     @property
     def _merging(self) -> Work:

@@ -25,6 +25,7 @@ class Scratch:
     dtype: DType
     elements_per_sample: int
     zeroed: bool = False
+    used: int | None = None  # elements in all, at the spec's batch, where some are only there in case
 
 
 @dataclass(frozen=True)

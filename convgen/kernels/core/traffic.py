@@ -48,6 +48,8 @@ def memory_of(plan: "Plan") -> list[Tensor]:
         memory = parameter.base if isinstance(parameter, TensorMap) else parameter
         if isinstance(memory, Packed | Scratch):
             cells = memory.recipe.size if isinstance(memory, Packed) else memory.elements_per_sample * samples
+            if isinstance(memory, Scratch) and memory.used is not None:
+                cells = memory.used
             memory = Tensor(memory, (cells,), memory.dtype, (1,))
         if isinstance(memory, Tensor) and name not in _FOR_MENDING:
             tensors.append(memory)

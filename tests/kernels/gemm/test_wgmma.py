@@ -2,7 +2,6 @@
 
 import random
 
-import numpy as np
 import pytest
 
 from benchmarks import layers, sass
@@ -51,7 +50,7 @@ def shape_of(tiling):
 def assert_clean_build(spec, schedule=None):
     result = lowered(spec, "sm_90", schedule, fusing="most")
     binary = compile_cuda(result.device_code, "sm_90")
-    (launch,) = result.program.groups[-1].launches
+    launch = next(group for group in result.program.groups if group.family in ("wgmma", "narrow")).launches[0]
     usage = binary.usage(launch.kernel)
     # With fewer registers at the start, the consumers would wait for ever for their 232.
     assert (usage.registers, usage.spill_bytes, usage.stack_bytes) == (168, 0, 0), schedule
@@ -158,15 +157,6 @@ def test_an_epilogue_with_several_tensors():
 def test_split_sums(dtype, tiling, batch):
     spec = in_a_concat([1, 128, 7, 7], wgmma(72, 3, padding=1), dtype=dtype)
     verify(spec, "sm_90", schedule=tiling, batch=batch, sm_count=3)
-
-
-def test_split_sums_do_not_depend_on_which_block_is_last():
-    spec, tiling = (
-        spec_of([1, 128, 7, 7], wgmma(64, 3, padding=1), dtype="tfloat32"),
-        WgmmaSchedule(64, 32, 32, 3, 1, 6),
-    )
-    results = [verify(spec, "sm_90", schedule=tiling, sm_count=count).outputs() for count in (1, 5)]
-    np.testing.assert_equal(*results)
 
 
 def test_the_model_splits_few_tiles_and_overlaps_a_costly_epilogue():

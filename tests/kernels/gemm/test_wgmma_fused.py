@@ -113,6 +113,56 @@ def test_results_that_are_not_just_added_stay_apart(spec):
     assert not any(task.is_fused for task in lowered(spec, "sm_90", fusing="most").tasks)
 
 
+GROUP_NORM, POOL = layer("group_norm", num_groups=4), layer("global_avg_pool")
+UP = transposed(40, 3, stride=2, padding=1, output_padding=1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "tiling", "kinds"),
+    [
+        (spec_of([3, 32, 7, 9], wgmma(72, 3, padding=1), GROUP_NORM), HALVES, "conv moments"),
+        (spec_of([3, 16, 5, 6], UP, GROUP_NORM, dtype="bfloat16"), TURNS, "conv_transpose moments"),
+        (
+            spec_of([2, 16, 8, 8], UP, POOL, dtype="tfloat32"),
+            WgmmaSchedule(64, 32, 16, 3, 1),
+            "conv_transpose mean",
+        ),
+        (
+            spec_of([5, 64, 7, 9], NORM, wgmma(64, 1, name="last"), layer("add", "last", "input"), POOL),
+            WgmmaSchedule(128, 64, 16, 3, 0, 2),
+            "elementwise conv mean",
+        ),
+        (spec_of([3, 16, 5, 6], UP, POOL, wgmma(8, 1)), TURNS, "conv_transpose mean conv"),
+        (block(layer("add", "last", "shortcut"), GROUP_NORM), None, "conv conv moments"),
+    ],
+)
+def test_statistics(spec, tiling, kinds):
+    assert kinds in fused(spec, schedule=tiling)
+
+
+def test_statistics_of_phases_with_named_sizes():
+    spec = spec_of([2, 16, "height", "width"], UP, GROUP_NORM, sizes={"height": 8, "width": 8})
+    assert "conv_transpose moments" in fused(
+        spec, sizes=[{"height": 1, "width": 1}, {"height": 9, "width": 8}]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_no_tile_shape_spills_with_statistics(dtype):
+    spec = spec_of(
+        [16, 264, 28, 28],
+        wgmma(264, 3, padding=1, name="last"),
+        layer("add", "last", "input"),
+        GROUP_NORM,
+        dtype=dtype,
+    )
+    result = lowered(spec, "sm_90", fusing="most")
+    for tiling in {shape_of(tiling): tiling for tiling in Wgmma().schedules(result.tasks[0])}.values():
+        if tiling.tile_channels >= 160 or tiling.tile_rows == 256:
+            assert_clean_build(spec, tiling)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "tfloat32"])
 @pytest.mark.parametrize("gate", [False, True])

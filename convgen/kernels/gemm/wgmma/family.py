@@ -5,10 +5,9 @@ from math import prod
 
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.dtypes import DType
-from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
-from convgen.kernels.core.split_sums import split_scratch
+from convgen.kernels.core.statistics import STATISTICS, cannot_summarise, producer_of
 from convgen.kernels.core.task import Prologue, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import (
@@ -20,11 +19,20 @@ from convgen.kernels.core.tensor_maps import (
     rows_map,
     unmappable,
 )
-from convgen.kernels.core.tile_grid import PersistentGrid, several
+from convgen.kernels.core.tile_grid import several
+from convgen.kernels.gemm.wgmma.division import SharedGrid
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem, problem_of
 from convgen.kernels.gemm.wgmma.shortcut import summed
 from convgen.kernels.gemm.wgmma.source import Source
-from convgen.kernels.gemm.wgmma.tiling import CONSUMERS, Footprint, WgmmaSchedule, footprint, tilings, work_of
+from convgen.kernels.gemm.wgmma.tiling import (
+    CONSUMERS,
+    Footprint,
+    WgmmaSchedule,
+    division_of,
+    footprint,
+    tilings,
+)
+from convgen.kernels.gemm.wgmma.work import work_of
 
 THREADS = 128 * (1 + CONSUMERS)
 # Each phase has its own maps, among 4 KB of parameters, and its taps in a table in constant memory.
@@ -36,14 +44,16 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
     name = "wgmma"
     ops = (Conv, ConvTranspose)
     purpose = "Hopper's tensor cores, fed by TMA"
-    fuses = "elementwise conv|conv conv|elementwise conv_transpose"
+    fuses = "((elementwise )?conv(_transpose)?|conv conv)" + STATISTICS
 
     def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
         if not task.target.features.wgmma:
             return OtherKind("it needs sm_90")
-        if task.later and not summed(task):
-            return OtherKind("the two convolutions are not just added")
-        for stage in task.stages:
+        if reason := cannot_summarise(task):
+            return reason
+        if (producer := producer_of(task)).later and not summed(producer):
+            return OtherKind("what follows is neither added to it nor a statistic")
+        for stage in producer.stages:
             if reason := _stage_objection(stage):
                 return reason
         product = problem_of(task)
@@ -59,47 +69,36 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
         return tilings(problem_of(task))
 
     def work(self, task: Task[Conv | ConvTranspose], schedule: WgmmaSchedule) -> Sequence[Work]:
-        return [work_of(problem_of(task), schedule)]
+        return work_of(problem_of(task), schedule)
 
     def plan(self, task: Task[Conv | ConvTranspose], schedule: WgmmaSchedule) -> Sequence[Plan]:
         product = problem_of(task)
-        space, ending = footprint(product, schedule), product.ending
-        across = ceil_div(task.op.out_channels, schedule.tile_channels)
+        space, division, ending = footprint(product, schedule), division_of(product, schedule), product.ending
+        statistics = product.statistics(space.consumer_rows)
         reads: dict[str, Parameter] = {
             **{source.name: _input_map(source, schedule) for source in product.sources},
             "weights": matrix_map(product.weights(schedule.tile_depth), schedule.tile_channels),
             **(task.prologue.operands if task.prologue else {}),
-            **ending.operands,
+            **{load.name: load.tensor for load in product.fetched},
         }
-        writes: dict[str, Parameter]
-        if schedule.splits > 1:
-            tiles = ceil_div(product.pixels, schedule.tile_rows) * across
-            scratch = split_scratch(schedule.splits, product.pixels * task.op.out_channels, tiles)
-            writes = {**ending.writes, **scratch}
-        else:
-            writes = {**_slab_maps(product, space, "output", ending.output)}
-            if product.residual:
-                del reads[product.residual]
-                reads |= _slab_maps(product, space, product.residual, ending.operands[product.residual])
+        if product.residual:
+            reads |= _slab_maps(product, space, product.residual, ending.operands[product.residual])
+        writes: dict[str, Parameter] = {
+            **(_slab_maps(product, space, "output", ending.output) if ending.stored else {}),
+            **(division.scratch if schedule.splits > 1 else {}),
+            **(statistics.writes if statistics else {}),
+        }
         # Tiles of the same rows run together, and share their input in L2.
-        grid = PersistentGrid(
-            blocks_per_sm=1,
-            channel_tile=across,
-            **several(split=schedule.splits, phase=len(product.phases)),
+        grid = SharedGrid(
+            division.splits,
+            channel_tile=division.channel_tiles,
+            **several(phase=len(product.phases)),
             row_tile=(task.samples * product.pixels).tiles(schedule.tile_rows),
         )
-        return [
-            Plan(
-                "gemm/wgmma/wgmma",
-                task,
-                reads,
-                writes,
-                grid=grid,
-                threads=THREADS,
-                shared_bytes=space.bytes,
-                values={"product": product, "tiling": schedule, "space": space},
-            )
-        ]
+        parts = {"tiling": schedule, "space": space, "division": division, "statistics": statistics}
+        values = {"product": product, **parts}
+        plan = Plan("gemm/wgmma/wgmma", task, reads, writes, grid, THREADS, space.bytes, values=values)
+        return [plan, statistics.plan] if statistics else [plan]
 
 
 def _stage_objection(stage: Task[Conv | ConvTranspose]) -> str | None:

@@ -8,6 +8,7 @@ from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
 from convgen.kernels.core.phases import Phase
+from convgen.kernels.core.statistics import Statistics, producer_of
 from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import unmappable
@@ -24,14 +25,23 @@ class WgmmaProblem:
     task: Task[Conv | ConvTranspose]
 
     @cached_property
+    def typical(self) -> "WgmmaProblem":
+        return WgmmaProblem(self.task.typical) if self.task.open_sizes else self
+
+    @cached_property
+    def producer(self) -> Task[Conv | ConvTranspose]:
+        """The task without its statistic."""
+        return producer_of(self.task)
+
+    @cached_property
     def sources(self) -> list[Source]:
         """The sum runs over one after another."""
-        return list(map(Source, self.task.stages))
+        return list(map(Source, self.producer.stages))
 
     @cached_property
     def ending(self) -> Task[Conv | ConvTranspose]:
         """The stage whose epilogue takes the sum, and whose output takes the result."""
-        ending = summed(self.task) if self.task.later else self.task
+        ending = summed(self.producer) if self.producer.later else self.producer
         assert ending
         return ending
 
@@ -47,6 +57,11 @@ class WgmmaProblem:
     def pixels(self) -> int:
         """Rows in one sample."""
         return prod(self.positions)
+
+    @property
+    def plane_pixels(self) -> int:
+        """Rows at one position of the outermost axis."""
+        return prod(self.positions[1:])
 
     @cached_property
     def held(self) -> list[Load]:
@@ -78,11 +93,14 @@ class WgmmaProblem:
     def staged(self) -> dict[str, Tensor]:
         """The tensors that pass through shared memory in the epilogue."""
         residual = {self.residual: self.ending.operands[self.residual]} if self.residual else {}
-        return {**residual, "output": self.ending.output}
+        return {**residual, **({"output": self.ending.output} if self.ending.stored else {})}
 
     @property
     def writes_rows(self) -> bool:
         return len(self.phases) == 1 and all(tensor.pitch for tensor in self.staged.values())
+
+    def statistics(self, strip: int) -> Statistics | None:
+        return Statistics.of_strips(self.task, strip, len(self.phases))
 
     def steps(self, depth: int) -> int:
         """Of all phases together."""

@@ -13,13 +13,13 @@ _SUM = Variable("sum")
 
 def summed(task: Task[Any]) -> Task[Any] | None:
     """The second stage, with an epilogue for the sum of both products. None if they are not just added."""
-    first, second = task.stages
+    first, second, *others = task.stages
     alike = (first.dtype, first.output.dtype, first.output.shape) == (
         (second.dtype, second.output.dtype, second.output.shape)
     )
     plain = all(isinstance(stage.op, Conv) and not stage.prologue for stage in task.stages)
     shortcuts = [load for load in second.loads if (1, load.name, 0) in task.links]
-    if first.stored or not (alike and plain and len(shortcuts) == len(task.links) == 1):
+    if others or first.stored or not (alike and plain and len(shortcuts) == len(task.links) == 1):
         return None
     products = (X, shortcuts[0])
     if (first_terms := _terms_beside(first.epilogue, X)) is None:

@@ -60,7 +60,7 @@ class Source:
         in_place = self.pixel_box == PixelBox.over(source.sizes) and not any(map(any, self.tap_offsets))
         return in_place and source.pitch is not None
 
-    @property
+    @cached_property
     def reads_padding(self) -> bool:
         """At any call."""
         box, farthest = self.pixel_box, map(max, zip(*self.tap_offsets, strict=True))

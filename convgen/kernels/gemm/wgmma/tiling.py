@@ -1,17 +1,18 @@
-"""The ways to cut a product into tiles, and the work of each."""
+"""The ways to cut a product into tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Any
 
 from convgen.ir.dtypes import DType
-from convgen.ir.open_extents import typical
 from convgen.ir.shapes import ceil_div
-from convgen.kernels.core.cost import IDLE, Usage, Work
 from convgen.kernels.core.family import Schedule
-from convgen.kernels.core.sizes import LINE, WARP
-from convgen.kernels.core.split_sums import useful_splits, with_join
-from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
-from convgen.kernels.gemm.wgmma.product import WgmmaProblem
+from convgen.kernels.core.split_sums import useful_splits
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.work import per_task
+from convgen.kernels.gemm.wgmma.division import Division
+from convgen.kernels.gemm.wgmma.product import WgmmaProblem, problem_of
 from convgen.program.target import KB
 
 CONSUMERS = 2  # warpgroups that multiply
@@ -23,6 +24,9 @@ MOST_WITH_PROLOGUE = 192  # of those, for its sums, and the prologue's fragments
 STAGES = range(3, 9)
 BARRIER_BYTES = KB
 LEAST_STAGING = 16 * KB  # for one consumer
+# Sharing is worth an estimate if the mean SM would idle for so many steps, and for this share of its work.
+LEAST_IDLE_STEPS, LEAST_IDLE = 3, 0.04
+MOST_SHARERS = 4  # of a tile, in uneven parts
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class WgmmaSchedule(Schedule):
     tile_depth: int
     stages: int
     ping_pong: int  # 1: the consumers take whole tiles in turn; 0: each takes half of every tile
-    splits: int = 1
+    splits: int = 1  # the most blocks for each tile. Above 1, they share the last waves' steps evenly
 
 
 @dataclass(frozen=True)
@@ -61,20 +65,23 @@ class Footprint:
 
     @property
     def slabs(self) -> int:
-        """In one tile. Split sums do not leave through shared memory."""
-        return self.tiling.tile_channels // self.slab_channels if self.tiling.splits == 1 else 0
+        """In one tile."""
+        return self.tiling.tile_channels // self.slab_channels
+
+    @cached_property
+    def stages(self) -> int:
+        """Those asked for, as far as they leave room for a slab."""
+        return min(self.tiling.stages, self.stages_beside(1))
 
     @property
     def slots(self) -> int:
         """The slabs that each consumer has room for."""
-        spare = self.limit - BARRIER_BYTES - self.tiling.stages * self.stage_bytes
+        spare = self.limit - BARRIER_BYTES - self.stages * self.stage_bytes
         return min(spare // (CONSUMERS * self.slab_bytes), self.slabs)
 
     @property
     def bytes(self) -> int:
-        return (
-            self.tiling.stages * self.stage_bytes + CONSUMERS * self.slots * self.slab_bytes + BARRIER_BYTES
-        )
+        return self.stages * self.stage_bytes + CONSUMERS * self.slots * self.slab_bytes + BARRIER_BYTES
 
     def stages_beside(self, slots: int) -> int:
         spare = self.limit - BARRIER_BYTES - CONSUMERS * min(slots, self.slabs) * self.slab_bytes
@@ -85,67 +92,41 @@ def footprint(product: WgmmaProblem, tiling: WgmmaSchedule) -> Footprint:
     return Footprint(tiling, product.task.dtype, product.task.target.shared_bytes)
 
 
+def division_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> Division:
+    divide = _divisions(product.task)
+    return divide(tiling.tile_rows, tiling.tile_channels, tiling.tile_depth, tiling.splits)
+
+
+@per_task
+def _divisions(task: Task[Any]) -> Callable[[int, int, int, int], Division]:
+    """Schedules that differ only in their stages, or in their consumers' turns, have the same one."""
+    return cache(partial(Division, problem_of(task).typical))
+
+
 def tilings(product: WgmmaProblem) -> list[WgmmaSchedule]:
     """All that fit."""
-    found = []
+    found: list[WgmmaSchedule] = []
     for shape in _shapes(product):
-        divisible = shape.ping_pong and len(product.phases) == 1
-        tiles, steps = _tiles(product, shape), int(_steps(product, shape))
-        for splits in useful_splits(product.task.target, tiles, steps) if divisible else [1]:
+        for splits in _splits(product, shape):
             space = footprint(product, replace(shape, splits=splits))
             # Room for a whole result lets a consumer go straight on. Less may buy another stage.
-            depths = {
-                space.stages_beside(n) for n in (space.slabs, ceil_div(LEAST_STAGING, space.slab_bytes))
-            }
-            found += [replace(space.tiling, stages=stages) for stages in sorted(depths) if stages in STAGES]
+            slots = [space.slabs, ceil_div(LEAST_STAGING, space.slab_bytes), *[0] * (splits > 1)]
+            depths = sorted({space.stages_beside(n) for n in slots}.intersection(STAGES))
+            spaces = (replace(space, tiling=replace(space.tiling, stages=stages)) for stages in depths)
+            found += {each.stages: each.tiling for each in spaces if each.stages > 1}.values()
     return found
 
 
-def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> Work:
-    task, space = product.task, footprint(product, tiling)
-    rows, channels, row_bytes = tiling.tile_rows, tiling.tile_channels, tiling.tile_depth * task.dtype.bytes
-    tiles, steps = _tiles(product, tiling) * tiling.splits, _steps(product, tiling) / tiling.splits
-    # Consumers that take turns share the ring, and one's epilogue runs beside the other's products.
-    together = CONSUMERS if tiling.ping_pong and tiles > task.target.sm_count else 1
-    gathered = sum(source.gathered_bytes for source in product.sources)
-    loop = Usage(
-        wgmma_flops=steps * rows * channels * row_bytes,
-        shared_bytes=steps * (rows // BLOCK_ROWS * (BLOCK_ROWS + channels) * row_bytes + space.stage_bytes),
-        l2_bytes=gathered * ceil_div(task.op.out_channels, channels) / tiles + steps * channels * row_bytes,
-        round_trips=together * ring_trips(steps, tiling.stages, space.stage_bytes),
-    ).beside(_prologue_usage(product, tiling, steps))
-    finish = finishing(product.ending, tiles, rows, channels)
-    # A slab with no free slot waits for a store, and then for its residual.
-    stalls = Usage(round_trips=(space.slabs - space.slots) * (1.5 if product.residual else 0.5))
-    sums = task.batch * task.output.pixels * task.output.channels * tiling.splits / tiles
-    work = Work(
-        tiles,
-        warps=4 if tiling.ping_pong else 4 * CONSUMERS,
-        tiles_per_sm=together,
-        memory_bytes=memory_bytes(task),
-        stretches=(loop, finish, stalls),
-        # The producer runs ahead, so only the first loads and the last epilogue are waited for.
-        setup=Usage(instructions=finish.instructions * (together - 1), round_trips=2),
-    )
-    return with_join(work, tiling.splits, sums)
-
-
-def _prologue_usage(product: WgmmaProblem, tiling: WgmmaSchedule, steps: float) -> Usage:
-    """Its operands come through L1. Those that are not held keep a step waiting for L2."""
-    if not (prologue := product.task.prologue):
-        return IDLE
-    cells, late = steps * tiling.tile_rows * tiling.tile_depth, len(prologue.loads) - len(product.held)
-    loads = cells / 8 / WARP * (2 * len(product.held) + 4 * late)  # a lane has 8 cells of a fragment
-    samples = 1 + tiling.tile_rows // typical(product.pixels)
-    by_channel = sum(
-        load.tensor.dtype.bytes * (1 if load.per_channel else samples) for load in prologue.loads
-    )
-    return Usage(
-        instructions=cells * product.prologue_instructions / WARP + loads,
-        shared_bytes=loads * LINE,
-        l2_bytes=by_channel * product.task.op.in_channels,
-        round_trips=steps * 0.4 * bool(late),
-    )
+def _splits(product: WgmmaProblem, shape: WgmmaSchedule) -> list[int]:
+    """Enough to fill every SM, if many would idle. Small tiles may do better with fewer, in even parts."""
+    target, division = product.task.target, division_of(product, shape)
+    steps = product.steps(shape.tile_depth) // len(product.phases)
+    found = set(useful_splits(target, division.tiles, steps) if shape.ping_pong else [1])
+    idle, filling = -division.tiles % target.sm_count, max(ceil_div(target.sm_count, division.tiles), 2)
+    wasteful = idle * steps >= LEAST_IDLE_STEPS * target.sm_count and idle >= LEAST_IDLE * division.tiles
+    if wasteful and filling <= MOST_SHARERS:
+        found.add(filling)
+    return sorted(found)
 
 
 def _fits_registers(product: WgmmaProblem, tiling: WgmmaSchedule, blocks: int) -> bool:
@@ -170,12 +151,3 @@ def _shapes(product: WgmmaProblem) -> Iterator[WgmmaSchedule]:
                     blocks = footprint(product, shape).consumer_rows // BLOCK_ROWS
                     if blocks and _fits_registers(product, shape, blocks):
                         yield shape
-
-
-def _tiles(product: WgmmaProblem, tiling: WgmmaSchedule) -> int:
-    down = ceil_div(product.task.batch * typical(product.pixels), tiling.tile_rows)
-    return down * ceil_div(product.task.op.out_channels, tiling.tile_channels) * len(product.phases)
-
-
-def _steps(product: WgmmaProblem, tiling: WgmmaSchedule) -> float:
-    return product.steps(tiling.tile_depth) / len(product.phases)

@@ -1,0 +1,170 @@
+"""Which steps of which tiles each block takes. templates/device/turns.cuh.j2 works out the same at a call."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+
+import numpy as np
+
+from convgen.ir.conv import Conv
+from convgen.ir.dtypes import Array, DType
+from convgen.ir.shapes import ceil_div
+from convgen.ir.size import Size
+from convgen.kernels.core.tensor import Scratch
+from convgen.kernels.core.tile_grid import PersistentGrid
+from convgen.kernels.gemm.wgmma.product import WgmmaProblem
+from convgen.program.records import persistent_grid
+
+MOST_UNITS = 1024  # of one tile, so that their products with a count of blocks fit 32 bits
+LEAST_SKIPPED = 0.03  # of all steps, for the kernel to look for them
+MOST_WAVES = 64  # that are followed tile by tile. More of them even out
+
+
+class SharedGrid(PersistentGrid):
+    """With up to `splits` blocks for each tile."""
+
+    def __init__(self, splits: int, **axes: Size | int) -> None:
+        super().__init__(1, **axes)
+        self._splits = splits
+
+    @property
+    def blocks(self) -> Size:
+        return persistent_grid(Size.of(prod(self._axes.values())) * self._splits, 1)
+
+
+@dataclass(frozen=True)
+class Division:
+    """At the spec's batch and typical sizes, on the target's typical card."""
+
+    product: WgmmaProblem  # in plain ints
+    tile_rows: int
+    tile_channels: int
+    tile_depth: int
+    most_splits: int
+
+    @cached_property
+    def row_tiles(self) -> int:
+        return ceil_div(self.product.task.batch * self.product.pixels, self.tile_rows)
+
+    @cached_property
+    def channel_tiles(self) -> int:
+        return ceil_div(self.product.task.op.out_channels, self.tile_channels)
+
+    @cached_property
+    def tiles(self) -> int:
+        return self.row_tiles * self.channel_tiles * len(self.product.phases)
+
+    @cached_property
+    def skips(self) -> bool:
+        """Whether tiles leave out the taps of the outermost axis that meet only padding."""
+        return self._live_share <= 1 - LEAST_SKIPPED
+
+    @property
+    def mean_steps(self) -> float:
+        return self._all_steps / len(self.product.phases) * (self._live_share if self.skips else 1)
+
+    @cached_property
+    def units(self) -> int:
+        """A shared tile is cut into so many. At any call, each has a step or more."""
+        windows = [phase.window for phase in self.product.phases]
+        fewest_taps = min(window.taps // (window.kernel[0] if self.skips else 1) for window in windows)
+        return min(self._all_steps * fewest_taps // sum(window.taps for window in windows), MOST_UNITS)
+
+    @property
+    def splits(self) -> int:
+        return min(self.most_splits, self.units)
+
+    @cached_property
+    def blocks(self) -> int:
+        return min(self.tiles * self.splits, self.product.task.target.sm_count)
+
+    @cached_property
+    def shared_tiles(self) -> int:
+        """Those of a last wave that is not full, and of the wave before it."""
+        left_over = self.tiles % self.blocks if self.most_splits > 1 else 0
+        return left_over and min(self.tiles, self.blocks + left_over)
+
+    @property
+    def stored_parts(self) -> int:
+        """A block that comes last to a tile stores nothing, if the others have long been done with it."""
+        cuts = self.blocks - gcd(self.blocks, self.shared_tiles)
+        return cuts + (self.tiles if self.tiles < self.blocks else 0)
+
+    @property
+    def room(self) -> int:
+        """For each sample, the blocks that the workspace lets share tiles."""
+        return ceil_div(self.blocks, self.product.task.samples(batch=self.product.task.batch))
+
+    @property
+    def scratch(self) -> dict[str, Scratch]:
+        """A block leaves up to two parts, and each of its consumers has a counter."""
+        sums = self.tile_rows * self.tile_channels
+        return {
+            "parts": Scratch("parts", DType.FLOAT32, 2 * self.room * sums, used=self.stored_parts * sums),
+            "arrivals": Scratch("arrivals", DType.INT32, 2 * self.room, zeroed=True),
+        }
+
+    @cached_property
+    def shift(self) -> int:
+        """How far the blocks' places move from wave to wave, so that each meets long tiles and short ones."""
+        if not self.skips or not self.blocks < self.tiles <= MOST_WAVES * self.blocks:
+            return int(self.skips)
+        return min(range(0, self.blocks, 5), key=lambda shift: self._steps_by_block(shift).max())
+
+    @property
+    def steps_by_block(self) -> Array:
+        return self._steps_by_block(self.shift)
+
+    @cached_property
+    def most_steps(self) -> float:
+        """Of the busiest block."""
+        if (self.skips or len(self.product.phases) > 1) and self.tiles <= MOST_WAVES * self.blocks:
+            return float(self.steps_by_block.max())
+        waves = self.tiles / self.blocks if self.shared_tiles else ceil_div(self.tiles, self.blocks)
+        return waves * self.mean_steps
+
+    def _steps_by_block(self, shift: int) -> Array:
+        blocks, whole, shared = self.blocks, self.tiles - self.shared_tiles, self.shared_tiles
+        waves, places = np.divmod(np.arange(whole), blocks)
+        steps = np.bincount((places - waves * shift) % blocks, self._lengths[:whole], blocks)
+        tiles, units = np.divmod(np.arange(blocks + 1) * shared * self.units // blocks, self.units)
+        lengths = np.append(self._lengths[whole:], 0)
+        cuts = (np.cumsum(lengths) - lengths)[tiles] + units * lengths[tiles] // self.units
+        return np.asarray(steps + np.roll(np.diff(cuts), -(whole // blocks) * shift))
+
+    @cached_property
+    def _lengths(self) -> Array:
+        """The steps of each tile."""
+        if self.skips:
+            steps = self._live_taps(self.row_tiles) * self._all_steps // self.product.task.op.window.kernel[0]
+            return np.repeat(steps, self.channel_tiles)
+        taps = np.array([phase.window.taps for phase in self.product.phases])
+        row_tile, phase = np.divmod(np.arange(self.tiles) // self.channel_tiles, len(taps))
+        wave = row_tile * len(taps) * self.channel_tiles // self.blocks
+        lengths: Array = taps[(phase + wave) % len(taps)] * self._all_steps // taps.sum()
+        return lengths
+
+    @cached_property
+    def _all_steps(self) -> int:
+        return self.product.steps(self.tile_depth)
+
+    @cached_property
+    def _live_share(self) -> float:
+        (source, *others), op = self.product.sources, self.product.task.op
+        if others or not isinstance(op, Conv) or op.window.kernel[0] == 1 or not source.reads_padding:
+            return 1
+        followed = min(self.row_tiles, MOST_WAVES * self.product.task.target.sm_count)
+        return float(self._live_taps(followed).mean()) / op.window.kernel[0]
+
+    def _live_taps(self, row_tiles: int) -> Array:
+        """On the outermost axis. A tile that spans samples has every position of that."""
+        task, pixels, plane = self.product.task, self.product.pixels, self.product.plane_pixels
+        window, rows = task.op.window, np.arange(row_tiles) * self.tile_rows
+        top = rows % pixels
+        bottom = top + np.minimum(self.tile_rows, task.batch * pixels - rows) - 1
+        ends = np.stack([np.where(bottom < pixels, top, 0), np.minimum(bottom, pixels - 1)])
+        low, high = ends // plane * window.stride[0] - window.before[0]
+        first = np.clip(-(high // window.dilation[0]), 0, window.kernel[0] - 1)
+        last = np.clip((task.input.sizes[0] - 1 - low) // window.dilation[0], first, window.kernel[0] - 1)
+        taps: Array = last - first + 1
+        return taps

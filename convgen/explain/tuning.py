@@ -66,8 +66,9 @@ def _why_unused(entry: Entry, layers: list[_Layer]) -> str | None:
     # It is held against the layer that it was timed on, or else against layers with the same filter.
     named = [layer for layer in layers if layer.name == entry.layer]
     alike = [layer for layer in layers if _filter(layer.key) == _filter(key)]
-    if any(key in (layer.key, layer.key.outline()) for layer in alike):
-        return "a newer entry is for the same task"
+    if same := [layer for layer in alike if key in (layer.key, layer.key.outline())]:
+        superseded = any(layer.entry for layer in same)
+        return "a newer entry is for the same task" if superseded else "its layer is fused with another"
     if not named and not alike:
         return "it matches no layer that can be tuned"
     fewest = min((_differences(key, layer) for layer in named or alike), key=len)

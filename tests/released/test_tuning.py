@@ -29,7 +29,7 @@ def test_each_entry_finds_its_layer_whatever_the_comments_say(tmp_path, monkeypa
     for entry in json.loads(written)["layers"]:
         if entry["arch"] != arch:
             assert next(reasons) == f"it was tuned for {entry['arch']}, not {arch}"
-        elif group := tuned.get(entry["layer"]):
+        elif group := next((each for each in tuned.values() if entry["layer"] in each.layers), None):
             assert group.family == entry["family"] and group.schedule.items() >= entry["schedule"].items()
         else:  # a family may change its schedules, and then `explain` has to say so
             assert next(reasons) == f"{entry['family']} does not offer this schedule for the layer"

@@ -40,8 +40,13 @@ class Tuning:
         self._by_key = {entry.key: entry for entry in self.entries}
 
     def entry_for(self, task: Task[Any]) -> Entry | None:
-        """The last entry for this very task, or else the last from version 1 for its outline."""
-        if not self.entries or task.is_fused or not isinstance(task.op, TUNED_OPS):
+        """The last entry for this very task, or else the last from version 1 for its outline.
+
+        A product keeps its entry when it takes in a prologue or a statistic, but not another product.
+        """
+        if not self.entries or not isinstance(task.op, TUNED_OPS):
+            return None
+        if any(isinstance(stage.op, TUNED_OPS) for stage in task.later):
             return None
         key = key_of(task)
         return self._by_key.get(key) or self._by_key.get(key.outline())

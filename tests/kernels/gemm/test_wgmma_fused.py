@@ -5,7 +5,7 @@ import pytest
 from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.gemm.wgmma.tiling import WgmmaSchedule
 from tests.kernels.gemm.test_wgmma import assert_clean_build, shape_of, transposed, wgmma
-from tests.support import layer, lowered, spec_of, verify
+from tests.support import conv, layer, lowered, spec_of, verify
 
 NORM = layer("batch_norm", activation="relu")
 GATE = layer("mul", "x", "gate")
@@ -132,7 +132,11 @@ UP = transposed(40, 3, stride=2, padding=1, output_padding=1)
             WgmmaSchedule(128, 64, 16, 3, 0, 2),
             "elementwise conv mean",
         ),
-        (spec_of([3, 16, 5, 6], UP, POOL, wgmma(8, 1)), TURNS, "conv_transpose mean conv"),
+        (
+            spec_of([3, 128, 5, 6], UP | {"algorithm": "auto"}, POOL, conv(8, 1)),
+            TURNS,
+            "conv_transpose mean conv",
+        ),
         (block(layer("add", "last", "shortcut"), GROUP_NORM), None, "conv conv moments"),
     ],
 )

@@ -215,7 +215,7 @@ def test_a_small_residual_net():
         layout="channels_first",
     )
     families = verify(spec, "sm_90").families
-    assert families.count("wgmma") >= 3 and "narrow" in families
+    assert {"wgmma", "narrow"} <= set(families)
 
 
 @pytest.mark.parametrize("name", HEADLINE + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])

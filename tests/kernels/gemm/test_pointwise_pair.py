@@ -24,6 +24,7 @@ def test_random_pairs(seed):
     draw = random.Random(seed)
     inputs, outputs = (draw.choice([8, 24, 32, 64, 72, 96]) for _ in range(2))
     layers = mlp(draw.choice([8, 40, 64, 144, 256]), outputs, draw.choice(["relu", "gelu", "sigmoid"]))
+    layers = [each | {"algorithm": "pointwise_pair"} for each in layers]  # `narrow` bids for some too
     arch = draw.choice(list(TARGETS))
     dtype = "float16" if arch == "sm_75" else draw.choice(["float16", "bfloat16"])
     sizes = [draw.randint(1, 12) for _ in range(draw.choice([1, 2]))]

@@ -80,6 +80,20 @@ SAMPLES = [
     Sample("stem_tfloat32", [2, 2, 4, 6, 12], [conv("stem", 16, 3, padding=1)], "tfloat32"),
     Sample("stem_unaligned", [2, 3, 11, 35], [conv("stem", 35, 5, padding=2, padding_mode="reflect")]),
     Sample("stem_product", [2, 3, 32, 48], [conv("stem", 64, 16, stride=16)]),
+    Sample(
+        "stem_pooled",
+        [2, 3, 24, 40],
+        [
+            {"op": "batch_norm"},
+            conv("stem", 64, 7, stride=2, padding=3, activation="relu"),
+            {"op": "max_pool", "kernel_size": 3, "stride": 2, "padding": 1},
+        ],
+    ),
+    Sample(
+        "stem_moments",
+        [2, 1, 3, 6, 20],
+        [conv("stem", 32, 3, padding=1), {"op": "group_norm", "num_groups": 8}],
+    ),
     Sample("grouped_4", [2, 64, 9, 19], [conv("grouped", 64, 3, padding=1, groups=16, activation="relu")]),
     Sample("grouped_24", [2, 96, 9, 14], [conv("grouped", 96, 3, stride=2, padding=1, groups=4)], "bfloat16"),
     Sample("grouped_tfloat32", [2, 32, 6, 9], [conv("grouped", 32, 3, padding=1, groups=4)], "tfloat32"),

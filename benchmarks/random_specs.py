@@ -5,7 +5,14 @@ from math import inf, nan, prod
 from random import Random
 from typing import Any
 
-from benchmarks import random_chains, random_patches, random_statistics, random_sums, random_views
+from benchmarks import (
+    random_chains,
+    random_patches,
+    random_pools,
+    random_statistics,
+    random_sums,
+    random_views,
+)
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.build import build_spec
@@ -337,4 +344,5 @@ ALL += random_chains.MAKERS
 ALL += random_statistics.MAKERS
 ALL += random_views.MAKERS
 ALL += random_sums.MAKERS
+ALL += random_pools.MAKERS
 ALL += [random_patches.patched] * 2

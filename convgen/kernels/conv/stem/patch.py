@@ -8,15 +8,17 @@ of those words, a *chunk* of the product's depth, for each of eight pixels.
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from math import gcd, prod
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div, common_factor, extent, is_open, round_up
 from convgen.ir.weight import Weight
+from convgen.kernels.conv.stem.staging import Staging
 from convgen.kernels.core.sizes import in_3d
 from convgen.kernels.core.task import Task
 
 BANKS = 32
+STRIP = 8  # pixels; two strips are the rows of one mma
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Patch:
     """Lengths are in elements unless their names say otherwise."""
 
     task: Task[Conv]
+
+    @cached_property
+    def staging(self) -> Staging:
+        return Staging(self.task, STRIP * self.phases)
 
     @cached_property
     def planar(self) -> bool:
@@ -47,7 +53,11 @@ class Patch:
         if (not self.planar and image.channel_stride != 1) or is_open(self.task.op.window.before[-1]):
             return 1
         between_lines = (image.strides[0], *image.strides[1 if self.planar else 2 : -1])
-        return common_factor(image.dtype.lanes, image.offset, image.sizes[-1] * self.pixel, *between_lines)
+        pool = self.staging.axes[-1]
+        # Tiles are whole strips, and start a multiple of this apart.
+        columns = STRIP if pool.kernel == pool.stride and STRIP % pool.stride == 0 else pool.stride
+        most = gcd(image.dtype.lanes, self.task.dtype.lanes, columns * self.step)
+        return common_factor(most, image.offset, image.sizes[-1] * self.pixel, *between_lines)
 
     @cached_property
     def word(self) -> int:
@@ -65,8 +75,9 @@ class Patch:
 
     @cached_property
     def lead(self) -> int:
-        """How far left of the image the first tile's lines start: the padding, in whole pieces."""
-        return round_up(self.task.op.window.before[-1] * self.pixel, self.piece)
+        """How far left of a tile its lines start: the padding, and on to the start of a piece."""
+        overhang = self.staging.axes[-1].before * self.step  # of the first tile, for a pool's padding
+        return round_up(self.task.op.window.before[-1] * self.pixel + overhang, self.piece) - overhang
 
     @cached_property
     def skip(self) -> int:

@@ -16,7 +16,7 @@ from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import lower_piece
 from convgen.measure.agreement import compare
 from convgen.measure.bench import WrongResult
-from convgen.measure.trial import DIRECT, trial_of
+from convgen.measure.trial import reference_of, trial_of
 from convgen.program.records import Launch
 from convgen.program.target import Target
 from convgen.runtime.selection import gpu_named
@@ -67,7 +67,5 @@ def _crowding_batch(launch: Launch, sm_count: int) -> int:
 
 def against_direct(sample: Crowded) -> None:
     gpu, (piece, choice) = gpu_named(DEVICE), sample.planned()
-    if cause := compare(
-        gpu.ordinal, trial_of(piece, choice, gpu), trial_of(piece, DIRECT, gpu), sample.batch
-    ):
+    if cause := compare(gpu.ordinal, trial_of(piece, choice, gpu), reference_of(piece, gpu), sample.batch):
         raise WrongResult(cause)

@@ -15,7 +15,17 @@ from functools import partial
 from benchmarks import crowded, first_contact, libraries
 from benchmarks.families import EVERY_SAMPLE, Sample
 from benchmarks.gpu import linked, trained
-from benchmarks.gpu.run import CORES, NOT_RUN, ROOT, Run, Skipped, one_of_each_first, text_of
+from benchmarks.gpu.run import (
+    CORES,
+    NOT_RUN,
+    ROOT,
+    Run,
+    Skipped,
+    among,
+    kernels_in,
+    one_of_each_first,
+    text_of,
+)
 from convgen.errors import KernelFault, SpecError
 from convgen.measure.bench import has_pytorch
 from convgen.measure.worker import Worker
@@ -85,10 +95,9 @@ def _checks(run: Run) -> Iterator[Check]:
 
 def _families(sample: Sample, arch: str) -> set[str]:
     try:
-        program = sample.lowered(arch).program
+        return kernels_in(sample.lowered(arch))
     except SpecError as error:
         raise Skipped(str(error)) from None
-    return {group.family for group in program.groups}
 
 
 def _attempt_all(run: Run, checks: Iterator[Check]) -> None:
@@ -97,7 +106,7 @@ def _attempt_all(run: Run, checks: Iterator[Check]) -> None:
     def attempt(check: Check) -> None:
         run.left()
         families = check.families()
-        if left_out := families & run.results.left_out.keys():
+        if left_out := among(families, run.results.left_out):
             raise Skipped(f"{', '.join(sorted(left_out))} is left out")
         try:
             reason = run.call(

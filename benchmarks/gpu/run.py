@@ -3,12 +3,14 @@
 import argparse
 import os
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from benchmarks.first_contact import DEVICE
 from benchmarks.gpu.results import ROOT, Results
 from benchmarks.layers import rows
+from convgen.compiler.lowering.choice import fused_kernels, kernels_for
+from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.tuning.key import TUNED_OPS
 from convgen.errors import Error, KernelFault
 from convgen.kernels.conv.direct import Direct
@@ -20,10 +22,10 @@ from convgen.runtime.selection import require_gpu
 CARRIED = ROOT / ".whl"  # what `prepare` makes for a machine with no network
 CORES = len(os.sched_getaffinity(0))
 NOT_RUN = "the run's time was spent"
-# Another family can take the place of each of these.
+# Other kernels can take the place of each of these.
 REPLACEABLE = {
     family.name for family in FAMILIES if set(family.ops) <= set(TUNED_OPS) and not family.stands_in
-} - {Direct.name}
+} - {Direct.name} | {fused_kernels(family.name) for family in FAMILIES if family.fuses}
 
 Item = TypeVar("Item")
 
@@ -63,6 +65,17 @@ class Run:
         """One variant that hangs could otherwise spend the whole run."""
         for family in REPLACEABLE.intersection(families):
             self.results.leave_out(family, cause)
+
+
+def kernels_in(compilation: Compilation) -> set[str]:
+    """What a fault or a hang in it is put down to."""
+    groups = zip(compilation.program.groups, compilation.tasks, strict=True)
+    return {kernels_for(group.family, task) for group, task in groups}
+
+
+def among(kernels: Collection[str], left_out: Iterable[str]) -> set[str]:
+    """Those of `left_out` that rule out one of the kernels. A family takes its fused kernels along."""
+    return {name for name in left_out if name in kernels or fused_kernels(name) in kernels}
 
 
 def one_of_each_first(

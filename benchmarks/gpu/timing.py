@@ -11,7 +11,17 @@ from typing import Any
 
 from benchmarks import call_overhead
 from benchmarks.first_contact import shrunk, unvetted
-from benchmarks.gpu.run import CORES, NOT_RUN, REPLACEABLE, ROOT, Run, one_of_each_first, text_of
+from benchmarks.gpu.run import (
+    CORES,
+    NOT_RUN,
+    REPLACEABLE,
+    ROOT,
+    Run,
+    among,
+    kernels_in,
+    one_of_each_first,
+    text_of,
+)
 from benchmarks.layers import Row, spec_of, with_open_axes
 from convgen.api import read_model
 from convgen.cli.bench import print_measurements
@@ -227,7 +237,7 @@ class _Timer:
             checked.append("direct against the oracle, at a small size")
         while True:
             left_out = self.run.results.left_out | failed
-            if distrusted := left_out.keys() & {group.family for group in subject.net.program.groups}:
+            if distrusted := among(kernels_in(subject.net.compilation), left_out):
                 failed |= {family: left_out[family] for family in distrusted}
                 subject = bench.prepare(unvetted(job.spec, job.arch, left_out))
             try:

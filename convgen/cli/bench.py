@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import groupby
 from typing import Annotated
 
 import typer
@@ -27,6 +28,7 @@ def command(
     device: options.Device = "auto",
     cudnn: Annotated[bool, typer.Option(help="Time PyTorch too, where it is installed for CUDA.")] = True,
     compiled: Annotated[bool, typer.Option("--torch-compile", help="Time torch.compile too.")] = False,
+    groups: Annotated[bool, typer.Option("--groups", help="Print each group's time too.")] = False,
     json: options.Json = False,
 ) -> None:
     """Check, then time on a GPU with seeded weights, beside cuDNN where PyTorch is installed."""
@@ -53,8 +55,20 @@ def command(
             + "; PyTorch for CUDA is not installed" * (cudnn != pytorch)
         )
         print_measurements(rows)
+        for row in rows if groups else ():
+            _print_groups(row)
     if any(row.error for row in rows):
         raise typer.Exit(1)
+
+
+def _print_groups(row: bench.Measurement) -> None:
+    def cells(launches: list[bench.KernelTime]) -> list[object]:
+        first, us = launches[0], sum(launch.us for launch in launches)
+        return [first.group, first.family, len(launches), f"{us:.1f}", ", ".join(first.layers)]
+
+    groups = [cells(list(launches)) for _, launches in groupby(row.kernels, lambda launch: launch.group)]
+    if groups:
+        print_table([row.name, "kernel", "launches", "us", "layers"], groups, right=["launches", "us"])
 
 
 def print_measurements(rows: Sequence[bench.Measurement]) -> None:

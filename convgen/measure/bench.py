@@ -7,8 +7,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
+from convgen.compiler.lowering.choice import kernels_for
 from convgen.compiler.lowering.grouping import Piece
 from convgen.errors import Error, KernelFault
 from convgen.ir.graph import Graph
@@ -17,7 +18,7 @@ from convgen.kernels.core.task import Task
 from convgen.measure.agreement import compare
 from convgen.measure.ceilings import Ceilings
 from convgen.measure.rig import Rig
-from convgen.measure.trial import Trial, choice_in, comparable, reference_for, trial_of
+from convgen.measure.trial import Trial, choice_in, comparable, reference_of, trial_of
 from convgen.net.net import Net
 from convgen.runtime.gpu.timing import race
 from convgen.runtime.selection import gpu_named
@@ -31,11 +32,20 @@ class WrongResult(Error):
 
 
 class FamilyFailure(Error):
-    """One family's kernel was wrong, faulted or hung."""
+    """One family's kernel was wrong, faulted or hung. `family` is as `kernels_for` gives it."""
 
     def __init__(self, family: str, cause: Error) -> None:
         super().__init__(f"the {family} kernel failed: {cause}")
         self.family, self.cause = family, cause
+
+
+class Pair(NamedTuple):
+    """A product or a fused group, alone, and its plain form."""
+
+    name: str
+    blamed: str
+    alone: Trial
+    reference: Trial
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Subject:
 
     net: Net
     whole: Trial
-    pairs: list[tuple[str, Trial, Trial]]  # each distinct convolution, alone, and its twin on `direct`
+    pairs: list[Pair]  # the distinct ones
 
     @cached_property
     def graph(self) -> Graph:
@@ -57,6 +67,7 @@ class KernelTime:
     group: str
     family: str
     us: float
+    layers: tuple[str, ...] = ()  # that its group computes
 
 
 @dataclass(frozen=True)
@@ -93,10 +104,12 @@ def prepare(net: Net) -> Subject:
     pieces = [piece for piece in net.compilation.pieces if piece.name in groups]
     whole = Trial.of(program, net.binary, graph.dtype)
 
-    def pair(piece: Piece) -> tuple[str, Trial, Trial]:
+    def pair(piece: Piece) -> Pair:
         is_whole = len(program.groups) == 1
         alone = whole if is_whole else trial_of(piece, choice_in(groups[piece.name], piece), gpu)
-        return piece.name, alone, trial_of(piece, reference_for(piece), gpu)
+        return Pair(
+            piece.name, kernels_for(groups[piece.name].family, piece.task), alone, reference_of(piece, gpu)
+        )
 
     with ThreadPoolExecutor() as compilers:
         pairs = list(compilers.map(pair, comparable(pieces)))
@@ -107,16 +120,14 @@ def measure(subject: Subject, ceilings: Ceilings, call: Call, with_direct: bool 
     """convgen's side alone."""
     net, groups = subject.net, subject.net.program.groups
     checked = _check(subject, call)
-    with _blaming(groups[0].family) if len(groups) == 1 else nullcontext():
+    lone = subject.pairs[0] if len(groups) == len(subject.pairs) == 1 else None
+    with _blaming(lone.blamed) if lone else nullcontext():
         us, kernels = call(time_alone, net.device, subject.whole)
-    lone_convolution = len(groups) == len(subject.pairs) == 1
     return Measurement(
         name=net.name,
         convgen_us=us,
         floor_us=sum(floor_us(_with_ceilings(task.typical, ceilings)) for task in net.compilation.tasks),
-        direct_us=call(time_briefly, net.device, subject.pairs[0][2])
-        if with_direct and lone_convolution
-        else None,
+        direct_us=call(time_briefly, net.device, lone.reference) if with_direct and lone else None,
         tflops=2 * _multiply_adds(subject.graph) / us / 1e6,
         families=sorted({group.family for group in groups}),
         schedule=groups[0].schedule if len(groups) == 1 else None,
@@ -187,7 +198,8 @@ def time_alone(device: str, trial: Trial) -> tuple[float, list[KernelTime]]:
         us = race(gpu, {"convgen": rig.contender(rig.copies())})["convgen"]
         times = rig.launch_times() if len(owners) > 1 else []
     return us, [
-        KernelTime(group.name, group.family, each) for group, each in zip(owners, times, strict=False)
+        KernelTime(group.name, group.family, each, group.layers)
+        for group, each in zip(owners, times, strict=False)
     ]
 
 
@@ -214,11 +226,11 @@ def against_the_oracle(net: Net, batch: int | None = None) -> None:
 def _check(subject: Subject, call: Call) -> list[str]:
     """Raises, or says what was compared."""
     net, graph, checked = subject.net, subject.graph, []
-    for name, alone, reference in subject.pairs:
-        with _blaming(alone.program.groups[-1].family):
+    for name, blamed, alone, reference in subject.pairs:
+        with _blaming(blamed):
             if cause := call(compare, gpu_named(net.device).ordinal, alone, reference):
                 raise WrongResult(f"{name!r}: {cause}")
-        checked = ["each convolution against direct, at full size"]
+        checked = ["each product and fused group against its plain form, at full size"]
     if not checked or (
         len(net.compilation.tasks) > 1 and _multiply_adds(graph) <= ORACLE_MULTIPLY_ADDS * subject.whole.batch
     ):

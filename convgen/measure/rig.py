@@ -40,17 +40,23 @@ class Rig(ExitStack):
         self._gpu, self._trial, self._batch = gpu, trial, batch or trial.batch
         self._executor = GpuExecutor(trial.program, trial.binary, trial.weights, gpu)
 
-    def result(self) -> Result:
-        """What the last group gives, from random inputs and a poisoned workspace."""
+    def results(self) -> list[Result]:
+        """From random inputs and a poisoned workspace."""
         program, edges = self._trial.program, self._edges()
         workspace = self._workspace()
         with self._gpu.current():
             for script in self._scripts(edges, workspace):
                 script.enqueue(self._gpu.stream)
         self._gpu.wait()
-        region = program.groups[-1].result
-        shape = region.shape if program.fixed_batch else (self._batch, *region.shape[1:])
-        return Result(edges[region.start.buffer] + region.start.offset, shape, region.strides, region.dtype)
+        return [
+            Result(
+                edges[region.start.buffer] + region.start.offset,
+                region.shape if program.fixed_batch else (self._batch, *region.shape[1:]),
+                region.strides,
+                region.dtype,
+            )
+            for region in self._trial.results
+        ]
 
     def copies(self) -> int:
         """Enough sets of inputs, outputs and weights to push each out of L2 before its next run."""
@@ -122,4 +128,6 @@ class Rig(ExitStack):
 @lru_cache(8)
 def _random_bytes(name: str, dtype: DType) -> Array:
     random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
+    if dtype is DType.UINT8:  # a picture's range
+        return random.integers(256, size=PERIOD, dtype=np.uint8)
     return dtype.operand(random.standard_normal(PERIOD, np.float32)).view(np.uint8)

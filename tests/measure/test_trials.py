@@ -264,7 +264,8 @@ def test_a_net_with_named_sizes_meets_a_gpu_and_is_tuned_at_the_typical_ones(tmp
         assert system.ran == MEETING
         done = CliRunner().invoke(app, ["tune", str(path), "--seconds=0", "--json"], catch_exceptions=False)
         (group,) = convgen.compile(path).program.groups
-    assert json.loads(done.stdout)["layers"][0]["entry"]["task"]["input"]["shape"] == [16, 4, 4]
+    entry = json.loads(done.stdout)["layers"][0]["entry"]
+    assert entry["task"]["input"]["shape"] == [16, 4, 4] and entry["named_sizes"]
     assert "tuning file" in group.reason
 
 

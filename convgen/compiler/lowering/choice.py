@@ -19,6 +19,7 @@ class Choice:
     schedule: Schedule
     reason: str
     timed: bool = False  # on a GPU, rather than estimated
+    saved_us: float = 0  # by a fused task that was timed, over its layers apart
 
 
 Chooser = Callable[[Task[Any]], Choice]
@@ -26,15 +27,18 @@ Chooser = Callable[[Task[Any]], Choice]
 
 def choose(task: Task[Any], distrusted: Collection[str] = ()) -> Choice:
     """The family and schedule with the lowest estimate. The reason says what it beat."""
-    if _algorithm(task) in distrusted:
+    if is_distrusted(_algorithm(task), task, distrusted):
         task = for_any_family(task)
     by_name = _algorithm(task) != "auto"
     families = [family for family in _eligible(task) if by_name or not family.only_by_name]
-    bids, objections = bids_for(task, tuple(family for family in families if family.name not in distrusted))
+    trusted = tuple(family for family in families if not is_distrusted(family.name, task, distrusted))
+    bids, objections = bids_for(task, trusted)
     if by_name and not bids and objections:
         ((name, objection),) = objections
+        if fused_kernels(name) in distrusted:  # the spec asked for a fusion, which has been taken apart
+            return choose(for_any_family(task), distrusted)
         raise SpecError(f"key 'algorithm': {name} cannot take this layer: {objection}; use 'auto'")
-    failed = ((family.name, "it failed on this GPU") for family in families if family.name in distrusted)
+    failed = ((family.name, "it failed on this GPU") for family in families if family not in trusted)
     passed_over = [
         f"not {name}: {why}" for name, why in (*failed, *objections) if not isinstance(why, OtherKind)
     ]
@@ -46,6 +50,20 @@ def choose(task: Task[Any], distrusted: Collection[str] = ()) -> Choice:
     rivals = ", ".join(f"{bid.us:.1f} for {bid.family.name}" for bid in beaten)
     margin = [f"estimated at {best.us:.1f} us, against {rivals}"] if beaten else []
     return Choice(best.family, best.schedule, "; ".join([best.family.purpose, *margin, *passed_over]))
+
+
+def fused_kernels(family: str) -> str:
+    """What a family's fused kernels are called. They can be distrusted while its others are not."""
+    return f"fused {family}"
+
+
+def kernels_for(family: str, task: Task[Any]) -> str:
+    """What is distrusted if the family fails at this task."""
+    return fused_kernels(family) if task.is_fused else family
+
+
+def is_distrusted(family: str, task: Task[Any], distrusted: Collection[str]) -> bool:
+    return family in distrusted or kernels_for(family, task) in distrusted
 
 
 def candidates(task: Task[Any]) -> Iterator[Choice]:
@@ -69,6 +87,8 @@ def why_not_offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -
     named = next((f for f in FAMILIES if f.name == family and isinstance(task.op, f.ops)), None)
     if named is None:
         return f"there is no family {family!r:.80} for this op"
+    if task.is_fused and named not in families_fusing(task.kinds):
+        return f"{family} does not fuse such layers"
     if named not in _eligible(task):
         return f"the spec asks for {_algorithm(task)}"
     if objection := named.declines(task):

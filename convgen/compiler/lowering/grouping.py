@@ -1,17 +1,19 @@
 """Which nodes share their launches.
 
 Any run of nodes that follow one another may become one task, if a family takes that. Of all the ways to cut
-the graph into such runs, the one with the lowest estimate wins. So a new fusion needs a kernel, and no pass.
+the graph into such runs, the one that saves most wins, by its timing or else by its estimate.
+So a new fusion needs a kernel, and no pass.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from convgen.compiler.lowering.aliases import with_local_names
-from convgen.compiler.lowering.choice import Chooser, families_fusing
+from convgen.compiler.lowering.choice import Choice, Chooser, families_fusing
 from convgen.compiler.lowering.ranking import bid_of
 from convgen.compiler.lowering.tasks import task_of
 from convgen.compiler.passes.split_norms import joined
@@ -27,8 +29,9 @@ from convgen.program.target import Target
 
 LONGEST_RUN = 6
 _A_TRIFLE_US = 1e-3
-# Only tests and trials ask for the last two.
-Fusing = Literal["cheapest", "most", "none"]
+_NEARLY = 1.3  # how far an estimate may be off
+# The tuner asks what is "nearly" cheapest too. Only tests and trials ask for the last two.
+Fusing = Literal["cheapest", "nearly", "most", "none"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Piece:
     nodes: tuple[Node, ...]
     task: Task[Any]
     stored: tuple[Node, ...]  # the last of them, and any other that the rest of the net reads
+    parts: tuple["Piece", ...] = ()  # if it has several nodes, each alone
 
     @property
     def name(self) -> str:
@@ -49,30 +53,29 @@ class Piece:
         return tuple(layer for node in self.nodes for layer in node.layers)
 
 
+class _Offer(NamedTuple):
+    piece: Piece
+    saved: float
+    timed: bool
+
+
 class Grouper:
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], target: Target) -> None:
         self._graph, self._tensors, self._target = graph, tensors, target
         self._all = list(graph)
         self._nodes = [node for node in graph if not isinstance(node.op, Input | Constant | View | Concat)]
+        self._alone: dict[str, Piece] = {}
 
     def pieces(self, chooser: Chooser, fusing: Fusing = "cheapest") -> tuple[Piece, ...]:
         alone = [self.alone(node) for node in self._nodes]
         if fusing == "none":
             return tuple(alone)
+        offers = _offers(self.fusions(), chooser, fusing)
         # For the first so many nodes: what fusing saves at best, and the last piece of that cut.
         best: list[tuple[float, Piece | None]] = [(0, None)]
-        for end, single in enumerate(alone, 1):
-            options = [(best[end - 1][0], single)]
-            for piece in self._fused_pieces(end):
-                start = end - len(piece.nodes)
-                fused = _estimate_us(piece, chooser)
-                if fused < inf and not _overrules_a_timing(piece, alone[start:end], chooser):
-                    apart = sum(_estimate_us(each, chooser) for each in alone[start:end])
-                    saved = apart - fused if fusing == "cheapest" else end - start - 1
-                    if isinstance(piece.task.op, GroupNorm):  # only a neighbour is worth splitting it for
-                        saved = max(saved if fusing == "cheapest" else 0, _A_TRIFLE_US)
-                    options.append((best[start][0] + saved, piece))
-            best.append(max(options, key=lambda option: option[0]))
+        for single in alone:
+            fused = ((best[-len(piece.nodes)][0] + saved, piece) for piece, saved, _ in offers[single.name])
+            best.append(max([(best[-1][0], single), *fused], key=lambda option: option[0]))
         chosen, end = [], len(alone)
         while last := best[end][1]:
             chosen.append(last)
@@ -90,7 +93,14 @@ class Grouper:
         return tuple(pieces)
 
     def alone(self, node: Node) -> Piece:
-        return self._piece([node], [node], task_of(self._graph, node, self._tensors, self._target))
+        if node.name not in self._alone:
+            task = task_of(self._graph, node, self._tensors, self._target)
+            self._alone[node.name] = self._piece([node], [node], task)
+        return self._alone[node.name]
+
+    def fusions(self) -> Iterator[Piece]:
+        """Every run that a family might take."""
+        return (piece for end in range(len(self._nodes)) for piece in self._fused_pieces(end + 1))
 
     def _fused_pieces(self, end: int) -> Iterator[Piece]:
         for start in range(end - 2, max(end - LONGEST_RUN, 0) - 1, -1):
@@ -131,9 +141,9 @@ class Grouper:
         return self._viewed(node.inputs[0]) if isinstance(node.op, View) else name
 
     def _piece(self, run: Sequence[Node], stored: Sequence[Node], task: Task[Any]) -> Piece:
-        return Piece(
-            self._graph, tuple(run), with_local_names(task) if self._graph.sizes else task, tuple(stored)
-        )
+        task = with_local_names(task) if self._graph.sizes else task
+        parts = tuple(map(self.alone, run)) if len(run) > 1 else ()
+        return Piece(self._graph, tuple(run), task, tuple(stored), parts)
 
     def _can_be_prologue(self, node: Node, reader: Node) -> bool:
         graph = self._graph
@@ -154,12 +164,39 @@ class Grouper:
         )
 
 
-def _overrules_a_timing(piece: Piece, apart: Sequence[Piece], chooser: Chooser) -> bool:
-    """Whether only an estimate speaks for taking a layer from the family that was found fastest for it."""
-    fused = chooser(piece.task)
+def _offers(fusions: Iterable[Piece], chooser: Chooser, fusing: Fusing) -> Mapping[str, list[_Offer]]:
+    """By their last nodes. No estimate takes a node from a fusion that was found fastest."""
+    offers = [offer for piece in fusions if (offer := _offer(piece, chooser, fusing))]
+    won = {node.name for offer in offers if offer.timed for node in offer.piece.nodes}
+    by_end = defaultdict(list)
+    for offer in offers:
+        piece = offer.piece
+        if offer.timed or not piece.task.is_fused or won.isdisjoint(node.name for node in piece.nodes):
+            by_end[piece.name].append(offer)
+    return by_end
+
+
+def _offer(piece: Piece, chooser: Chooser, fusing: Fusing) -> _Offer | None:
+    try:
+        choice = chooser(piece.task)
+    except SpecError:  # no kernel takes it, or it was found faster apart
+        return None
+    if choice.timed:
+        return _Offer(piece, max(choice.saved_us, _A_TRIFLE_US), timed=True)
+    if _overrules_a_timing(piece, choice, chooser):
+        return None
+    apart = sum(_estimate_us(part, chooser) for part in piece.parts) * (_NEARLY if fusing == "nearly" else 1)
+    saved = apart - bid_of(piece.task, choice.family, choice.schedule).us
+    if isinstance(piece.task.op, GroupNorm):  # only a neighbour is worth splitting it for
+        return _Offer(piece, max(0 if fusing == "most" else saved, _A_TRIFLE_US), timed=False)
+    return _Offer(piece, len(piece.nodes) - 1 if fusing == "most" else saved, timed=False)
+
+
+def _overrules_a_timing(piece: Piece, fused: Choice, chooser: Chooser) -> bool:
+    """Whether it takes a layer from the family that was found fastest for it."""
     with suppress(SpecError):
-        choices = (chooser(each.task) for each in apart)
-        return not fused.timed and any(each.timed and each.family is not fused.family for each in choices)
+        choices = (chooser(part.task) for part in piece.parts)
+        return any(each.timed and each.family is not fused.family for each in choices)
     return False
 
 

@@ -1,6 +1,6 @@
 """The walk over a graph that gives its program and its device code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
@@ -65,22 +65,40 @@ def lower(
     return Compilation(spec, pieces, program, cuda_text(program, device_code))
 
 
-def pieces_of(graph: Graph, target: Target, program: Program | None = None) -> tuple[Piece, ...]:
+def pieces_of(
+    graph: Graph, target: Target, program: Program | None = None, fusing: Fusing = "cheapest"
+) -> tuple[Piece, ...]:
     """With no text written. A `program` that was made from this graph says how its nodes are grouped."""
     rewritten = with_aliases(run_passes(graph, ALL_PASSES))
     grouper = Grouper(rewritten, place(rewritten), target)
-    return grouper.ending_at({group.name for group in program.groups}) if program else grouper.pieces(choose)
+    if program:
+        return grouper.ending_at({group.name for group in program.groups})
+    return grouper.pieces(choose, fusing)
+
+
+def fusions_in(compilation: Compilation) -> Iterator[Piece]:
+    """Those that it made, and those that it passed over."""
+    for piece in compilation.pieces[:1]:
+        yield from Grouper(piece.graph, place(piece.graph), piece.task.target).fusions()
 
 
 def lower_piece(piece: Piece, choice: Choice) -> tuple[Program, str]:
     """A program of one group, with the whole buffers that it touches as its edges, and its text."""
+    return _lowering_of(piece, lambda _: choice).result([piece])
+
+
+def lower_apart(piece: Piece, chooser: Chooser) -> tuple[Program, str]:
+    """The same, with a group for each of its nodes."""
+    return _lowering_of(piece, chooser).result(piece.parts or [piece])
+
+
+def _lowering_of(piece: Piece, chooser: Chooser) -> "_Lowering":
     task = piece.task
     read = [tensor.storage for tensor in task.tensors[: -len(task.writes)]]
     inputs = [storage for storage in read if isinstance(storage, str)]
     outputs = {n.name: str(t.storage) for n, t in zip(piece.stored, task.writes.values(), strict=True)}
     # Under one name for every net, so that nets share their compiled trials and their verdicts.
-    graph = replace(piece.graph, name="trial")
-    return _Lowering(graph, task.target, lambda _: choice, inputs, outputs).result([piece])
+    return _Lowering(replace(piece.graph, name="trial"), task.target, chooser, inputs, outputs)
 
 
 class _Lowering:

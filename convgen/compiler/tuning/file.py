@@ -12,7 +12,7 @@ from convgen.compiler.tuning import version_1
 from convgen.compiler.tuning.entries import Entry, Tuning
 from convgen.errors import SpecError
 
-VERSION = 2
+VERSION = 3
 LINE_LENGTH = 120
 
 
@@ -43,7 +43,8 @@ def add_entry(path: Path, entry: Entry) -> None:
 
 def write_tuning(path: Path, tuning: Tuning) -> None:
     layers = [
-        entry.model_dump() | {"task": entry.task and entry.task.model_dump(exclude_none=True)}
+        entry.model_dump(exclude_defaults=True)
+        | {"task": entry.task and entry.task.model_dump(exclude_none=True)}
         for entry in tuning.entries
     ]
     write_whole(path, f"{_text({'version': VERSION, 'layers': layers})}\n".encode())
@@ -56,7 +57,7 @@ def _read(path: Path) -> Tuning:
         if path.stat().st_size > limits.TUNING_BYTES:
             raise ValueError(f"it passes the limit of {limits.TUNING_BYTES:,} bytes")
         document = json.loads(content := path.read_bytes())
-        if (version := document["version"]) not in (1, VERSION):
+        if (version := document["version"]) not in (1, 2, VERSION):
             cause = f"it is of version {version!r:.20}, and this convgen reads 1 to {VERSION}"
             return Tuning(ignored=cause, content=content)
         layers = list(map(version_1.migrated, document["layers"])) if version == 1 else document["layers"]

@@ -1,10 +1,12 @@
-"""All that a product's schedule depends on, as data.
+"""All that a task's schedule depends on, as data.
 
 These field names and values are a file format. They are spelled out here, so that no comment's wording and no
 class's name reaches a user's file. A change to them takes a new version and a migration.
+Only an op that is no product goes by its own `kind` and fields, so that a new fusion needs no line here.
 """
 
 from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
 from math import gcd, isfinite
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -14,6 +16,7 @@ from convgen.ir import expr
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.shapes import Shape
+from convgen.ir.weight import Weight
 from convgen.ir.window import Padding
 from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
@@ -78,23 +81,103 @@ class MatricesData(BaseModel, frozen=True, extra="forbid"):
         return self
 
 
-AnyTaskData = Annotated[TaskData | MatricesData, Field(discriminator="op")]
+class OtherData(BaseModel, frozen=True, extra="forbid"):
+    """A stage that is no product, such as a pool."""
+
+    op: Literal["other"]
+    kind: str
+    settings: tuple[int | str, ...]  # the whole numbers and the words among its fields, in order
+    inputs: tuple[TensorData, ...]
+    output: TensorData
+    epilogue: tuple[StepData, ...]
+
+
+class StageData(BaseModel, frozen=True, extra="forbid"):
+    prologue: tuple[StepData, ...] | None = None
+    task: TaskData | MatricesData | OtherData = Field(discriminator="op")
+    reads: tuple[int, ...]  # earlier stages, from 0
+    stored: bool
+
+
+class FusedData(BaseModel, frozen=True, extra="forbid"):
+    op: Literal["fused"]
+    stages: tuple[StageData, ...] = Field(min_length=1)
+
+    def outline(self) -> "FusedData":
+        return self
+
+
+AnyTaskData = Annotated[TaskData | MatricesData | FusedData, Field(discriminator="op")]
 
 
 class TaskKey(NamedTuple):
     arch: str
     batch: int
-    task: TaskData | MatricesData
+    task: TaskData | MatricesData | FusedData
+    named_sizes: bool = False  # then the task holds their typical values
 
     def outline(self) -> "TaskKey":
-        return self._replace(task=self.task.outline())
+        return self._replace(task=self.task.outline(), named_sizes=False)
+
+    def wider(self) -> tuple["TaskKey", ...]:
+        """The keys whose entries can serve it, best first: its own, that for fixed sizes, and version 1's."""
+        return self, self._replace(named_sizes=False), self.outline()
+
+
+def has_key(task: Task[Any]) -> bool:
+    return task.is_fused or isinstance(task.op, TUNED_OPS)
 
 
 def key_of(task: Task[Any]) -> TaskKey:
-    """For a task whose op is one of TUNED_OPS."""
-    task = task.typical
-    data = _matrices(task) if isinstance(task.op, Matmul | Attention) else _convolution(task)
-    return TaskKey(task.target.name, task.batch, data)
+    """For a task that `has_key`."""
+    typical = task.typical
+    data = _fused(typical) if task.is_fused else _product(typical)
+    return TaskKey(task.target.name, typical.batch, data, bool(task.open_sizes))
+
+
+def keys_for(task: Task[Any]) -> tuple[TaskKey, ...]:
+    """Best first. A product keeps its entry when it takes in a prologue or a statistic, but not a product."""
+    first, *later = (isinstance(stage.op, TUNED_OPS) for stage in task.stages)
+    alone = [replace(task, prologue=None, later=())] if task.is_fused and first and not any(later) else []
+    return tuple(key for each in (task, *alone) for key in key_of(each).wider())
+
+
+def _fused(task: Task[Any]) -> FusedData:
+    stages = (
+        StageData(
+            prologue=_all_steps(stage.prologue.expr) if stage.prologue else None,
+            task=_product(stage) if isinstance(stage.op, TUNED_OPS) else _other(stage),
+            reads=tuple(link.source for link in task.links if link.reader == index),
+            stored=stage.stored,
+        )
+        for index, stage in enumerate(task.stages)
+    )
+    return FusedData(op="fused", stages=tuple(stages))
+
+
+def _product(task: Task[Any]) -> TaskData | MatricesData:
+    return _matrices(task) if isinstance(task.op, Matmul | Attention) else _convolution(task)
+
+
+def _other(task: Task[Any]) -> OtherData:
+    return OtherData(
+        op="other",
+        kind=task.op.kind,
+        settings=tuple(_settings(task.op)),
+        inputs=tuple(map(_tensor, task.inputs)),
+        output=_tensor(task.output),
+        epilogue=_all_steps(task.epilogue),
+    )
+
+
+def _settings(part: object) -> Iterator[int | str]:
+    if isinstance(part, int | str):
+        yield int(part) if isinstance(part, int) else part
+    elif isinstance(part, tuple):
+        for each in part:
+            yield from _settings(each)
+    elif is_dataclass(part) and not isinstance(part, Weight | expr.Expr):
+        yield from _settings(tuple(getattr(part, each.name) for each in fields(part)))
 
 
 def _matrices(task: Task[Matmul | Attention]) -> MatricesData:

@@ -15,7 +15,7 @@ from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.window import Window
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.measure.trial import comparable
+from convgen.measure.tune import tunable
 from convgen.program.target import target_named
 
 
@@ -27,7 +27,7 @@ def saved(spec):
 def entries_for(source, arch="sm_80", family="implicit_gemm"):
     """Each layer with the family's last schedule, which the cost model does not choose."""
     entries = []
-    for piece in comparable(pieces_of(spec_of(read_model(source)).graph, target_named(arch))):
+    for piece in tunable(pieces_of(spec_of(read_model(source)).graph, target_named(arch), fusing="none")):
         *_, choice = (choice for choice in candidates(piece.task) if choice.family.name == family)
         won = {"family": family, "schedule": asdict(choice.schedule)}
         notes = {"layer": piece.name, "card": "none", "us": 1, "untuned_us": None}

@@ -26,7 +26,7 @@ def phrases():
 
 def test_every_phrase_of_version_1_finds_its_layer_and_survives_writing(phrases, monkeypatch):
     reword_comments(monkeypatch)
-    for version in (1, 2):
+    for version in (1, 3):
         assert json.loads(PHRASES.read_text())["version"] == version
         tuned, unused = outcome("phrases.toml")
         assert unused == [] and set(tuned) == {entry["layer"] for entry in phrases}
@@ -94,7 +94,10 @@ def test_a_newer_file_is_ignored_and_never_written_over(cli):
         ("{}", "it lacks 'version'"),
         ('{"version": 1, "layers": [{}]}', "layers.0.arch: Field required"),
         ('{"version": 1, "layers": [3]}', "layers.0: "),
-        ('{"version": 2, "layers": [{"arch": "sm_80", "batch": 1, "task": {}}]}', "layers.0.task.op: "),
+        (
+            '{"version": 2, "layers": [{"arch": "sm_80", "batch": 1, "task": {}}]}',
+            "layers.0.task: Unable to extract tag using discriminator 'op'",
+        ),
         pytest.param("[" * 100_000, "recursion", id="deep"),
     ],
 )

@@ -10,7 +10,7 @@ Table = dict[str, Any]
 
 def patched(random: Random, x: Node, graph: Graph) -> list[Table]:
     rank = len(x.shape) - 2
-    if rank < 1:
+    if not 1 <= rank <= 3:
         return []
 
     def conv(channels: list[int]) -> Table:

@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.gpu import linked, proving, timing, trained, tuning
-from benchmarks.gpu.run import ROOT, Run, text_of
+from benchmarks.gpu import linked, networks, proving, timing, trained, tuning
+from benchmarks.gpu.run import CARRIED, ROOT, Run, text_of
 from benchmarks.layers import SUITE
 from convgen.errors import Error
 
-COMMANDS = {"prove": proving, "time": timing, "tune": tuning}
+COMMANDS = {"prove": proving, "time": timing, "nets": networks, "tune": tuning}
 
 
 def arguments() -> argparse.Namespace:
@@ -27,6 +27,7 @@ def arguments() -> argparse.Namespace:
     )
     add("--torch-compile", action="store_true", help="time the networks under torch.compile too")
     add("--layers", type=Path, default=SUITE, help="another table with the columns of layers.csv")
+    add("--nets", type=Path, default=CARRIED / "nets", help="the folder of traced specs, as NAME.json")
     add("--output", type=Path, default=ROOT / "benchmarks/results", help="the folder for CARD.json")
     add("--commit", help="what to record, where the checkout has no git history")
     return parser.parse_args()
@@ -36,6 +37,7 @@ def main() -> None:
     options = arguments()
     try:
         if options.command == "prepare":
+            networks.prepare(options.nets)
             trained.prepare()
             return linked.prepare()
         command = COMMANDS[options.command]

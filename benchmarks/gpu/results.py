@@ -46,6 +46,10 @@ class Results:
     def __getitem__(self, key: str) -> Any:
         return self._data[key]
 
+    def get(self, key: str) -> Any:
+        """A part of another command's, which may not have run."""
+        return self._data.get(key)
+
     def put(self, key: str, part: Any) -> None:
         with self._lock:
             self._data[key] = part

@@ -1,4 +1,4 @@
-"""What the three commands share: the card, the deadline, the rows and the result file."""
+"""What the commands share: the card, the deadline, the rows and the result file."""
 
 import argparse
 import os

@@ -93,20 +93,15 @@ def main(run: Run) -> bool:
 
     for job in jobs:
         record(job, Measurement(job.name, error=NOT_RUN))
-    compilers = ProcessPoolExecutor(max(CORES - 1, 1), multiprocessing.get_context("spawn"))
-    try:
-        with Worker() as worker, suppress(TimeoutError):
-            prepared = [compilers.submit(_prepare, job, set(run.results.left_out)) for job in jobs]
-            timer = _Timer(run, worker)
-            for job, compiling in zip(jobs, prepared, strict=True):
-                began = time.monotonic()
-                for row in timer.measurements(job, compiling):
-                    record(job, row)
-                outcome = row.error or f"{row.convgen_us:.1f} us, cuDNN {row.cudnn_us or float('nan'):.1f}"
-                print(f"{job.table} {job.name} [{time.monotonic() - began:.0f} s]: {outcome}", flush=True)
-            timer.time_calls()
-    finally:
-        compilers.shutdown(cancel_futures=True)
+    with compiling_all(run, jobs) as prepared, Worker() as worker, suppress(TimeoutError):
+        timer = Timer(run, worker)
+        for job, compiling in zip(jobs, prepared, strict=True):
+            began = time.monotonic()
+            for row in timer.measurements(job, compiling):
+                record(job, row)
+            outcome = row.error or f"{row.convgen_us:.1f} us, cuDNN {row.cudnn_us or float('nan'):.1f}"
+            print(f"{job.table} {job.name} [{time.monotonic() - began:.0f} s]: {outcome}", flush=True)
+        timer.time_calls()
 
     print(f"\n{run.gpu.card}: {run.results['ceilings']}")
     tables = {table: [Measurement(**row) for row in run.results[table]] for table in TABLES}
@@ -118,6 +113,15 @@ def main(run: Run) -> bool:
         verdict = "within" if times["ratio"] <= MOST_NAMED_OVER_FIXED else "PAST"
         print(f"{name}: named sizes take {times['ratio']:.3f} of the fixed time, {verdict} the aim")
     return any(row.error or row.failed_families for rows in tables.values() for row in rows)
+
+
+@contextmanager
+def compiling_all(run: Run, jobs: list[Job]) -> Iterator[list[Future[Prepared]]]:
+    compilers = ProcessPoolExecutor(max(CORES - 1, 1), multiprocessing.get_context("spawn"))
+    try:
+        yield [compilers.submit(_prepare, job, set(run.results.left_out)) for job in jobs]
+    finally:
+        compilers.shutdown(cancel_futures=True)
 
 
 def _jobs(run: Run) -> list[Job]:
@@ -180,11 +184,11 @@ def _doing_without(figure: str) -> Iterator[None]:
         print(f"not measured: {figure}: {text_of(error)}", flush=True)
 
 
-class _Timer:
+class Timer:
     def __init__(self, run: Run, worker: Worker) -> None:
         self.run, self.worker = run, worker
-        self.pytorch, self.ceilings = False, Ceilings(**run.results["ceilings"] or {})
-        call = self._calling(2)
+        self.pytorch, self.ceilings = False, Ceilings(**run.results.get("ceilings") or {})
+        call = self.calling(2)
         if not self.ceilings.copy_gb_per_s:
             with _doing_without("the memory's rates"):
                 self.ceilings = call(memory_rates, run.gpu.ordinal)
@@ -214,9 +218,8 @@ class _Timer:
         elif self.pytorch and not job.fixed:
             yield replace(alone, error=NOT_RUN)
             compiled = job.table == "networks" and self.run.options.torch_compile
-            yield bench.beside_pytorch(
-                alone, subject, self._calling(10 if compiled else _patience(job)), compiled
-            )
+            ways = bench.EAGER + ("compiled",) * compiled
+            yield bench.beside_pytorch(alone, subject, self.calling(10 if compiled else _patience(job)), ways)
         else:
             yield alone
 
@@ -227,19 +230,24 @@ class _Timer:
             and not self.run.results["call_us_with_driver"]
         ):
             with _doing_without("the time of a call"):
-                self.run.results.put("call_us_with_driver", self._calling(2)(call_overhead.on_gpu))
+                self.run.results.put("call_us_with_driver", self.calling(2)(call_overhead.on_gpu))
+
+    def without(self, job: Job, subject: Subject, failed: dict[str, str]) -> Subject:
+        """Compiled again if it has a kernel that is left out, or that `failed`. That gains the cause."""
+        left_out = self.run.results.left_out | failed
+        if distrusted := among(kernels_in(subject.net.compilation), left_out):
+            failed |= {family: left_out[family] for family in distrusted}
+            return bench.prepare(unvetted(job.spec, job.arch, left_out))
+        return subject
 
     def _alone(self, job: Job, prepared: Prepared, failed: dict[str, str]) -> tuple[Measurement, Subject]:
         """A family that fails gives way to the next, and `failed` says why."""
-        subject, call, checked = prepared.subject, self._calling(_patience(job)), []
+        subject, call, checked = prepared.subject, self.calling(_patience(job)), []
         if prepared.small:
             call(bench.against_the_oracle, prepared.small)
             checked.append("direct against the oracle, at a small size")
         while True:
-            left_out = self.run.results.left_out | failed
-            if distrusted := among(kernels_in(subject.net.compilation), left_out):
-                failed |= {family: left_out[family] for family in distrusted}
-                subject = bench.prepare(unvetted(job.spec, job.arch, left_out))
+            subject = self.without(job, subject, failed)
             try:
                 row = bench.measure(subject, self.ceilings, call, with_direct=job.table == "layers")
                 return replace(row, checked=row.checked + checked, failed_families=failed), subject
@@ -251,11 +259,11 @@ class _Timer:
                     self.run.leave_out([failure.family], f"{job.name}: {failure.cause}")
 
     def _against_fixed(self, job: Job, named: Trial, fixed: Trial) -> None:
-        named_us, fixed_us = self._calling(_patience(job))(final, self.run.gpu.ordinal, [named, fixed])
+        named_us, fixed_us = self.calling(_patience(job))(final, self.run.gpu.ordinal, [named, fixed])
         times = {"named_us": named_us, "fixed_us": fixed_us, "ratio": named_us / fixed_us}
         self.run.results.add("named_over_fixed", {job.name: times})
 
-    def _calling(self, patience: float) -> bench.Call:
+    def calling(self, patience: float) -> bench.Call:
         return partial(self.run.call, self.worker, patience * self.run.options.row_seconds)
 
 

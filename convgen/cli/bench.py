@@ -40,10 +40,11 @@ def command(
         pytorch, ceilings = cudnn and call(bench.has_pytorch), call(memory_rates, gpu.ordinal)
         if pytorch:
             ceilings = call(with_matrix_rates, gpu.ordinal, ceilings)
+        ways = bench.EAGER + ("compiled",) * compiled
         for subject in subjects:
             try:
                 alone = bench.measure(subject, ceilings, call)
-                rows.append(bench.beside_pytorch(alone, subject, call, compiled) if pytorch else alone)
+                rows.append(bench.beside_pytorch(alone, subject, call, ways) if pytorch else alone)
             except Error as error:
                 rows.append(bench.Measurement(subject.net.name, error=str(error)))
             advance(subject)
@@ -78,6 +79,7 @@ def print_measurements(rows: Sequence[bench.Measurement]) -> None:
         "speedup": "speedup",
         "bare": "bare_us",
         "torch.compile": "compiled_us",
+        "TensorRT": "tensorrt_us",
         "direct": "direct_us",
         "floor": "floor_us",
         "TFLOP/s": "tflops",

@@ -1,7 +1,7 @@
 """Times on a GPU, beside cuDNN and `direct`. A result is checked before it is timed."""
 
 import importlib.util
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -24,6 +24,7 @@ from convgen.runtime.gpu.timing import race
 from convgen.runtime.selection import gpu_named
 
 ORACLE_MULTIPLY_ADDS = 5 * 10**9  # in one sample; more would keep the oracle busy for too long
+EAGER = ("separate", "fused", "bare")  # of the ways to run a net in PyTorch
 Call = Callable[..., Any]  # calls a function with its arguments in a worker, within a time limit
 
 
@@ -79,6 +80,7 @@ class Measurement:
     direct_us: float | None = None
     bare_us: float | None = None  # cuDNN's convolution with no bias or activation
     compiled_us: float | None = None  # torch.compile
+    tensorrt_us: float | None = None
     tflops: float | None = None
     families: list[str] = field(default_factory=list)
     schedule: dict[str, int] | None = None  # of a lone group
@@ -136,14 +138,21 @@ def measure(subject: Subject, ceilings: Ceilings, call: Call, with_direct: bool 
     )
 
 
-def beside_pytorch(alone: Measurement, subject: Subject, call: Call, compiled: bool = False) -> Measurement:
+def beside_pytorch(
+    alone: Measurement, subject: Subject, call: Call, ways: Collection[str] = EAGER
+) -> Measurement:
     """Our kernels have run by now, so whatever goes wrong here is PyTorch's, and our time stands."""
     net = subject.net
     try:
-        times, refused = call(time_with_pytorch, net.device, subject.whole, subject.graph, compiled)
+        times, refused = call(time_with_pytorch, net.device, subject.whole, subject.graph, ways)
     except (Error, RuntimeError) as error:
-        return replace(alone, pytorch_refused={"every way": str(error).strip().splitlines()[-1]})
-    ours = times.pop("convgen")
+        failed = "every way" if set(EAGER) <= set(ways) else " ".join(ways)
+        cause = str(error).strip().splitlines()[-1]
+        return replace(alone, pytorch_refused=alone.pytorch_refused | {failed: cause})
+    raced = times.pop("convgen")
+    # Of several races, our slowest time stands.
+    ours = max(raced, alone.convgen_us or 0) if alone.pytorch_us else raced
+    times = alone.pytorch_us | times
 
     def best(*calls: str) -> float | None:
         return min((us for variant, us in times.items() if variant.endswith(calls)), default=None)
@@ -154,9 +163,10 @@ def beside_pytorch(alone: Measurement, subject: Subject, call: Call, compiled: b
         cudnn_us=best("separate", "fused"),
         bare_us=best("bare"),
         compiled_us=best("compiled"),
+        tensorrt_us=best("tensorrt"),
         tflops=2 * _multiply_adds(subject.graph) / ours / 1e6,
         pytorch_us=times,
-        pytorch_refused=refused,
+        pytorch_refused=alone.pytorch_refused | refused,
     )
 
 
@@ -210,12 +220,12 @@ def time_briefly(device: str, trial: Trial) -> float:
 
 
 def time_with_pytorch(
-    device: str, trial: Trial, graph: Graph, compiled: bool
+    device: str, trial: Trial, graph: Graph, ways: Collection[str]
 ) -> tuple[dict[str, float], dict[str, str]]:
     from convgen.measure.cudnn import race_pytorch
 
     with Rig(gpu := gpu_named(device), trial) as rig:
-        return race_pytorch(gpu, {"convgen": rig.contender(rig.copies())}, graph, compiled)
+        return race_pytorch(gpu, {"convgen": rig.contender(rig.copies())}, graph, ways)
 
 
 def against_the_oracle(net: Net, batch: int | None = None) -> None:

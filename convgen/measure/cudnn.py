@@ -1,6 +1,6 @@
 """PyTorch's side of a race, in CUDA graphs. Importing this module imports PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,10 +11,13 @@ from convgen.ir.dtypes import DType
 from convgen.ir.graph import Graph
 from convgen.ir.shapes import Layout
 from convgen.measure.rival import Folded, NoRival, Rival, Variant
+from convgen.measure.rival.tensorrt import Plan
 from convgen.runtime.gpu.device import Gpu
 from convgen.runtime.gpu.timing import Contender, race
 
 MATRIX_SIZE = 8192
+# These two choose their own layouts inside.
+_ONLY = {"compiled": Layout.CHANNELS_LAST, "tensorrt": Layout.CHANNELS_FIRST}
 
 
 def versions() -> dict[str, str]:
@@ -35,13 +38,14 @@ def _working_on(gpu: Gpu, dtype: DType) -> Iterator[None]:
 
 
 def race_pytorch(
-    gpu: Gpu, ours: dict[str, Contender], graph: Graph, compiled: bool
+    gpu: Gpu, ours: dict[str, Contender], graph: Graph, ways: Collection[str]
 ) -> tuple[dict[str, float], dict[str, str]]:
-    """Our times and those of each way to run the net in PyTorch, and why it refused the other ways."""
+    """Our times and those of each of these `Variant.calls`, and why it refused the other ways."""
     copies = max(contender.runs for contender in ours.values())
     folded = Folded(graph, seeded_checkpoint(graph.stored_weights, graph.dtype), gpu.name)
-    variants = [Variant(layout, calls) for layout in Layout for calls in ("separate", "fused", "bare")]
-    variants += [Variant(Layout.CHANNELS_LAST, "compiled")] * compiled
+    variants = [
+        Variant(layout, calls) for layout in Layout for calls in ways if _ONLY.get(calls, layout) is layout
+    ]
     with _working_on(gpu, graph.dtype):
         pool = torch.cuda.graph_pool_handle()  # the graphs never run together, and nobody reads their results
         theirs, refused = {}, {}
@@ -67,9 +71,13 @@ def matrix_tflops(gpu: Gpu, dtype: DType) -> float:
 
 def _captured(folded: Folded, variant: Variant, copies: int, pool: Any) -> Contender:
     rivals = [Rival(folded, variant) for _ in range(copies)]
-    runs: list[Any] = [
-        torch.compile(rival, dynamic=False) if variant.calls == "compiled" else rival for rival in rivals
-    ]
+    runs: list[Any] = list(rivals)
+    if variant.calls == "compiled":
+        torch.compiler.reset()  # past a few nets, it would fall back on separate calls
+        runs = [torch.compile(rival, dynamic=False, fullgraph=True) for rival in rivals]
+    if variant.calls == "tensorrt":
+        plan = Plan(rivals[0])
+        runs = [plan.engine() for _ in rivals]
     sets = [(run, rival.random_inputs()) for run, rival in zip(runs, rivals, strict=True)]
     for run, inputs in sets:
         run(inputs)  # cuDNN's search, and any compiling, cannot happen inside a capture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from benchmarks import crowded, layers
 from benchmarks.gpu.run import NOT_RUN
 from convgen.program.target import target_named
 from tests.standin import Card
-from tests.support import lowered
+from tests.support import conv, lowered, spec_of
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu.sh"
 # PyTorch for the CPU has nothing to race, and takes seconds to import.
@@ -23,6 +24,16 @@ import sys, time, types
 cuda, Tensor = types.SimpleNamespace(is_available=lambda: True), bool
 sys.modules["convgen.measure.cudnn"] = types.SimpleNamespace(
     versions=dict, matrix_tflops=lambda *_: 1.0, race_pytorch=lambda *_: time.sleep(3600)
+)
+"""
+# Each way takes a fixed time.
+STEADY_PYTORCH = """
+import sys, types
+cuda, Tensor = types.SimpleNamespace(is_available=lambda: True), bool
+times = {"separate": 4.0, "compiled": 3.0, "tensorrt": 1.0}
+race = lambda gpu, ours, graph, ways: ({"convgen": 2.0} | {w: times[w] for w in ways if w in times}, {})
+sys.modules["convgen.measure.cudnn"] = types.SimpleNamespace(
+    versions=dict, matrix_tflops=lambda *_: 1.0, race_pytorch=race
 )
 """
 KEYS = {"card", "commit", "source_sha256", "arguments", "versions", "left_out_families"}
@@ -70,6 +81,32 @@ def test_the_commands_add_to_one_file_and_go_on_where_they_stopped(script):
     assert min(result["ceilings"]["copy_gb_per_s"], result["ceilings"]["l2_gb_per_s"]) > 0
     assert result["named_over_fixed"]["case_a"]["ratio"] > 0 and result["named_sizes"][0]["checked"]
     assert result.keys() >= KEYS and result["runs"].keys() == {"prove", "time"}
+
+
+@pytest.mark.slow
+def test_nets_puts_the_headline_first_and_meets_each_rival_once(script, tmp_path):
+    (tmp_path / "nets").mkdir()
+    for name in ("other", "resnet50"):
+        spec = spec_of((1, 16, 4, 4), conv(32, 1, activation="relu"), conv(16, 1))
+        (tmp_path / f"nets/{name}.json").write_text(json.dumps(spec))
+
+    def nets(*options):
+        card = Card(writes_nothing="pointwise_pair")
+        done, result = script(card, [], "nets", "--nets", "nets", *options, pytorch=STEADY_PYTORCH)
+        return re.findall(r"^(\w+ \w+) \[", done.stdout, re.MULTILINE), done.stdout, result
+
+    steps, said, _ = nets("--minutes", "0")
+    assert not steps and "left for the next run: resnet50 separate" in said
+    steps, said, result = nets()
+    assert steps == ["resnet50 separate", "resnet50 compiled", "other separate", "other compiled"]
+    assert result["nets_speedup"] == {"resnet50": 1.5, "other": 1.5} and "meets the aim of 1.5" in said
+    assert all(list(row["failed_families"]) == ["fused pointwise_pair"] for row in result["nets"])
+    (tmp_path / "tensorrt.py").touch()
+    steps, said, result = nets()
+    assert steps == ["resnet50 tensorrt", "other tensorrt"] and "over convgen's: 0.50, on 2" in said
+    assert [(row["cudnn_us"], row["compiled_us"], row["tensorrt_us"]) for row in result["nets"]] == [
+        (4, 3, 1)
+    ] * 2
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.layers import with_open_axes
+from convgen.compiler.lowering import grouping
 from convgen.compiler.lowering.choice import choose
 from convgen.compiler.lowering.lower import fusions_in
 from convgen.compiler.tuning import APART, Entry, Tuning, add_entry, key_of, read_tuning, write_tuning
@@ -12,9 +13,7 @@ from tests.compiler.tuning.support import entries_for, outcome, saved
 from tests.support import conv, layer, lowered, spec_of
 
 FILE = Path("tiny.tuning.json")
-# The estimate fuses the first, and keeps the second apart.
 PAIR = spec_of((2, 32, 9, 11), conv(64, 1, name="a", activation="relu"), conv(32, 1, name="b"))
-PROLOGUE = spec_of((8, 64, 28, 28), layer("silu", name="a"), conv(64, 3, name="b", padding_mode="reflect"))
 
 
 def entry_for(spec, *layers, family=None, saved_us=1):
@@ -42,9 +41,10 @@ def test_apart_overrules_an_estimate_that_fuses():
     )
 
 
-def test_a_timed_fusion_overrules_an_estimate_that_does_not():
-    assert len(lowered(PROLOGUE).tasks) == 2
-    assert cut(PROLOGUE, entry_for(PROLOGUE, "a", "b", family="direct")) == ([("a", "b")], [])
+def test_a_timed_fusion_overrules_an_estimate_that_does_not(monkeypatch):
+    monkeypatch.setattr(grouping, "_estimate_us", lambda part, chooser: 0)
+    assert len(lowered(PAIR).tasks) == 2
+    assert cut(PAIR, entry_for(PAIR, "a", "b")) == ([("a", "b")], [])
 
 
 def test_of_two_fusions_that_share_a_layer_the_timed_or_the_larger_saving_wins():

@@ -42,4 +42,4 @@ def test_migrating_loses_nothing(tmp_path, name):
 
     released = json.loads((VERSIONS[1] / f"{name}.tuning.json").read_text())["layers"]
     for old, new in zip(released, migrated.entries, strict=True):
-        assert new.model_dump() | {"task": old["task"]} == old
+        assert new.model_dump(exclude_defaults=True) | {"task": old["task"]} == old

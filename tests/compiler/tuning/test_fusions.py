@@ -10,7 +10,7 @@ from convgen.compiler.lowering.choice import choose
 from convgen.compiler.lowering.lower import fusions_in
 from convgen.compiler.tuning import APART, Entry, Tuning, add_entry, key_of, read_tuning, write_tuning
 from tests.compiler.tuning.support import entries_for, outcome, saved
-from tests.support import conv, layer, lowered, spec_of
+from tests.support import conv, lowered, spec_of
 
 FILE = Path("tiny.tuning.json")
 PAIR = spec_of((2, 32, 9, 11), conv(64, 1, name="a", activation="relu"), conv(32, 1, name="b"))

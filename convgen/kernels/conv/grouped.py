@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from math import gcd, inf
+from math import gcd, inf, prod
 
 from convgen.ir.conv import Conv
 from convgen.ir.open_extents import typical
@@ -26,7 +26,7 @@ WIDEST_GROUP = 24
 MOST_COLUMNS = 16  # the rows of one mma
 MOST_SUM_REGISTERS = 64
 OTHER_REGISTERS = 48
-STEP_INSTRUCTIONS = 70  # of a warp, for its copies, its barrier and its place in the tall image
+STEP_INSTRUCTIONS = 50  # of a warp, for its copies, its barrier and its place in the tall image
 STEP_ROUND_TRIPS = 0.15  # its barrier, fragments, products and staging each wait for the one before
 
 
@@ -36,19 +36,22 @@ class GroupedSchedule(Schedule):
     warps: int
     bundles: int  # for each warp
     stages: int
+    fold: int = 1  # adjacent pixels in one row of a product
+    abreast: int = 1  # samples side by side
 
 
 @dataclass(frozen=True)
 class Side:
-    """How a block's channels of one pixel of the input, or of the output, lie in shared memory."""
+    """How a block's channels of one column of the input, or of the output, lie in shared memory."""
 
     tensor: Tensor
     bundle: int  # channels
     bundles: int
+    threads: int
 
     @property
     def slot(self) -> int:
-        """A bundle's channels, padded to whole blocks of a product."""
+        """A bundle's channels, of each pixel of a fold, padded to whole blocks of a product."""
         return round_up(self.bundle, 8)
 
     @property
@@ -75,8 +78,9 @@ class Side:
 
     @property
     def movers(self) -> int:
-        """Threads for each pixel: a power of two, so that no pass through the banks meets two pixels."""
-        return power_of_two_above(self.pieces)
+        """Threads for each column: so many that no pass through the banks meets two columns."""
+        exact = self.bytes % LINE == 0 and self.threads % self.pieces == 0
+        return self.pieces if exact else power_of_two_above(self.pieces)
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,8 @@ class GroupedTile:
     """What one block takes of a layer.
 
     Groups narrower than a block of the product join into *bundles*, with block-diagonal weights. The
-    samples are stacked into one tall image, of which a block walks down some rows.
+    samples are stacked into one tall image, of which a block walks down some rows. A *column* is a row of
+    the product: one pixel, or a *fold* of adjacent ones, whose bundles then have so many fewer channels.
     """
 
     task: Task[Conv]
@@ -92,7 +97,7 @@ class GroupedTile:
 
     @cached_property
     def bundle_groups(self) -> int:
-        return max(8 // max(_widths(self.task.op)), 1)
+        return max(8 // self.schedule.fold // max(_widths(self.task.op)), 1)
 
     @cached_property
     def inputs(self) -> Side:
@@ -108,11 +113,28 @@ class GroupedTile:
 
     @cached_property
     def x_tiles(self) -> int:
-        return ceil_div(self.task.output.sizes[-1], self.columns)
+        return ceil_div(self.task.output.sizes[-1], self.pixels)
 
     @cached_property
     def columns(self) -> int:
-        return even_share(typical(self.task.output.sizes[-1]), MOST_COLUMNS)
+        """Of each sample."""
+        folds = ceil_div(typical(self.task.output.sizes[-1]), self.schedule.fold)
+        return even_share(folds, MOST_COLUMNS // self.schedule.abreast)
+
+    @property
+    def pixels(self) -> int:
+        return self.columns * self.schedule.fold
+
+    @cached_property
+    def taps(self) -> tuple[int, int]:
+        """The rows and the columns that one column of the output reads."""
+        (rows, pixels), fold = in_2d(self.task.op.window.kernel), self.schedule.fold
+        return rows, ceil_div(pixels + fold - 1, fold)
+
+    @property
+    def tall_rows(self) -> int:
+        """At the typical batch and sizes."""
+        return ceil_div(self.task.batch, self.schedule.abreast) * typical(self.period)
 
     @property
     def stride(self) -> Shape:
@@ -120,7 +142,7 @@ class GroupedTile:
 
     @property
     def in_columns(self) -> int:
-        return (self.columns - 1) * self.stride[1] + self.task.op.window.reach[-1]
+        return (self.columns - 1) * self.stride[1] + (self.taps[1] - 1) * self.task.op.window.dilation[-1] + 1
 
     @cached_property
     def live(self) -> int:
@@ -139,7 +161,7 @@ class GroupedTile:
 
     @property
     def weight_registers(self) -> int:
-        return self.schedule.bundles * self.task.op.window.taps * self.inputs.chunks * self.outputs.slot // 8
+        return self.schedule.bundles * prod(self.taps) * self.inputs.chunks * self.outputs.slot // 8
 
     @property
     def sum_registers(self) -> int:
@@ -147,7 +169,8 @@ class GroupedTile:
 
     @property
     def stage_bytes(self) -> int:
-        return self.stride[0] * round_up(self.in_columns, self.stride[1]) * self.inputs.pitch
+        columns = self.schedule.abreast * round_up(self.in_columns, self.stride[1])
+        return self.stride[0] * columns * self.inputs.pitch
 
     @property
     def shared_bytes(self) -> int:
@@ -159,7 +182,9 @@ class GroupedTile:
 
     @property
     def blocks_per_sm(self) -> int:
-        registers = round_up(self.weight_registers + self.sum_registers + OTHER_REGISTERS, 8)
+        # A second sample has addresses of its own, as has an operand beside a fold's bias.
+        crowded = self.schedule.abreast > 1 or (self.schedule.fold > 1 and len(self.task.operands) > 1)
+        registers = round_up(self.weight_registers + self.sum_registers + OTHER_REGISTERS + 24 * crowded, 8)
         return min(occupancy(self.task.target, WARP * self.schedule.warps, self.shared_bytes, registers), 8)
 
     @property
@@ -178,12 +203,25 @@ class GroupedTile:
         blocks = with_zeros.take([a if a == b else groups for a, b in product(range(groups), repeat=2)], 1)
         filters = blocks.reshape(-1, groups, groups, outs, ins * op.window.taps).transpose(0, 1, 3, 2, 4)
         filters = filters.reshape(-1, self.schedule.bundles, groups * outs, groups * ins, op.window.taps)
+        if self.schedule.fold > 1:
+            filters = self._folded(filters)
         filters = filters.pad_to_multiple(2, 8).pad_to_multiple(3, 8).transpose(0, 2, 1, 4, 3)
         return filters.reshape(*filters.shape[:2], self.schedule.bundles * in_2d(op.window.kernel)[0], -1)
 
+    def _folded(self, filters: Weight) -> Weight:
+        """[warp, bundle, output, input, tap], with each side's channels repeated for each pixel of a fold."""
+        warps, bundles, outs, ins, _ = filters.shape
+        (rows, columns), pixels, fold = self.taps, self.task.op.window.kernel[-1], self.schedule.fold
+        places = product(range(fold), range(fold), range(columns))
+        taps = [column * fold + source - output for output, source, column in places]
+        with_zero = filters.reshape(-1, pixels).pad(1, 0, 1)
+        bands = with_zero.take([tap if 0 <= tap < pixels else pixels for tap in taps], 1)
+        bands = bands.reshape(-1, outs, ins, rows, fold, fold, columns).transpose(0, 4, 1, 5, 2, 3, 6)
+        return bands.reshape(warps, bundles, fold * outs, fold * ins, -1)
+
     def _side(self, tensor: Tensor) -> Side:
         bundle = tensor.channels // self.task.op.groups * self.bundle_groups
-        return Side(tensor, bundle, self.schedule.warps * self.schedule.bundles)
+        return Side(tensor, bundle, self.schedule.warps * self.schedule.bundles, WARP * self.schedule.warps)
 
 
 class Grouped(Family[Conv, GroupedSchedule]):
@@ -206,7 +244,10 @@ class Grouped(Family[Conv, GroupedSchedule]):
         return None
 
     def schedules(self, task: Task[Conv]) -> Sequence[GroupedSchedule]:
-        shapes = product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8))
+        shapes = [*product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8), [1], [1])]
+        if _folds(task.op):
+            narrow = typical(task.output.sizes[-1]) <= MOST_COLUMNS
+            shapes += product((4, 8, 12, 2, 1), (2,), (2, 4, 6, 8), [2], (1, 2) if narrow else [1])
         tiles = [
             tile for shape in shapes if _is_useful(tile := GroupedTile(task, GroupedSchedule(1, *shape)))
         ]
@@ -220,7 +261,7 @@ class Grouped(Family[Conv, GroupedSchedule]):
     def plan(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Plan]:
         tile = GroupedTile(task, schedule)
         weights = resident.packed_filters(tile.matrices(), task.dtype)
-        mending = mending_reads(task, packs_zeros=tile.bundle_groups > 1)
+        mending = mending_reads(task, packs_zeros=tile.bundle_groups * schedule.fold > 1)
         return [
             Plan(
                 "conv/grouped",
@@ -230,7 +271,7 @@ class Grouped(Family[Conv, GroupedSchedule]):
                 grid=TileGrid(
                     channel_tile=tile.channel_tiles,
                     x_tile=tile.x_tiles,
-                    y_tile=(task.samples * tile.period).tiles(schedule.rows),
+                    y_tile=(task.samples.tiles(schedule.abreast) * tile.period).tiles(schedule.rows),
                 ),
                 threads=WARP * schedule.warps,
                 shared_bytes=tile.shared_bytes,
@@ -249,11 +290,24 @@ def _widths(op: Conv) -> tuple[int, int]:
     return op.in_channels // op.groups, op.out_channels // op.groups
 
 
+def _folds(op: Conv) -> bool:
+    """Whether pairs of pixels halve a bundle, and so nearly halve the products of a wide filter."""
+    window, (ins, outs) = op.window, _widths(op)
+    return (
+        ins == outs
+        and 4 % ins == 0
+        and window.kernel[-1] >= 5
+        and window.stride[-1] == window.dilation[-1] == 1
+    )
+
+
 def _is_useful(tile: GroupedTile) -> bool:
     """Whether it fits, with a thread for each piece of a pixel, and no stage or half a block to spare."""
     schedule = tile.schedule
     return (
         tile.fits
+        and tile.blocks_per_sm > 0
+        and all(side.threads % side.movers == 0 for side in (tile.inputs, tile.outputs))
         and (schedule.bundles == 1 or max(tile.inputs.slot, tile.outputs.slot) == 8)
         and (schedule.stages == 2 or tile.copies_async)
         and tile.inputs.bundles // 2 * tile.bundle_groups < tile.task.op.groups
@@ -265,23 +319,25 @@ def _row_counts(tile: GroupedTile) -> list[int]:
     task, resident_blocks = tile.task, tile.blocks_per_sm
     grids = (blocks * task.target.sm_count for blocks in (1, resident_blocks, 2 * resident_blocks))
     runs = (max(grid // (typical(tile.x_tiles) * tile.channel_tiles), 1) for grid in grids)
-    return sorted({ceil_div(task.batch * typical(tile.period), count) for count in runs})
+    return sorted({ceil_div(tile.tall_rows, count) for count in runs})
 
 
 def _work(tile: GroupedTile) -> Work:
     task, schedule, window = tile.task, tile.schedule, tile.task.op.window
     inputs, outputs, warps = tile.inputs, tile.outputs, schedule.warps
-    tiles = ceil_div(task.batch * tile.period, schedule.rows) * tile.x_tiles * tile.channel_tiles
+    tiles = ceil_div(tile.tall_rows, schedule.rows) * tile.x_tiles * tile.channel_tiles
     steps = schedule.rows + tile.live - 1
     # Every row is read once, and those between two blocks again.
-    strip = (task.output.sizes[0], tile.columns)[-window.rank :]
+    strip = (task.output.sizes[0], tile.pixels)[-window.rank :]
     cells = task.batch * cells_under(window, task.input.sizes, task.output.sizes, strip) * task.input.channels
-    chunks = schedule.bundles * tile.stride[0] * window.kernel[-1] * inputs.chunks
-    moves = (tile.stride[0] * tile.in_columns * inputs.movers + tile.columns * outputs.movers) / WARP
+    chunks = schedule.bundles * tile.stride[0] * tile.taps[1] * inputs.chunks
+    copied = schedule.abreast * tile.stride[0] * tile.in_columns
+    moves = (copied * inputs.movers + schedule.abreast * tile.columns * outputs.movers) / WARP
     loop = Usage(
         mma_flops=steps * warps * tile.weight_registers * MOST_COLUMNS * 8 * 16,
         instructions=steps * (warps * (STEP_INSTRUCTIONS + (tile.weight_registers + chunks) / 2) + 8 * moves),
-        shared_bytes=steps * MOST_COLUMNS * (warps * chunks * 16 + inputs.bytes + 2 * outputs.bytes),
+        shared_bytes=steps
+        * (MOST_COLUMNS * (warps * chunks * 16 + 2 * outputs.bytes) + copied * inputs.bytes),
         l2_bytes=cells * task.dtype.bytes / tiles * steps / schedule.rows,
         round_trips=ring_trips(steps, schedule.stages, tile.stage_bytes),
     )

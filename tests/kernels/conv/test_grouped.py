@@ -1,7 +1,9 @@
 import random
 
+import numpy as np
 import pytest
 
+import convgen
 from convgen.errors import SpecError
 from convgen.kernels.conv.grouped import Grouped, GroupedSchedule
 from tests.kernels.support import seeds
@@ -88,3 +90,30 @@ def test_random_layers_on_random_schedules(seed):
     spec = spec_of([draw.choice([2, 400]), groups * inputs, *sizes], first, dtype=dtype)
     schedule = draw.choice(Grouped().schedules(lowered(spec, arch).tasks[0]))
     verify(spec, arch, schedule=schedule, batch=draw.randint(1, 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "width", "keys", "schedule"),
+    [
+        ([3, 96, 2, 29], 1, {"padding": [3, 3]}, GroupedSchedule(40, 12, 2, 4, fold=2)),
+        ([3, 22, 9, 13], 1, {"padding": 3}, GroupedSchedule(40, 2, 2, 2, fold=2, abreast=2)),
+        ([3, 12, 8, 9], 2, {"padding": 2, "padding_mode": "reflect"}, GroupedSchedule(5, 1, 2, 2, fold=2)),
+        ([3, 16, 19, 14], 4, {"padding": 3, "stride": [2, 1]}, GroupedSchedule(11, 2, 2, 8, 2, 2)),
+    ],
+)
+def test_folded_pixels_and_samples_abreast(shape, width, keys, schedule):
+    net = [grouped(shape[1] // width, width, 7, **keys)]
+    if keys == {"padding": 3}:
+        net.append(layer("add", "0", "input", activation="relu"))
+    verify(spec_of(shape, *net), schedule=schedule, batch=3)
+
+
+def test_a_nan_stays_under_its_windows_in_a_fold():
+    x = np.ones((3, 8, 12, 13), np.float32)
+    x[1, 3, 6, 6] = x[2, 5, 0, 12] = np.nan
+    weights = {"0.weight": np.ones((8, 1, 7, 7)), "0.bias": np.zeros(8)}
+    spec = spec_of([400, 8, 12, 13], grouped(8, 1, 7, padding=3))
+    assert {"fold": 2, "abreast": 2}.items() <= lowered(spec).program.groups[0].schedule.items()
+    y = convgen.compile(spec, weights, device="emulator")(x)
+    assert np.isnan(y[1, 3, 3:10, 3:10]).all() and np.isnan(y[2, 5, :4, 9:]).all()
+    assert np.isnan(y).sum() == 7 * 7 + 4 * 4

@@ -34,18 +34,19 @@ ZERO_ROWS = 8
 class BandedSchedule(Schedule):
     rows: int  # of a tile; a multiple of 16
     columns: int  # a multiple of 8
+    channels: int = 8  # at most; 16 fill a sector
 
 
 @dataclass(frozen=True)
 class BandedTile:
-    """A block takes one tile of up to eight channels, and each of its warps takes one channel."""
+    """A block takes one tile of up to 16 channels, and each of its warps takes one channel."""
 
     task: Task[Conv]
     schedule: BandedSchedule
 
     @property
     def channels(self) -> int:
-        return gcd(self.task.input.channels, 8)
+        return gcd(self.task.input.channels, self.schedule.channels)
 
     @property
     def width(self) -> int:
@@ -70,15 +71,31 @@ class BandedTile:
             channel_tile=channel_tiles, x_tile=self.x_tiles, y_tile=self.y_tiles, sample=self.task.samples
         )
 
+    @cached_property
+    def may_span(self) -> bool:
+        """Whether one tile spans the image at its typical width, though a call may bring a wider one."""
+        return is_open(self.x_tiles) and typical(self.x_tiles) == 1
+
     @property
     def margin(self) -> int:
         """The patch's columns to the left of its tile. A tile that spans the image has only padding there."""
-        return self.task.op.window.before[1] if self.x_tiles != 1 else 0
+        before = self.task.op.window.before[1]
+        return 0 if self.x_tiles == 1 else round_up(before, BLOCK) if self.may_span else before
 
     @cached_property
     def patch_columns(self) -> int:
         span = self.schedule.columns + self.task.op.window.kernel[1] - 1
-        return round_up(span if self.x_tiles != 1 else int(min(span, most(self.task.input.sizes[1]))), BLOCK)
+        if self.x_tiles == 1:
+            return round_up(int(min(span, most(self.task.input.sizes[1]))), BLOCK)
+        return round_up(span - self.first_tap, BLOCK)
+
+    @property
+    def main_squares(self) -> range:
+        """Those of the patch that the main loop takes. The others are padding if a tile spans the image."""
+        if not self.may_span:
+            return range(self.patch_columns // BLOCK)
+        end = min(self.margin + round_up(typical(self.task.input.sizes[1]), BLOCK), self.patch_columns)
+        return range(self.margin // BLOCK, end // BLOCK)
 
     @cached_property
     def patch_rows(self) -> int:
@@ -91,8 +108,8 @@ class BandedTile:
 
     @property
     def pitch(self) -> int:
-        """Bytes in a row of the patch: whole pairs of squares, and an odd number of 16 bytes."""
-        return round_up(self.patch_columns, 2 * BLOCK) * 2 + 16
+        """Bytes in a row of the patch: an odd number of 16 bytes."""
+        return self.patch_columns * 2 | 16
 
     @property
     def sums_pitch(self) -> int:
@@ -167,7 +184,7 @@ class BandedTile:
         )
         load = Usage(
             instructions=4 * patch + self.channels * 2 * START_INSTRUCTIONS,
-            shared_bytes=(patch + self.patch_rows * self.patch_columns) * LINE,
+            shared_bytes=(patch * ceil_div(self.channels, 8) + self.patch_rows * self.patch_columns) * LINE,
             l2_bytes=2 * cells * task.input.channels / tiles,
         )
         multiply = Usage(
@@ -236,8 +253,9 @@ class Banded(Family[Conv, BandedSchedule]):
 
 def _fitting(task: Task[Conv]) -> Iterator[BandedSchedule]:
     height, width = typical(task.output.sizes)
-    for rows in range(1, min(ceil_div(height, 16), 4) + 1):
+    depths = (8, 16) if task.input.channels % 16 == 0 else (8,)
+    for channels, rows in product(depths, range(1, min(ceil_div(height, 16), 4) + 1)):
         for columns in range(1, min(ceil_div(width, BLOCK), MOST_FRAGMENTS // rows, 8) + 1):
-            tile = BandedTile(task, BandedSchedule(16 * rows, BLOCK * columns))
+            tile = BandedTile(task, BandedSchedule(16 * rows, BLOCK * columns, channels))
             if tile.shared_bytes <= task.target.shared_bytes and tile.blocks_per_sm:
                 yield tile.schedule

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import convgen
+from benchmarks.layers import with_open_axes
 from convgen import SpecError
 from convgen.kernels.conv.banded import BandedSchedule
 from convgen.program.target import TARGETS
@@ -44,6 +45,13 @@ def test_31x31_with_a_residual_at_another_batch(arch):
     run = verify(spec_of([64, 16, 20, 28], *layers), arch, batch=2)
     assert run.families == ["banded"]
     assert run.counters[0].count("mma") and not run.counters[0].main_loop_bank_conflicts
+
+
+@pytest.mark.parametrize("channels", [8, 16])
+def test_a_tile_that_spans_only_the_typical_width(channels):
+    spec = with_open_axes(spec_of([1, 16, 9, 22], banded(16, [3, 21], padding=[[1, 1], [9, 11]])))
+    sizes = [{"height": 3, "width": width} for width in (1, 24, 25, 53)]
+    verify(spec, schedule=BandedSchedule(16, 24, channels), sizes=sizes)
 
 
 def test_a_nan_stays_under_its_windows():

@@ -97,7 +97,7 @@ SAMPLES = [
     Sample("grouped_4", [2, 64, 9, 19], [conv("grouped", 64, 3, padding=1, groups=16, activation="relu")]),
     Sample("grouped_24", [2, 96, 9, 14], [conv("grouped", 96, 3, stride=2, padding=1, groups=4)], "bfloat16"),
     Sample("grouped_tfloat32", [2, 32, 6, 9], [conv("grouped", 32, 3, padding=1, groups=4)], "tfloat32"),
-    Sample("grouped_folded", [3, 16, 6, 13], [conv("grouped", 16, 7, padding=3, groups=16)]),
+    Sample("grouped_folded", [8, 64, 6, 13], [conv("grouped", 64, 7, padding=3, groups=64)]),
     Sample("grouped_unaligned", [2, 15, 6, 9], [conv("grouped", 15, 3, padding=1, groups=3)]),
     Sample(
         "depthwise_3x3", [2, 72, 20, 19], [conv("depthwise", 72, 3, padding=1, groups=72, activation="relu")]

@@ -75,6 +75,26 @@ SAMPLES = [
     Sample("gemm_unaligned", [2, 21, 90], [conv("implicit_gemm", 35, 9, padding=4, padding_mode="reflect")]),
     Sample("gemm_phases", [2, 64, 9, 9], [conv("implicit_gemm", 64, 3, op="conv_transpose", stride=2)]),
     Sample("gemm_merged", [2, 64, 9, 9], [conv("implicit_gemm", 32, 2, op="conv_transpose", stride=2)]),
+    Sample(
+        "gemm_pooled",
+        [2, 160, 12, 12],
+        [
+            {"op": "batch_norm", "activation": "relu"},
+            conv("implicit_gemm", 64, 1),
+            {"op": "avg_pool", "kernel_size": 2},
+        ],
+    ),
+    Sample(
+        "gemm_shortcut",
+        [2, 64, 14, 14],
+        [
+            conv("implicit_gemm", 64, 3, stride=2, padding=1),
+            conv("implicit_gemm", 64, 1, stride=2, **{"from": "input"}),
+            {"op": "add", "from": ["0", "1"]},
+            {"op": "group_norm", "num_groups": 8},
+        ],
+    ),
+    Sample("gemm_dilated", [2, 32, 20, 20], [conv("implicit_gemm", 32, 3, padding=12, dilation=12)]),
     Sample("stem_7x7", [2, 3, 24, 32], [conv("stem", 64, 7, stride=2, padding=3, activation="relu")]),
     Sample("stem_phases", [2, 3, 10, 24], [conv("stem", 48, 3, padding=1)], "bfloat16", "channels_first"),
     Sample("stem_tfloat32", [2, 2, 4, 6, 12], [conv("stem", 16, 3, padding=1)], "tfloat32"),

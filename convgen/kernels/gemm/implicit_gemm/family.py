@@ -7,11 +7,13 @@ from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import Shape, ceil_div
 from convgen.ir.weight import Weight
 from convgen.kernels.core.cost import Work
-from convgen.kernels.core.family import Family, Plan
+from convgen.kernels.core.family import Family, Parameter, Plan
 from convgen.kernels.core.phases import Phase
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.split_sums import split_scratch
+from convgen.kernels.core.statistics import producer_of
 from convgen.kernels.core.tile_grid import TileGrid, several
+from convgen.kernels.gemm.implicit_gemm.fusion import FUSES, cannot_fuse
 from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem, products_of
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, GemmTile, tilings
 from convgen.program.records import Packed
@@ -21,15 +23,24 @@ class ImplicitGemm(Family[Conv | ConvTranspose, GemmSchedule]):
     name = "implicit_gemm"
     ops = (Conv, ConvTranspose)
     purpose = "a tiled matrix product, gathered straight from the input"
+    fuses = FUSES
+
+    def declines(self, task: ConvTask) -> str | None:
+        if not task.is_fused:
+            return None
+        return cannot_fuse(task) or (None if self.schedules(task) else "no tile has room for all of it")
 
     def schedules(self, task: ConvTask) -> Sequence[GemmSchedule]:
         return tilings(products_of(task))
 
     def plan(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Plan]:
-        return [plan_product(_product_for(task, schedule), schedule)]
+        product = _product_for(task, schedule)
+        statistics = GemmTile(product, schedule).statistics
+        return [plan_product(product, schedule), *([statistics.plan] if statistics else [])]
 
     def work(self, task: ConvTask, schedule: GemmSchedule) -> Sequence[Work]:
-        return [GemmTile(_product_for(task, schedule), schedule).work]
+        tiled = GemmTile(_product_for(task, schedule), schedule)
+        return [tiled.work, *([tiled.statistics.work] if tiled.statistics else [])]
 
 
 def _product_for(task: ConvTask, schedule: GemmSchedule) -> GemmProblem:
@@ -39,8 +50,10 @@ def _product_for(task: ConvTask, schedule: GemmSchedule) -> GemmProblem:
 
 def plan_product(product: GemmProblem, tiling: GemmSchedule) -> Plan:
     task, tiled = product.task, GemmTile(product, tiling)
-    weights = Weight.concatenate([_in_reading_order(tiled, phase) for phase in product.phases])
-    weights = weights.pad(0, 0, int(weights.size == 0))  # padding may crop away every tap
+    reads: dict[str, Parameter] = {}
+    for source in tiled.sources:
+        prefix = source.product.task.prefix
+        reads |= {f"{prefix}input": source.product.source, f"{prefix}weights": _packed(source)}
     scratch = split_scratch(
         tiling.splits,
         sums=product.positions * tiled.tiles_across * tiling.tile_columns,
@@ -52,8 +65,18 @@ def plan_product(product: GemmProblem, tiling: GemmSchedule) -> Plan:
     return Plan(
         "gemm/implicit_gemm/implicit_gemm",
         task,
-        reads={"input": product.source, "weights": Packed(weights, task.dtype), **mending, **task.operands},
-        writes={"output": task.output, **scratch},
+        reads={
+            **reads,
+            **mending,
+            **(task.prologue.operands if task.prologue else {}),
+            **product.ending.operands,
+            **(product.pool.operands if product.pool else {}),
+        },
+        writes={
+            **producer_of(task).writes,
+            **(tiled.statistics.writes if tiled.statistics else {}),
+            **scratch,
+        },
         grid=_grid(tiled),
         threads=tiled.threads,
         shared_bytes=tiled.shared_bytes,
@@ -71,6 +94,12 @@ def _grid(tiled: GemmTile) -> TileGrid:
         **several(group=product.groups, phase=len(product.phases)),
         row_tile=(product.task.samples * product.positions).tiles(tiling.tile_rows),
     )
+
+
+def _packed(tiled: GemmTile) -> Packed:
+    weights = Weight.concatenate([_in_reading_order(tiled, phase) for phase in tiled.product.phases])
+    weights = weights.pad(0, 0, int(weights.size == 0))  # padding may crop away every tap
+    return Packed(weights, tiled.product.task.dtype)
 
 
 def _in_reading_order(tiled: GemmTile, phase: Phase) -> Weight:

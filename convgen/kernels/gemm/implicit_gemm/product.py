@@ -7,15 +7,19 @@ That is the *depth*. A column is one output channel's filter.
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd, prod
+from typing import Any
 
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.ir.shapes import Shape, larger, least, most, round_up
+from convgen.ir.pooling import Pool
+from convgen.ir.shapes import Shape, ceil_div, larger, least, most, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.cost import on_tensor_cores
 from convgen.kernels.core.phases import Phase, cells_gathered, merged_phase, phases_of
+from convgen.kernels.core.statistics import producer_of
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.kernels.core.work import per_task
+from convgen.kernels.core.work import instructions_of, per_task
+from convgen.kernels.gemm.shortcut import summed
 
 ConvTask = Task[Conv | ConvTranspose]
 
@@ -58,13 +62,48 @@ class GemmProblem:
     phases: tuple[Phase, ...]
 
     @cached_property
+    def sources(self) -> tuple["GemmProblem", ...]:
+        """This product, and that of any convolution whose result is added to it."""
+        added = (stage for stage in producer_of(self.task).later if isinstance(stage.op, Conv))
+        return self, *(GemmProblem(stage, stage.input, tuple(phases_of(stage))) for stage in added)
+
+    @cached_property
+    def ending(self) -> ConvTask:
+        """The stage whose epilogue takes the sums."""
+        ending = summed(producer_of(self.task)) if len(self.sources) > 1 else self.task.stages[0]
+        assert ending
+        return ending
+
+    @cached_property
+    def pool(self) -> Task[Any] | None:
+        return next((stage for stage in producer_of(self.task).later if isinstance(stage.op, Pool)), None)
+
+    @property
+    def pool_taps(self) -> int:
+        return self.pool.op.window.taps if self.pool else 1
+
+    @cached_property
+    def pool_windows(self) -> Shape:
+        """On each axis. Results that are stored may end in a part of one."""
+        assert self.pool
+        covering = tuple(map(ceil_div, self.sizes, self.pool.op.window.kernel))
+        return covering if self.task.stored else self.pool.output.sizes
+
+    @cached_property
+    def prologue_instructions(self) -> float:
+        """For each cell of the left matrix: to move and convert it both ways, and the expression."""
+        prologue = self.task.prologue
+        return 2 + instructions_of(prologue.expr) + len(prologue.loads) / 4 if prologue else 0
+
+    @cached_property
     def sizes(self) -> Shape:
         """Positions on each axis. All phases take the same, and drop those that have no output pixel."""
         return tuple(larger(*each) for each in zip(*(phase.positions for phase in self.phases), strict=True))
 
     @property
     def positions(self) -> int:
-        return prod(self.sizes)
+        """Rows in one sample."""
+        return prod(self.pool_windows) * self.pool_taps if self.pool else prod(self.sizes)
 
     @property
     def groups(self) -> int:
@@ -125,7 +164,7 @@ class GemmProblem:
     @cached_property
     def run(self) -> int:
         """The most adjacent output channels that a thread should store at once."""
-        output = self.task.output
+        output = self.ending.output
         return gcd(self.outputs, output.alignment if output.alignment > 1 else output.dtype.lanes)
 
     @cached_property

@@ -12,6 +12,8 @@ from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.sizes import LINE, WARP
 from convgen.kernels.core.split_sums import useful_splits, with_join
+from convgen.kernels.core.statistics import Statistics
+from convgen.kernels.core.traffic import bytes_of
 from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes, ring_trips
 from convgen.kernels.gemm.implicit_gemm.product import GemmProblem
 
@@ -43,6 +45,8 @@ MOST_REGISTERS = 255
 MOST_STORES = 64  # by one lane; each has its own unrolled copy of the epilogue
 OTHER_REGISTERS = 19  # for addresses and counters
 OTHER_INSTRUCTIONS = 50  # in a step, to find its tap and start its copies
+PROLOGUE_REGISTERS = 8  # for the cells at hand, and again for each operand
+FEWEST_SKIPPED = 0.05  # the share of steps on padding for which it pays to look for them
 ROW_INSTRUCTIONS = 30  # to find a row's pixel, before the first step
 
 
@@ -62,6 +66,16 @@ class GemmTile:
 
     product: GemmProblem
     tiling: GemmSchedule
+
+    @property
+    def sources(self) -> list["GemmTile"]:
+        """The products that add up to its sums, one after another."""
+        return [self, *(GemmTile(product, self.tiling) for product in self.product.sources[1:])]
+
+    @cached_property
+    def statistics(self) -> Statistics | None:
+        """Each warp's rows are a strip."""
+        return Statistics.of_strips(self.product.task, self.warp_tile[0])
 
     @cached_property
     def warp_tile(self) -> tuple[int, int]:
@@ -107,6 +121,22 @@ class GemmTile:
         """That any one block takes."""
         return ceil_div(max(self.steps), self.tiling.splits)
 
+    @cached_property
+    def skipped(self) -> float:
+        """The share of steps that tiles leave out, as their taps on the outermost axis meet only padding."""
+        product, axis = self.product, self.product.axes[0]
+        if product.padding_mode != "zeros" or len(product.phases) > 1 or product.pool or axis.taps[0] < 2:
+            return 0
+        size, positions, corner = typical((axis.size, axis.positions, axis.corners[0]))
+        span = self.tiling.tile_rows * positions / typical(product.positions)
+        starts = [corner + tap * axis.dilation for tap in range(axis.taps[0])]
+        before = (ceil_div(-start, axis.stride) for start in starts)
+        after = (positions - ceil_div(size - start, axis.stride) for start in starts)
+        share = sum(max(min(run, positions) - span, 0) for run in (*before, *after)) / (
+            len(starts) * positions
+        )
+        return share if share >= FEWEST_SKIPPED else 0
+
     @property
     def run(self) -> int:
         """The adjacent output channels in one lane's sums."""
@@ -123,12 +153,18 @@ class GemmTile:
         product, (rows, columns) = self.product, self.warp_tile
         sums = rows * columns // WARP
         fragments = (rows + columns) // 2 if product.on_tensor_cores else rows + columns // 4
+        copies = max(source._copy_registers for source in self.sources)
+        return sums + fragments + copies + OTHER_REGISTERS
+
+    @property
+    def _copy_registers(self) -> int:
+        product, prologue = self.product, self.product.task.prologue
         row_state = 2 + (1 if product.masked else len(product.padded_axes))
         pieces = product.source.dtype.lanes // product.piece
         copies = self.passes * (row_state + pieces - 1)
         if not product.copies_async:
             copies += 4 * self.shared_bytes // (self.tiling.stages * CHUNK_BYTES * self.threads)
-        return sums + fragments + copies + OTHER_REGISTERS
+        return copies + (PROLOGUE_REGISTERS * (1 + len(prologue.loads)) if prologue else 0)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -143,31 +179,68 @@ class GemmTile:
             and self.shared_bytes <= self.product.task.target.shared_bytes
             and self.registers <= MOST_REGISTERS
             and prod(self.warp_tile) // (WARP * self.run) <= MOST_STORES
+            and self.warp_tile[0] // 8 % self.product.pool_taps == 0
         )
 
     @property
     def work(self) -> Work:
+        tiling, task = self.tiling, self.product.task
+        sums = task.batch * task.output.pixels * task.output.channels / self.tiles
+        stretches = (*(stretch for source in self.sources for stretch in source._summing), self._finishing)
+        memory = memory_bytes(task) + (self.statistics.bytes if self.statistics else 0)
+        tiles = self.tiles * tiling.splits
+        work = Work(tiles, self.warps, self.blocks_per_sm, memory, stretches, run_bytes=self._run_bytes)
+        return with_join(work, tiling.splits, sums)
+
+    @property
+    def _run_bytes(self) -> float:
+        """A group has only a short run of each pixel, which takes a turn of L1 to itself."""
+        return self.product.inputs * self.product.task.dtype.bytes if self.product.groups > 1 else inf
+
+    @property
+    def _summing(self) -> tuple[Usage, ...]:
         product, tiling, task = self.product, self.tiling, self.product.task
         rows, columns, tiles = tiling.tile_rows, tiling.tile_columns, self.tiles * tiling.splits
-        steps = sum(self.steps) / len(self.steps) / tiling.splits
+        steps = sum(self.steps) / len(self.steps) / tiling.splits * (1 - self.skipped)
         multiply_adds = steps * rows * columns * tiling.tile_depth
         gathered = product.gathered_bytes * self.column_tiles / tiles
-        # A group has only a short run of each pixel, which takes a turn of L1 to itself.
-        run = product.inputs * task.dtype.bytes if product.groups > 1 else inf
         loop = Usage(
             mma_flops=multiply_adds * task.dtype.bytes * product.on_tensor_cores,
             float32_flops=2 * multiply_adds * (not product.on_tensor_cores),
             instructions=steps * self.warps * self._step_instructions,
-            shared_bytes=steps * self.warps * sum(self.warp_tile) * self.row_bytes + gathered * LINE / run,
+            shared_bytes=steps * self.warps * sum(self.warp_tile) * self.row_bytes
+            + gathered * LINE / self._run_bytes,
             l2_bytes=gathered + steps * columns * self.row_bytes,
             round_trips=ring_trips(steps, tiling.stages, (rows + columns) * self.row_bytes),
         )
-        sums = task.batch * task.output.pixels * task.output.channels / self.tiles
-        finish = finishing(task, tiles, rows, columns, min(4 * self.run, product.outputs))
         start = Usage(instructions=self.warps * (2 * START_INSTRUCTIONS + self.passes * ROW_INSTRUCTIONS))
-        stretches = (start, Usage(round_trips=2), loop, finish)  # it waits for first loads and last stores
-        work = Work(tiles, self.warps, self.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)
-        return with_join(work, tiling.splits, sums)
+        stretches = (start, Usage(round_trips=2), loop)  # it waits for first loads and last stores
+        if not task.prologue:
+            return stretches
+        # The block's products wait for this, at the barrier.
+        preparing = Usage(
+            instructions=steps * rows * tiling.tile_depth * product.prologue_instructions / WARP,
+            shared_bytes=steps * rows * self.row_bytes * (2 + len(task.prologue.loads) / 2),
+            l2_bytes=sum(t.dtype.bytes for t in task.prologue.operands.values())
+            * product.inputs
+            / tiling.splits,
+        )
+        return *stretches, preparing
+
+    @property
+    def _finishing(self) -> Usage:
+        product, ending, tiles = self.product, self.product.ending, self.tiles * self.tiling.splits
+        rows, columns = self.tiling.tile_rows, self.tiling.tile_columns
+        run = min(4 * self.run, product.outputs)
+        finish = finishing(ending, tiles, rows, columns, run)
+        if not ending.stored:
+            finish = finish._replace(l2_bytes=finish.l2_bytes - bytes_of(ending.output) / tiles)
+        if product.pool:
+            return finish.beside(finishing(product.pool, tiles, rows // product.pool_taps, columns, run))
+        if self.statistics:
+            strips = rows // self.warp_tile[0]
+            return finish.beside(self.statistics.usage(rows, columns, 8 * strips, strips))
+        return finish
 
     @property
     def _step_instructions(self) -> float:
@@ -192,8 +265,10 @@ def _candidates(product: GemmProblem) -> Iterator[GemmTile]:
         # A step is unrolled, and a longer one would outgrow the instruction cache.
         if not product.on_tensor_cores and row_bytes > 64 and rows + columns > 96:
             continue
-        for splits in useful_splits(product.task.target, whole.tiles, max(whole.steps)):
-            steps = max(ceil_div(whole.most_steps, splits), 1)
+        longest = max(source.most_steps for source in whole.sources)
+        # A pool's rows are shuffled across samples, for which the parts have no room.
+        for splits in [1] if product.pool else useful_splits(product.task.target, whole.tiles, longest):
+            steps = max(ceil_div(longest, splits), 1)
             for stages in sorted({min(stages, steps) for stages in stage_counts}):
                 yield GemmTile(product, replace(whole.tiling, stages=stages, splits=splits))
 

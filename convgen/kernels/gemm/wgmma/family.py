@@ -20,9 +20,9 @@ from convgen.kernels.core.tensor_maps import (
     unmappable,
 )
 from convgen.kernels.core.tile_grid import several
+from convgen.kernels.gemm.shortcut import summed
 from convgen.kernels.gemm.wgmma.division import SharedGrid
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem, problem_of
-from convgen.kernels.gemm.wgmma.shortcut import summed
 from convgen.kernels.gemm.wgmma.source import Source
 from convgen.kernels.gemm.wgmma.tiling import (
     CONSUMERS,

@@ -13,7 +13,7 @@ from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import unmappable
 from convgen.kernels.core.work import instructions_of, per_task
-from convgen.kernels.gemm.wgmma.shortcut import summed
+from convgen.kernels.gemm.shortcut import summed
 from convgen.kernels.gemm.wgmma.source import Source
 from convgen.program.records import Packed
 

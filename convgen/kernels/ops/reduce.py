@@ -68,7 +68,7 @@ class Sets:
 
     @property
     def per_sample(self) -> int:
-        return prod(self.seen.input.shape[1:]) // self.cells
+        return extent(prod(self.seen.input.shape[1:]) // self.cells)
 
     @property
     def width(self) -> int:

@@ -4,6 +4,7 @@
 
 *Busy* is all blocks' steps, over the busiest block's times the SMs. Each row is compiled for its own batch
 and for 32, with the best schedule that takes whole tiles, with the best that shares them, and as chosen.
+A second table gives the share of a batch-1 row's weights that load before the kernel ahead has ended.
 """
 
 import sys
@@ -18,7 +19,7 @@ from convgen.kernels.core import cost, traffic
 from convgen.kernels.core.task import Task
 from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.gemm.wgmma.product import problem_of
-from convgen.kernels.gemm.wgmma.tiling import WgmmaSchedule, division_of
+from convgen.kernels.gemm.wgmma.tiling import WgmmaSchedule, division_of, footprint
 from convgen.program.target import TARGETS
 
 H100 = TARGETS["sm_90"]
@@ -42,11 +43,17 @@ def shares(task: Task[Any], bid: Bid) -> tuple[float, float]:
     return steps.sum() / (steps.max() * H100.sm_count), 1 - steps.sum() / (division.tiles * planned)
 
 
+def early_share(task: Task[Any]) -> float:
+    schedule, product = ranked(task, Wgmma())[0].schedule, problem_of(task)
+    assert isinstance(schedule, WgmmaSchedule)
+    steps = division_of(product, schedule).steps_by_block
+    return float(steps.clip(max=footprint(product, schedule).stages).sum() / steps.sum())
+
+
 def main() -> None:
+    rows = [row for row in layers.rows() if not sys.argv[1:] or row["name"] in sys.argv[1:]]
     print_head("row", "batch", "whole: busy, estimated us", "shared: busy, estimated us", "chosen", "skipped")
-    for row in layers.rows():
-        if sys.argv[1:] and row["name"] not in sys.argv[1:]:
-            continue
+    for row in rows:
         for batch in dict.fromkeys([row["batch"], "32"]):
             task = task_of(row | {"batch": batch})
             if Wgmma().declines(task) or not is_compute_bound(task):
@@ -58,6 +65,11 @@ def main() -> None:
                 for shared in (False, True)
             )
             print_row(row["name"], batch, *cells, *(f"{share:.0%}" for share in shares(task, bids[0])))
+    print()
+    print_head("row", "early weights")
+    for row in rows:
+        if row["family"] == "batch1" and not Wgmma().declines(task := task_of(row)):
+            print_row(row["name"], f"{early_share(task):.0%}")
 
 
 if __name__ == "__main__":

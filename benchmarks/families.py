@@ -53,6 +53,7 @@ GATE = {"op": "mul", "from": ["1", "2"]}
 SHORTCUT = {"op": "add", "from": ["2", "input"]}
 DEPTHWISE = conv("depthwise", 32, 3, padding=1, groups=32)
 EXCITATION = [{"op": "global_avg_pool"}, conv("auto", 8, 1, activation="silu"), conv("auto", 32, 1)]
+INDICES = {"op": "elementwise", "expr": "x * 4", "dtype": "int32"}
 
 SAMPLES = [
     Sample("direct", [2, 5, 9, 7], [conv("direct", 6, 3, padding=1, activation="relu")]),
@@ -186,6 +187,25 @@ SAMPLES = [
     Sample("reduce_block", [2, 3000], [{"op": "softmax"}, {"op": "argmax"}], "float32"),
     Sample("reduce_side_by_side", [2, 64, 7, 7], [{"op": "global_avg_pool"}]),
     Sample("reduce_parts", [1, 64, 36, 36], [{"op": "group_norm", "num_groups": 8}]),
+    Sample("reduce_integers", [2, 700], [INDICES, {"op": "sum", "axis": 1, "dtype": "int64"}]),
+    Sample("scan_along", [2, 2500], [{"op": "cumsum", "axis": 1}], "float32"),
+    Sample("scan_across", [2, 16, 9], [{"op": "cumsum", "axis": 2}]),
+    Sample("sort", [2, 5, 40], [{"op": "sort"}]),
+    Sample("topk_merged", [1, 2500], [{"op": "topk", "k": 10}]),
+    Sample("embedding", [2, 9], [INDICES, {"op": "embedding", "num_embeddings": 6, "embedding_dim": 24}]),
+    Sample(
+        "scatter", [2, 8, 9], [INDICES, {"op": "scatter", "from": ["input", "input", "0"], "reduce": "add"}]
+    ),
+    Sample("one_hot", [2, 9], [INDICES, {"op": "one_hot", "num_classes": 8}]),
+    Sample("pool_indices", [2, 8, 7, 9], [{"op": "max_pool_indices", "kernel_size": 3, "padding": 1}]),
+    Sample(
+        "nms_indices",
+        [2, 50, 4],
+        [
+            {"op": "transpose", "dim0": 1, "dim1": 2},
+            {"op": "nms_indices", "from": ["input", "0"], "max_boxes": 9},
+        ],
+    ),
     Sample(
         "detection",
         [2, 18, 7, 7],

@@ -75,6 +75,8 @@ def run_case(case: Case, device: str = "emulator") -> Outcome:
     except convgen.SpecError as error:
         return Outcome("refused", " ".join(str(error).split()))
     results = net(*(np.atleast_1d(given[name]) for name in fed))
+    if isinstance(results, dict) and "count" in results:  # of the rows that are no padding
+        results = results["output"][: results["count"].item()]
     results = list(results.values()) if isinstance(results, dict) else [results]
     # A net gives a scalar as one element.
     wanted = [np.atleast_1d(_array(value)) for value in expected]

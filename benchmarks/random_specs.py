@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import (
     random_chains,
+    random_indices,
     random_patches,
     random_pools,
     random_statistics,
@@ -346,3 +347,4 @@ ALL += random_views.MAKERS
 ALL += random_sums.MAKERS
 ALL += random_pools.MAKERS
 ALL += [random_patches.patched] * 2
+ALL += random_indices.MAKERS

@@ -14,9 +14,10 @@ from math import prod
 import numpy as np
 
 from convgen.ir.conv import Conv, ConvTranspose, Linear
-from convgen.ir.detection import Nms, YoloDecode
+from convgen.ir.detection import Nms, NmsIndices, YoloDecode
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
+from convgen.ir.indexing import Argsort, Gather, MaxIndices, Scatter
 from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.pooling import MaxUnpool, Pool
 from convgen.ir.reductions import Collapse, Reduction
@@ -117,7 +118,7 @@ def _summary(first: Array, last: Array, jump: float) -> tuple[int, float, float]
 
 def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
     """None if each output mixes the whole of that axis of the node's `place`-th read, or the axis is lost."""
-    op = node.op
+    op = node.op.pool if isinstance(node.op, MaxIndices) else node.op
     if place >= len(node.inputs):
         return _Link(axis) if source[axis] == node.shape[axis] else None
     match op:
@@ -168,6 +169,12 @@ def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
             return None
         case Concat(joined) if joined == axis:
             return None
-        case YoloDecode() | Nms():
+        case Gather(axes) if axis in axes and place == 0:
+            return None
+        case Scatter(axes) if axis in axes and place > 0:
+            return None
+        case Argsort(along) if along == axis:
+            return None
+        case YoloDecode() | Nms() | NmsIndices():
             return None
     return _Link(axis) if source[axis] == node.shape[axis] else None

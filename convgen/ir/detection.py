@@ -6,6 +6,7 @@ from math import prod
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
+from convgen.ir.indexing import GivesIndices
 from convgen.ir.op import Op
 from convgen.ir.shapes import Shape, least, show
 
@@ -53,3 +54,15 @@ class Nms(_GivesBoxes):
         if max(least(boxes[1]), self.max_boxes) > limits.BOXES:
             raise SpecError(f"nms takes and gives {limits.BOXES:,} boxes at most; use fewer")
         return (boxes[0], self.max_boxes, BOX_FIELDS)
+
+
+@dataclass(frozen=True)
+class NmsIndices(GivesIndices):
+    """From corners, (batch, boxes, 4), and scores, (batch, classes, boxes): each class's boxes, then -1."""
+
+    score_threshold: float | None  # with none, every box takes part
+    iou_threshold: float
+    max_boxes: int
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return (*inputs[1][:2], self.max_boxes)

@@ -4,6 +4,7 @@ A norm's weight and bias are in its node's epilogue.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X, call
@@ -42,18 +43,91 @@ class Mean(Collapse):
 
 
 @dataclass(frozen=True)
-class Argmax(Collapse):
-    """The index of the first NaN, or else of the first of the largest."""
+class Sum(Collapse):
+    """Of the cells, their magnitudes or their squares. From integers to integers, it works in int64."""
+
+    reads_integers = True
+    term: Literal["cell", "magnitude", "square"] = "cell"
+
+
+@dataclass(frozen=True)
+class Product(Collapse):
+    """Of floats, only the result can overflow or underflow."""
+
+    reads_integers = True
+
+
+@dataclass(frozen=True)
+class Maximum(Collapse):
+    reads_integers = True
+
+
+@dataclass(frozen=True)
+class Minimum(Collapse):
+    reads_integers = True
+
+
+@dataclass(frozen=True)
+class AnyTrue(Collapse):
+    pass
+
+
+@dataclass(frozen=True)
+class AllTrue(Collapse):
+    pass
+
+
+@dataclass(frozen=True)
+class LogSumExp(Collapse):
+    pass
+
+
+@dataclass(frozen=True)
+class Variance(Collapse):
+    correction: float  # is taken from the count of cells, before that divides
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Collapse):
+    """The index of the first NaN, or else of the first of the largest or smallest."""
 
     takes_epilogue = False
+    reads_integers = True
 
     def output_dtype(self, asked: DType) -> DType:
         return asked if asked.is_integer else DType.INT32
 
 
 @dataclass(frozen=True)
+class Argmax(ArgExtreme):
+    pass
+
+
+@dataclass(frozen=True)
+class Argmin(ArgExtreme):
+    pass
+
+
+@dataclass(frozen=True)
 class Softmax(Reduction):
     pass
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Reduction):
+    pass
+
+
+@dataclass(frozen=True)
+class Cumsum(Reduction):
+    """Along one axis. From integers to integers, it works in int64."""
+
+    reads_integers = True
+
+
+@dataclass(frozen=True)
+class RmsNorm(Reduction):
+    eps: float
 
 
 @dataclass(frozen=True)

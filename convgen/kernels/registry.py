@@ -20,7 +20,10 @@ from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling, Upsampling
 from convgen.kernels.ops.detection import Decoding, Suppression
 from convgen.kernels.ops.elementwise import Integers, Map
+from convgen.kernels.ops.indexing import Gathering, OneHotting, PoolIndexing, Scattering
 from convgen.kernels.ops.reduce import Reduce
+from convgen.kernels.ops.scan import Scan
+from convgen.kernels.ops.sorting import Sorting
 from convgen.kernels.ops.transpose import TiledTranspose
 
 FAMILIES: tuple[Family[Any, Any], ...] = (
@@ -47,6 +50,12 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Upsampling(),
     Padding(),
     Counting(),
+    Scan(),
+    Sorting(),
+    Gathering(),
+    Scattering(),
+    OneHotting(),
+    PoolIndexing(),
     Decoding(),
     Suppression(),
     TensorCoreMatmul(),

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from convgen.ir.detection import Nms, YoloDecode
+from convgen.ir.detection import Nms, NmsIndices, YoloDecode
 from convgen.ir.dtypes import Array
 from convgen.oracle.comparison import Expected
 from convgen.oracle.rounding import EPS, TINY
-from convgen.oracle.rule import Context, Result, rule
+from convgen.oracle.rule import Context, Result, exact, rule
 
 UNUSED_ROW = (0.0, 0.0, 0.0, 0.0, 0.0, -1.0)
 
@@ -49,12 +49,24 @@ def _nms(op: Nms, context: Context, x: Expected) -> Result:
     return rows(x.value, UNUSED_ROW), lambda: rows(x.bound, 0.0)
 
 
-def _survivors(op: Nms, boxes: Array) -> list[int]:
+@rule.register
+def _nms_indices(op: NmsIndices, context: Context, corners: Expected, scores: Expected) -> Result:
+    result = np.full(context.shape, -1)
+    for sample, label in np.ndindex(context.shape[:2]):
+        own = scores.value[sample, label]
+        boxes = np.column_stack([corners.value[sample], own, np.zeros_like(own)])
+        kept = _survivors(op, boxes.astype(np.float32))
+        result[sample, label, : len(kept)] = kept
+    return exact(result)
+
+
+def _survivors(op: Nms | NmsIndices, boxes: Array) -> list[int]:
     """In float32, which is part of the op's definition: a decision has no error bound."""
     starts, ends, scores, labels = boxes[:, :2], boxes[:, 2:4], boxes[:, 4], boxes[:, 5]
     areas = (ends - starts).prod(1)
-    queue = np.argsort(-scores, kind="stable")
-    queue = queue[scores[queue] > np.float32(op.score_threshold)]
+    queue = np.lexsort((-scores, ~np.isnan(scores)))
+    if op.score_threshold is not None:
+        queue = queue[scores[queue] > np.float32(op.score_threshold)]
     kept: list[int] = []
     while len(queue) and len(kept) < op.max_boxes:
         best, queue = queue[0], queue[1:]

@@ -63,6 +63,13 @@ def as_float(x: Expected) -> Expected:
     return Expected(value, x.bound + stored_error(value, DType.FLOAT32))
 
 
+def as_computed(context: Context, *inputs: Expected) -> list[Expected]:
+    """In int64 where integers give integers, or else as floats."""
+    if context.node.dtype.is_integer and all(x.value.dtype.kind in "biu" for x in inputs):
+        return [Expected(x.value.astype(np.int64), x.bound) for x in inputs]
+    return list(map(as_float, inputs))
+
+
 def as_integer(x: Expected, dtype: DType) -> Expected:
     """A float that is not known exactly may land on any integer that its bound reaches."""
     value = dtype.store(x.value)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from convgen.ir.dtypes import Array
+from convgen.ir.indexing import MaxIndices
 from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool
 from convgen.ir.shapes import Shape
 from convgen.ir.window import Window
@@ -47,6 +48,15 @@ def _max_taps(op: MaxTaps, context: Context, x: Expected) -> Result:
         wins = real[..., *tap] & ((cell > best) | np.isnan(cell) | (taps < 0))
         best, taps = np.where(wins, cell, best), np.where(wins, number, taps)
     return exact(taps)
+
+
+@rule.register
+def _max_indices(op: MaxIndices, context: Context, x: Expected) -> Result:
+    window, sizes = op.pool.window, x.value.shape[2:]
+    taps = _max_taps(MaxTaps(window, op.pool.ceil_mode), context, x)[0].astype(int)
+    chosen, positions = np.unravel_index(np.maximum(taps, 0), window.kernel), np.indices(taps.shape)[2:]
+    cells = [_cells(window, axis, n)[positions[axis], chosen[axis]] for axis, n in enumerate(taps.shape[2:])]
+    return exact(np.where(taps < 0, -1, np.ravel_multi_index(cells, sizes, mode="clip")))
 
 
 @rule.register

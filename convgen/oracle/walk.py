@@ -90,10 +90,11 @@ def _widened(node: Node, array: Array) -> Array:
 
 
 def _compute(context: Context, values: Mapping[str, Expected], bounded: bool) -> Expected:
-    node = context.node
+    node, stored = context.node, values
     if not _on_integers(context.graph, node):
         values = {name: as_float(values[name]) for name in node.reads}
-    run, inputs = partial(rule, node.op, context), [values[name] for name in node.inputs]
+    run = partial(rule, node.op, context)
+    inputs = [(stored if node.op.reads_integers else values)[name] for name in node.inputs]
     x = settled(run, inputs, _other_inputs(context, inputs)) if bounded else Expected.exactly(run(*inputs)[0])
     return apply(node.epilogue, x, context, values, bounded)
 

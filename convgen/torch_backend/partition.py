@@ -11,7 +11,7 @@ import torch
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.symbols import Symbols
-from convgen.frontends.importing.writer import Positions, SpecWriter
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.torch.importer import (
     DTYPES,
     ROUNDS,
@@ -88,8 +88,6 @@ def _reason_to_stay(node: Any, constants: set[Any]) -> str:
                 )
         for part in (node, *(user for user in node.users if user.target is operator.getitem)):
             importer.convert(part)
-            if isinstance(importer.values[part], Positions):
-                return "its indices are not supported"
     except SpecError as error:
         return str(error)
     return ""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from convgen.frontends.importing.detection import with_counts
 from convgen.frontends.importing.dtypes import state_types
 from convgen.frontends.importing.extents import batch_axis
 from convgen.frontends.importing.patterns import recognise_patterns
@@ -29,6 +30,8 @@ class Written:
 
 def finish(writer: SpecWriter, outputs: Value | Mapping[str, Value]) -> Written:
     """A call of the net returns a dict if `outputs` is one. Its names must have been reserved."""
+    if any(map(writer.pads, outputs.values() if isinstance(outputs, Mapping) else [outputs])):
+        outputs = with_counts(writer, outputs if isinstance(outputs, Mapping) else {"output": outputs})
     named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
     if writer.batch and any(batch_axis(value.shape) is None for value in named.values()):
         raise NeedsFixedBatch

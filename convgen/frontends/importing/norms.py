@@ -1,20 +1,21 @@
 """Norms, and other ops that look along whole axes."""
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Iterable, Sequence
+from math import isinf
+from typing import Any
 
 import numpy as np
 
 from convgen.errors import SpecError
-from convgen.frontends.importing.elementwise import binary, scaled
+from convgen.frontends.importing.elementwise import binary, function, power
 from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value, axis_of
-from convgen.ir.dtypes import Array
-from convgen.ir.shapes import Shape, is_open
+from convgen.ir.dtypes import Array, DType
+from convgen.ir.shapes import Shape
 
 
 def mean(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Tensor:
     if writer.dtype.is_integer:
-        raise SpecError("sums and means of integers are not supported; cast them to a float first")
+        raise SpecError("means of integers are not supported; cast them to a float first")
     axes = sorted({axis_of(axis, x.ndim) for axis in axes})
     source, shift = writer.framed(x, axes)
     if keepdim and not shift and axes == list(range(2, x.ndim)) and x.ndim in (4, 5):
@@ -23,12 +24,21 @@ def mean(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Te
     return y.reshape(_reduced(x.shape, axes, keepdim))
 
 
-def total(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
-    y = mean(writer, x, axes, keepdim)
-    count = prod(x.shape[axis] for axis in {axis % x.ndim for axis in axes})
-    return (
-        binary(writer, "mul", y, writer.number(count)) if is_open(count) else scaled(writer, y, float(count))
-    )
+def reduced(writer: SpecWriter, op: str, x: Value, axes: Iterable[int], keepdim: bool, **keys: Any) -> Value:
+    """By a layer that gives one value for each set. With no axes, each cell is a set."""
+    axes = sorted({axis_of(axis, x.ndim) for axis in axes})
+    if not axes:
+        return reduced(writer, op, x.reshape((*x.shape, 1)), [-1], False, **keys)
+    source, shift = writer.framed(x, axes)
+    y = _in_int64(writer, op, source, axis=[axis + shift for axis in axes], keepdim=keepdim, **keys)
+    return y.reshape(_reduced(x.shape, axes, keepdim))
+
+
+def along(writer: SpecWriter, op: str, x: Value, axis: int) -> Value:
+    """By a layer that keeps the shape: a softmax or a cumulative sum."""
+    axis = axis_of(axis, x.ndim)
+    source, shift = writer.framed(x, (axis,))
+    return _in_int64(writer, op, source, axis=axis + shift).reshape(x.shape)
 
 
 def softmax(writer: SpecWriter, x: Value, axis: int) -> Tensor:
@@ -37,11 +47,44 @@ def softmax(writer: SpecWriter, x: Value, axis: int) -> Tensor:
     return writer.layer("softmax", source, axis=axis + shift).reshape(x.shape)
 
 
-def argmax(writer: SpecWriter, x: Value, axis: int, keepdim: bool) -> Tensor:
+def index_of(writer: SpecWriter, op: str, x: Value, axis: int, keepdim: bool) -> Tensor:
+    """`op` is argmax or argmin."""
     axis = axis_of(axis, x.ndim)
     source, shift = writer.framed(x, (axis,))
-    y = writer.layer("argmax", source, axis=axis + shift, keepdim=keepdim)
+    with writer.giving(DType.INT64):
+        y = writer.layer(op, source, axis=axis + shift, keepdim=keepdim)
     return y.reshape(_reduced(x.shape, (axis,), keepdim))
+
+
+def vector_norm(writer: SpecWriter, x: Value, order: float, axes: Iterable[int], keepdim: bool) -> Value:
+    if order in (1, 2) and not writer.dtype.is_integer:
+        return reduced(writer, "vector_norm", x, axes, keepdim, ord=int(order))
+    sizes = function(writer, "abs", x)
+    if isinf(order):
+        return reduced(writer, "max" if order > 0 else "min", sizes, axes, keepdim)
+    if order in (0, 1):
+        return reduced(writer, "sum", sizes if order else function(writer, "!=", x, 0), axes, keepdim)
+    return power(writer, reduced(writer, "sum", power(writer, sizes, order), axes, keepdim), 1 / order)
+
+
+def rms_norm(writer: SpecWriter, x: Value, axis: int, weight: Value | None, eps: float) -> Value:
+    """Over `axis` and all that follow it."""
+    axis = axis_of(axis, x.ndim)
+    source, shape = writer.framed(x, (axis,))[0], x.shape[axis:]
+    keys: Table = {"normalized_shape": list(shape), "eps": eps}
+    if isinstance(weight, np.ndarray) and weight.shape == shape:
+        return writer.layer("rms_norm", source, stored={"weight": weight}, **keys).reshape(x.shape)
+    y = writer.layer("rms_norm", source, elementwise_affine=False, **keys).reshape(x.shape)
+    return y if weight is None else binary(writer, "mul", y, weight)
+
+
+def _in_int64(writer: SpecWriter, op: str, source: str, **keys: Any) -> Value:
+    """A sum or a product of integers keeps its low bits, as it does in the frameworks."""
+    if not writer.dtype.is_integer or op not in ("sum", "prod", "cumsum"):
+        return writer.layer(op, source, **keys)
+    with writer.giving(DType.INT64):
+        y = writer.layer(op, source, **keys)
+    return writer.cast(y)
 
 
 def batch_norm(

@@ -8,6 +8,7 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import binary
 from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, broadcast, per_sample, resized
+from convgen.frontends.importing.padded import UNKNOWN_LENGTH
 from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
 from convgen.ir.dtypes import DType
@@ -66,6 +67,8 @@ def sliced(writer: SpecWriter, x: Value, axis: int, cut: slice) -> Value:
             raise NeedsFixedBatch
         return x
     start, stop = map(writer.symbols.unbatched, (cut.start, cut.stop))
+    if writer.pads(x, axis) and any(end is not None and least(end) < 0 for end in (start, stop)):
+        raise SpecError(UNKNOWN_LENGTH)
     cut = slice(start, stop, 1 if cut.step is None else writer.symbols.settle(cut.step))
     if any(map(is_open, (x.shape[axis], start, stop))):
         return _open_slice(writer, x if isinstance(x, Tensor) else writer.known(x), axis, cut)
@@ -115,6 +118,8 @@ def take(writer: SpecWriter, x: Value, axis: int, indices: Sequence[int]) -> Val
     cells = [extent(index + size) if less(index, 0) else index for index in indices]
     if any(less(cell, 0) or not less(cell, size) for cell in cells):
         raise SpecError(f"an index is out of range for an axis of {size}")
+    if writer.pads(x, axis):
+        raise SpecError(UNKNOWN_LENGTH)
     starts = [i for i in range(len(cells)) if i == 0 or cells[i] != cells[i - 1] + 1]
     runs = [slice(cells[first], cells[end - 1] + 1) for first, end in pairwise([*starts, len(cells)])]
     return concat(writer, [sliced(writer, x, axis, run) for run in runs], axis)

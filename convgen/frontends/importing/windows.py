@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 from convgen.errors import SpecError
+from convgen.frontends.importing.indexing import scatter
 from convgen.frontends.importing.rearranging import sliced
 from convgen.frontends.importing.writer import Positions, SpecWriter, Table, Tensor, Value
+from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import open_extents, with_extents
-from convgen.ir.shapes import Shape, ceil_div, extent, is_open, larger, least, show, smaller
+from convgen.ir.shapes import Shape, ceil_div, extent, is_open, larger, least, smaller
 from convgen.ir.window import Padding, Window
 
 T = TypeVar("T")
@@ -78,8 +81,15 @@ def pad(writer: SpecWriter, x: Value, pairs: Pairs, mode: str = "constant", valu
 
 
 def max_pool(writer: SpecWriter, x: Value, window: Window, ceil_mode: bool) -> tuple[Tensor, Positions]:
-    y = writer.layer("max_pool", writer.held(x), **window_keys(writer, window, x), ceil_mode=ceil_mode)
-    return y, Positions(y.layer, y.shape, x.shape)
+    source, keys = writer.held(x), {**window_keys(writer, window, x), "ceil_mode": ceil_mode}
+
+    @cache
+    def indices() -> Tensor:
+        with writer.giving(DType.INT64):
+            return writer.layer("max_pool_indices", source, **keys)
+
+    y = writer.layer("max_pool", source, **keys)
+    return y, Positions(y.layer, y.shape, x.shape, indices)
 
 
 def avg_pool(
@@ -89,14 +99,19 @@ def avg_pool(
     return writer.layer("avg_pool", writer.held(x), **window_keys(writer, window, x), **keys)
 
 
-def max_unpool(writer: SpecWriter, x: Value, indices: Value, sizes: Shape) -> Tensor:
-    if not isinstance(indices, Positions):
-        raise SpecError("its indices must come straight from a max pool")
-    if len(sizes) != indices.ndim - 2 or not all(map(writer.symbols.agree, indices.pooled[2:], sizes)):
-        raise SpecError(
-            f"it gives {show(sizes)}, but only the pool's {show(indices.pooled[2:])} is supported"
-        )
-    return writer.layer("max_unpool", writer.held(x), indices=indices.layer)
+def max_unpool(writer: SpecWriter, x: Value, indices: Value, sizes: Shape, counted_from: int = 2) -> Value:
+    """The indices number the cells of all axes from `counted_from` on."""
+    if (
+        isinstance(indices, Positions)
+        and len(sizes) == indices.ndim - 2
+        and all(map(writer.symbols.agree, indices.pooled[2:], sizes))
+    ):
+        return writer.layer("max_unpool", writer.held(x), indices=indices.layer)
+    shape, flat = (*x.shape[:2], *sizes), (*x.shape[:counted_from], -1)
+    zeros = writer.repeated(writer.dtype.store(0), shape).reshape(flat)
+    return scatter(writer, zeros, {counted_from: indices.reshape(flat)}, x.reshape(flat), "replace").reshape(
+        shape
+    )
 
 
 def upsample(

@@ -6,11 +6,11 @@ Wherever the graph has moved its batch, the layer holds the samples one after an
 no batch, since it follows from sizes alone, is held once for each sample.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, per_sample, reshaped
 from convgen.frontends.importing.inputs import WrittenShape
+from convgen.frontends.importing.padded import Padded, padding_after
 from convgen.frontends.importing.refusals import TooLarge
 from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols, has_batch
 from convgen.frontends.spec.build import add_layer
@@ -54,29 +55,30 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Positions(Tensor):
-    """Where a max pool found its maxima. Only an unpool can read them."""
+    """Where a max pool found its maxima. An unpool reads the pool itself, so they are written on demand."""
 
     pooled: Extents  # of the pool's input
+    written: Callable[[], Tensor]
 
-    def reshape(self, shape: Iterable[Any]) -> NoReturn:
-        raise SpecError(_POSITIONS)
+    def reshape(self, shape: Iterable[Any]) -> Tensor:
+        return self.written().reshape(shape)
 
-
-_POSITIONS = "the indices of a max pool are supported only where an unpool reads them"
 
 # An array is a value that is known before the net runs.
 Value = Tensor | Array
 
 
 class SpecWriter:
-    def __init__(self, symbols: Symbols, reserved: Iterable[str] = ()) -> None:
-        """No layer takes a `reserved` name."""
+    def __init__(self, symbols: Symbols, reserved: Iterable[str] = (), may_pad: bool = False) -> None:
+        """No layer takes a `reserved` name. If it `may_pad`, a result may have more rows than the graph's."""
         self.symbols, self.batch = symbols, symbols.batch
         self.inputs: dict[str, Shape] = {}
         self.layers: dict[str, Table] = {}
         self.weights: dict[str, dict[str, Array]] = {}  # by the prefix and the suffix of their keys
         self.dtype = DType.FLOAT32  # of the next layers' results
         self.pinned: set[str] = set()  # the layers that keep their type, whatever `dtype=` says
+        self.may_pad = may_pad
+        self.padded: dict[str, Padded] = {}
         self._draft = Draft(self.dtype, self.batch or 1, not self.batch, set(reserved), {}, {})
         self._draft.sizes.update(symbols.extents)
         self._batchless: set[str] = set()
@@ -102,7 +104,7 @@ class SpecWriter:
 
     def stand_in(self, shape: Shape) -> Tensor:
         """For the result of an op that was refused, so that the ops after it can still be tried."""
-        name = self._free_name(self.place)
+        name = self.free_name(self.place)
         Scope(self._draft, name, name, (), self.dtype).add(Input(shape or (1,)))
         return Tensor(name, shape)
 
@@ -119,7 +121,7 @@ class SpecWriter:
         arrays = {suffix: array for suffix, array in (stored or {}).items() if array is not None}
         known = self._keys.get(_identity(arrays["weight"]), "") if "weight" in arrays else ""
         place = f"{self.place}_{op}" if op in ("reshape", "constant") else self.place  # these serve another
-        name = self._free_name(known.removesuffix(".weight") if known.endswith(".weight") else place, op)
+        name = self.free_name(known.removesuffix(".weight") if known.endswith(".weight") else place, op)
         table = {"op": op, "from": list(sources), **{k: v for k, v in keys.items() if v is not None}}
         if op in _WRAPPING_OPS and self._may_wrap(op, sources):
             table["wrap"] = True
@@ -135,6 +137,8 @@ class SpecWriter:
         for suffix, array in arrays.items():
             if array.shape != (wanted := self._draft.weight_shapes[f"{table['weights']}.{suffix}"]):
                 raise SpecError(f"its {suffix} is {show(array.shape)}, but its input needs {show(wanted)}")
+        if padded := padding_after(table, self.padded, self.shape_of, self.shape_of(name)):
+            self.padded[name] = padded
         self.layers[name] = table
         return self.result_of(name)
 
@@ -208,6 +212,16 @@ class SpecWriter:
     def is_batchless(self, value: Value) -> bool:
         return isinstance(value, Tensor) and value.layer in self._batchless
 
+    def pads(self, value: Value, axis: int | None = None) -> bool:
+        """Whether it has rows past a count: on that axis, or on any."""
+        if not isinstance(value, Tensor) or value.layer not in self.padded:
+            return False
+        shape, rows = self.shape_of(value.layer), self.padded[value.layer].axis
+        return axis is None or (prod(value.shape[:axis]), value.shape[axis]) == (
+            prod(shape[:rows]),
+            shape[rows],
+        )
+
     def result_of(self, layer: str) -> Tensor:
         shape = self.shape_of(layer)
         first = 1 if layer in self._batchless else BatchAxis()
@@ -227,7 +241,7 @@ class SpecWriter:
     def held(self, value: Value, shape: Extents | None = None) -> str:
         """A layer that gives the value in exactly this shape; by default, its own."""
         if isinstance(value, Positions):
-            raise SpecError(_POSITIONS)
+            value = value.written()
         shape = value.shape if shape is None else shape
         if self.batch:
             if shape[:1] != (BATCH,) and not (shape[:1] == (1,) and self.is_batchless(value)):
@@ -278,7 +292,7 @@ class SpecWriter:
         with self.giving(self.type_of(array)):
             return self.constant(array[0] if len(array) == 1 else array)
 
-    def _free_name(self, wanted: str, role: str = "") -> str:
+    def free_name(self, wanted: str, role: str = "") -> str:
         name, count = wanted, 0
         while name in self._draft.nodes or name in self._draft.layer_names:
             count += 1

@@ -13,6 +13,7 @@ from onnx.shape_inference import InferenceError
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import BatchAxis
+from convgen.frontends.importing.padded import UNKNOWN_LENGTH
 from convgen.frontends.importing.reals import NoSize
 from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
 from convgen.frontends.importing.symbols import NeedsFixedBatch
@@ -199,6 +200,8 @@ class OnnxImporter:
         if node.op_type == "Constant":
             self.bind(node.output[0], array := self.folding.constant(node))
             return [array]
+        if node.op_type in ("Shape", "Size") and self.writer.pads(inputs[node.input[0]]):
+            raise SpecError(UNKNOWN_LENGTH)
         arrays = {name: self._as_array(value) for name, value in inputs.items()}
         # Of an Identity, the very array, since exporters share weights this way.
         results = list(arrays.values()) if node.op_type == "Identity" else self.folding.fold(node, arrays)

@@ -132,7 +132,7 @@ class _Import:
 
     def _write(self, symbols: Symbols, exported: int | None = None) -> Written:
         outputs = list(dict.fromkeys(info.name for info in self.graph.output))
-        writer = SpecWriter(symbols, outputs if len(outputs) > 1 else ["output"])
+        writer = SpecWriter(symbols, outputs if len(outputs) > 1 else ["output"], may_pad=True)
         importer = OnnxImporter(writer, Folding(self.opset), exported)
         for name, array in self.constants.items():
             importer.bind(name, array)

@@ -6,13 +6,15 @@ import numpy as np
 import onnx
 
 from convgen.errors import SpecError
-from convgen.frontends.importing import norms
-from convgen.frontends.importing.elementwise import binary, power
+from convgen.frontends.importing import indexing, norms, windows
+from convgen.frontends.importing.elementwise import binary, formula, power
+from convgen.frontends.importing.rearranging import sliced
 from convgen.frontends.importing.writer import Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
 
 # Kernels keep their statistics in float32.
 _STASH = (onnx.TensorProto.FLOAT,)
+_REDUCTIONS = {f"Reduce{name}": name.lower() for name in ("Sum", "Prod", "Max", "Min", "LogSumExp")}
 
 
 # Momentum acts in training alone.
@@ -52,26 +54,74 @@ def _layer_norm(node: Node) -> list[Value]:
     return [y, mean, power(writer, binary(writer, "add", variance, eps), -0.5)]
 
 
-@converts("Softmax", "axis")
+@converts("RMSNormalization", "axis epsilon", stash_type=_STASH)
+def _rms_norm(node: Node) -> Value:
+    return norms.rms_norm(node.writer, node.x, node.get("axis"), node.value(1), node.get("epsilon"))
+
+
+@converts("LpNormalization", "axis", p=(1, 2))
+def _lp_norm(node: Node) -> Value:
+    length = norms.vector_norm(node.writer, node.x, node.get("p"), [node.get("axis")], keepdim=True)
+    return formula(node.writer, "where({length} == 0, 0, {x} / {length})", x=node.x, length=length)
+
+
+@converts("Softmax LogSoftmax Hardmax", "axis")
 def _softmax(node: Node) -> Value:
-    x = node.x
+    writer, x = node.writer, node.x
     axis = axis_of(node.get("axis"), x.ndim)
-    if node.version >= 13:
-        return norms.softmax(node.writer, x, axis)
-    flattened = x.reshape((*x.shape[:axis], prod(x.shape[axis:])))
-    return norms.softmax(node.writer, flattened, axis).reshape(x.shape)
+    rows = x if node.version >= 13 else x.reshape((*x.shape[:axis], prod(x.shape[axis:])))
+    if node.op == "Hardmax":
+        best = norms.index_of(writer, "argmax", rows, axis, keepdim=False)
+        return indexing.one_hot(writer, best, rows.shape[axis], axis).reshape(x.shape)
+    return norms.along(writer, "softmax" if node.op == "Softmax" else "log_softmax", rows, axis).reshape(
+        x.shape
+    )
 
 
-@converts("ArgMax", "axis keepdims", select_last_index=(0,))
-def _argmax(node: Node) -> Value:
-    return norms.argmax(node.writer, node.x, node.get("axis"), bool(node.get("keepdims")))
+@converts("ArgMax ArgMin", "axis keepdims select_last_index")
+def _arg_extreme(node: Node) -> Value:
+    writer, axis, backwards = node.writer, node.get("axis"), node.get("select_last_index")
+    x = _flipped(node, node.x, axis) if backwards else node.x
+    index = norms.index_of(writer, node.op.lower(), x, axis, bool(node.get("keepdims")))
+    return binary(writer, "sub", writer.number(x.shape[axis] - 1), index) if backwards else index
 
 
-@converts("ReduceMean ReduceSum", "axes keepdims noop_with_empty_axes")
+@converts("ReduceMean ReduceL1 ReduceL2 " + " ".join(_REDUCTIONS), "axes keepdims noop_with_empty_axes")
 def _reduce(node: Node) -> Value:
-    axes = node.get("axes") or ([] if node.get("noop_with_empty_axes") else range(node.x.ndim))
-    reduce = norms.mean if node.op == "ReduceMean" else norms.total
-    return reduce(node.writer, node.x, axes, bool(node.get("keepdims"))) if axes else node.x
+    writer, x, keepdim = node.writer, node.x, bool(node.get("keepdims"))
+    axes = node.get("axes") or ([] if node.get("noop_with_empty_axes") else range(x.ndim))
+    if node.op in ("ReduceL1", "ReduceL2"):
+        return norms.vector_norm(writer, x, int(node.op[-1]), axes, keepdim)
+    if not axes:
+        return x
+    if node.op == "ReduceMean":
+        return norms.mean(writer, x, axes, keepdim)
+    return norms.reduced(writer, _REDUCTIONS[node.op], x, axes, keepdim)
+
+
+@converts("CumSum", "exclusive reverse")
+def _cumsum(node: Node) -> Value:
+    writer, axis = node.writer, axis_of(np.ravel(node.get("axis"))[0], node.x.ndim)
+    x = _flipped(node, node.x, axis) if node.get("reverse") else node.x
+    if node.get("exclusive"):
+        x = windows.pad(writer, x, [(int(a == axis), 0) for a in range(x.ndim)], "constant", 0.0)
+        x = sliced(writer, x, axis, slice(-1))
+    y = norms.along(writer, "cumsum", x, axis)
+    return _flipped(node, y, axis) if node.get("reverse") else y
+
+
+def _flipped(node: Node, x: Value, axis: int) -> Value:
+    return sliced(node.writer, x, axis, slice(None, None, -1))
+
+
+@converts("GlobalLpPool", "p")
+def _global_lp_pool(node: Node) -> Value:
+    return norms.vector_norm(node.writer, node.x, node.get("p"), range(2, node.x.ndim), keepdim=True)
+
+
+@converts("GlobalMaxPool")
+def _global_max_pool(node: Node) -> Value:
+    return norms.reduced(node.writer, "max", node.x, range(2, node.x.ndim), keepdim=True)
 
 
 @converts("GlobalAveragePool")

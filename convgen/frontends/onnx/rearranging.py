@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from convgen.errors import SpecError
-from convgen.frontends.importing import rearranging
+from convgen.frontends.importing import indexing, rearranging
 from convgen.frontends.importing.extents import Extents, batch_axis, plain, reshaped_as_exported
-from convgen.frontends.importing.writer import Tensor, Value, axis_of, same_rows
+from convgen.frontends.importing.writer import Tensor, Value, same_rows
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import ceil_div, is_open, larger
@@ -101,14 +101,16 @@ def _slice(node: Node) -> Value:
 
 @converts("Gather", "axis")
 def _gather(node: Node) -> Value:
-    x, indices = node.x, node.weight("indices")
-    axis = axis_of(node.get("axis"), x.ndim)
+    x, indices = node.x, node.value(1)
     # PyTorch writes as_strided as a flattening and a gather of every element, often in order.
-    takes_all = node.as_exported(x.shape) == (indices.size,) and indices.ndim > 1
-    if takes_all and (indices.ravel() == np.arange(indices.size)).all():
+    if (
+        not isinstance(indices, Tensor)
+        and node.as_exported(x.shape) == (indices.size,)
+        and indices.ndim > 1
+        and (indices.ravel() == np.arange(indices.size)).all()
+    ):
         return _reshaped(node, indices.shape)
-    taken = rearranging.take(node.writer, x, axis, indices.ravel().tolist())
-    return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return indexing.take(node.writer, x, node.get("axis"), indices)
 
 
 @converts("Expand", symbolic=[1])

@@ -5,18 +5,21 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
+from math import prod
 
 import numpy as np
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import windows
+from convgen.frontends.importing.elementwise import formula
 from convgen.frontends.importing.extents import batch_axis, per_sample
 from convgen.frontends.importing.reals import Real, combined
 from convgen.frontends.importing.symbols import NeedsFixedBatch, magnitude
-from convgen.frontends.importing.writer import Value, axis_of
+from convgen.frontends.importing.writer import Positions, Tensor, Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.spec.positions import FINEST_SCALE
+from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import with_extents
 from convgen.ir.pooling import AvgPool
 from convgen.ir.shapes import Shape, extent, is_open, larger
@@ -43,13 +46,31 @@ def window_of(node: Node, kernel: Sequence[int]) -> Window:
     return replace(window, padding=windows.same_padding(window, node.x.shape[2:], auto_pad == "SAME_UPPER"))
 
 
-# The storage order concerns the indices, and those go to MaxUnpool alone, which reads them row by row.
 @converts("MaxPool", f"{_POOL_ATTRIBUTES} storage_order", auto_pad=AUTO_PADS)
 def _max_pool(node: Node) -> Sequence[Value]:
-    results = windows.max_pool(
-        node.writer, node.x, window_of(node, node.get("kernel_shape")), _ceil_mode(node)
-    )
-    return results[:1] if node.get("storage_order") else results
+    writer, sizes = node.writer, node.x.shape[2:]
+    y, within = windows.max_pool(writer, node.x, window_of(node, node.get("kernel_shape")), _ceil_mode(node))
+
+    def indices() -> Tensor:
+        """They number the whole batch's cells. A storage order of 1 reverses the spatial axes."""
+        if writer.batch:
+            raise NeedsFixedBatch
+        with writer.giving(DType.INT64):
+            planes = writer.counting(0, prod(y.shape[:2])).reshape((*y.shape[:2], *[1] * len(sizes)))
+            index, cell = planes, within.written()
+            for axis in reversed(range(len(sizes))) if node.get("storage_order") else ():
+                operands = {"i": index, "cell": cell, "size": writer.number(sizes[axis])}
+                step = writer.number(prod(sizes[axis + 1 :]))
+                index = formula(writer, "{i} * {size} + {cell} // {step} % {size}", step=step, **operands)
+            if node.get("storage_order"):
+                return index
+            return formula(
+                writer, "{i} * {size} + {cell}", i=planes, size=writer.number(prod(sizes)), cell=cell
+            )
+
+    if node.get("storage_order"):
+        return [y, indices()] if node.output_count > 1 else [y]
+    return [y, replace(within, written=cache(indices))]
 
 
 @converts("AveragePool", f"{_POOL_ATTRIBUTES} count_include_pad", auto_pad=AUTO_PADS)
@@ -73,18 +94,15 @@ def _ceil_mode(node: Node) -> bool:
     return bool(node.get("ceil_mode")) and node.get("auto_pad") == "NOTSET"
 
 
-@converts("GlobalMaxPool")
-def _global_max_pool(node: Node) -> Value:
-    return windows.max_pool(node.writer, node.x, window_of(node, node.x.shape[2:]), ceil_mode=False)[0]
-
-
 @converts("MaxUnpool", "kernel_shape strides pads", symbolic=[2])
 def _max_unpool(node: Node) -> Value:
     window = window_of(node, node.get("kernel_shape"))
     axes = zip(node.x.shape[2:], window.stride, window.kernel, window.padding, strict=True)
     sizes = tuple((size - 1) * stride + kernel - sum(pair) for size, stride, kernel, pair in axes)
     wanted = node.get("output_shape")
-    return windows.max_unpool(node.writer, node.x, node.value(1), tuple(wanted[2:]) if wanted else sizes)
+    if wanted and not isinstance(node.value(1), Positions) and tuple(wanted[2:]) != sizes:
+        raise SpecError("ONNX and ONNX Runtime disagree on the cells that indices name under an output_shape")
+    return windows.max_unpool(node.writer, node.x, node.value(1), tuple(wanted[2:]) if wanted else sizes, 0)
 
 
 @converts("Pad", "pads value", symbolic=[1], mode=_PAD_MODES)

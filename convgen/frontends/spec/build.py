@@ -228,7 +228,7 @@ def _result_type(draft: Draft, layer: Layer, sources: tuple[Node, ...]) -> DType
         return layer.dtype
     if not layer.keeps_type:
         return DType.FLOAT32 if _follows_boxes(draft, layer, sources) else draft.dtype
-    types = [source.dtype for source in sources]
+    types = [source.dtype for source in layer.leading(sources)]
     if common := next((each for each in types if all(map(each.holds, types))), None):
         return common if common in layer.result_types else draft.dtype
     raise BadKey(

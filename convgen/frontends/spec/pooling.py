@@ -1,11 +1,13 @@
 """Pooling and unpooling."""
 
 from convgen.base import limits
+from convgen.frontends.spec.indexing import INDEX_TYPES
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Flag, OneOrMore, Positive
 from convgen.frontends.spec.windows import WrittenPadding, window_of
 from convgen.ir.dtypes import WITHIN_FLOAT32, DType
 from convgen.ir.graph import Node
+from convgen.ir.indexing import MaxIndices
 from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool, Pool
 from convgen.ir.reductions import Mean
 from convgen.ir.shapes import show
@@ -36,6 +38,18 @@ class MaxPoolLayer(_PoolLayer):
 
     def build(self, scope: Scope) -> Node:
         return self._add(scope, MaxPool(self._window(scope), self.ceil_mode))
+
+
+class MaxPoolIndicesLayer(_PoolLayer):
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return INDEX_TYPES
+
+    def build(self, scope: Scope) -> Node:
+        pool = MaxPool(self._window(scope), self.ceil_mode)
+        if not pool.is_global(scope.shape):
+            _check_taps("kernel_size", pool.window)
+        return scope.add(MaxIndices(pool), scope.input)
 
 
 class AvgPoolLayer(_PoolLayer):

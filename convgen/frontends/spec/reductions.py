@@ -1,34 +1,92 @@
-"""Means, softmax, argmax, and the norms that measure their own input."""
+"""Reductions, and the norms that measure their own input."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from convgen.frontends.spec.layer import Layer, Scope
-from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, Length, OneOrMore, Positive
-from convgen.ir.dtypes import WITHIN_FLOAT32, DType
+from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, Keyword, Length, OneOrMore, Positive
+from convgen.ir import reductions
+from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Node
-from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
+from convgen.ir.op import Op
+from convgen.ir.reductions import GroupNorm, LayerNorm, RmsNorm
 from convgen.ir.shapes import is_open, show
 
+_COLLAPSES: dict[str, type[reductions.Collapse]] = {
+    "mean": reductions.Mean,
+    "logsumexp": reductions.LogSumExp,
+    "sum": reductions.Sum,
+    "prod": reductions.Product,
+    "max": reductions.Maximum,
+    "min": reductions.Minimum,
+    "any": reductions.AnyTrue,
+    "all": reductions.AllTrue,
+}
 
-class MeanLayer(Layer):
+
+class _Collapse(Layer):
     axis: OneOrMore[Integer]
     keepdim: Flag = False
 
+    def _axes(self, scope: Scope) -> tuple[int, ...]:
+        return tuple(sorted(scope.axes("axis", self.axis)))
+
+
+class CollapseLayer(_Collapse):
+    @property
+    def keeps_type(self) -> bool:
+        return self.op in ("max", "min")
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return super().result_types if self.op in ("mean", "logsumexp") else tuple(DType)
+
     def build(self, scope: Scope) -> Node:
-        return scope.add(Mean(tuple(sorted(scope.axes("axis", self.axis))), self.keepdim), scope.input)
+        return _add(scope, _COLLAPSES[self.op](self._axes(scope), self.keepdim))
+
+
+class TruthLayer(CollapseLayer):
+    dtype: Keyword[DType] | None = DType.BOOL
+
+
+class VectorNormLayer(_Collapse):
+    ord: Literal[1, 2] = 2
+
+    def build(self, scope: Scope) -> Node:
+        op = reductions.Sum(self._axes(scope), self.keepdim, "magnitude" if self.ord == 1 else "square")
+        return scope.add(op, scope.input, epilogue=X if self.ord == 1 else call("sqrt", X))
+
+
+class VarianceLayer(_Collapse):
+    correction: Annotated[Finite, Field(ge=0)] = 1.0
+
+    def build(self, scope: Scope) -> Node:
+        op = reductions.Variance(self._axes(scope), self.keepdim, self.correction)
+        return scope.add(op, scope.input, epilogue=call("sqrt", X) if self.op == "std" else X)
 
 
 class SoftmaxLayer(Layer):
     axis: Integer = 1
 
     def build(self, scope: Scope) -> Node:
-        return scope.add(Softmax((scope.axis("axis", self.axis),)), scope.input)
+        op = reductions.Softmax if self.op == "softmax" else reductions.LogSoftmax
+        return scope.add(op((scope.axis("axis", self.axis),)), scope.input)
 
 
-class ArgmaxLayer(Layer):
+class CumsumLayer(Layer):
+    axis: Integer
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return tuple(DType)
+
+    def build(self, scope: Scope) -> Node:
+        return _add(scope, reductions.Cumsum((scope.axis("axis", self.axis),)))
+
+
+class ArgExtremeLayer(Layer):
     axis: Integer = 1
     keepdim: Flag = False
 
@@ -37,24 +95,26 @@ class ArgmaxLayer(Layer):
         return DType.INT32, DType.INT64
 
     def build(self, scope: Scope) -> Node:
-        if scope.input.dtype not in WITHIN_FLOAT32:
-            raise BadKey(
-                "from", f"argmax compares in float32, which rounds {scope.input.dtype}; cast it first"
-            )
-        return scope.add(Argmax((scope.axis("axis", self.axis),), self.keepdim), scope.input)
+        op = reductions.Argmax if self.op == "argmax" else reductions.Argmin
+        return scope.add(op((scope.axis("axis", self.axis),), self.keepdim), scope.input)
+
+
+def _add(scope: Scope, op: Op) -> Node:
+    if op.reads_integers and scope.dtype.is_integer and not scope.input.dtype.is_integer:
+        raise BadKey("dtype", f"the input is {scope.input.dtype}; cast it, or the result, to {scope.dtype}")
+    return scope.add(op, scope.input)
 
 
 class _Norm(Layer):
     eps: Annotated[Finite, Field(ge=0)] = 1e-5
 
 
-class LayerNormLayer(_Norm):
+class _AxesNorm(_Norm):
     normalized_shape: OneOrMore[Length] | None = None
     axis: OneOrMore[Integer] | None = None  # default: the last axes, as many as normalized_shape has
     elementwise_affine: Flag = True
-    bias: Flag = True
 
-    def build(self, scope: Scope) -> Node:
+    def _axes(self, scope: Scope) -> tuple[int, ...]:
         if self.axis is not None:
             axes = tuple(sorted(scope.axes("axis", self.axis)))
         elif self.normalized_shape:
@@ -67,6 +127,21 @@ class LayerNormLayer(_Norm):
                 "normalized_shape",
                 f"the input is {show(scope.shape)}; give its last sizes, or name other axes in axis",
             )
+        return axes
+
+
+class RmsNormLayer(_AxesNorm):
+    def build(self, scope: Scope) -> Node:
+        axes = self._axes(scope)
+        affine = _affine(scope, axes, bias=False) if self.elementwise_affine else X
+        return scope.add(RmsNorm(axes, self.eps), scope.input, epilogue=affine)
+
+
+class LayerNormLayer(_AxesNorm):
+    bias: Flag = True
+
+    def build(self, scope: Scope) -> Node:
+        axes = self._axes(scope)
         affine = _affine(scope, axes, self.bias) if self.elementwise_affine else X
         return scope.add(LayerNorm(axes, self.eps), scope.input, epilogue=affine)
 

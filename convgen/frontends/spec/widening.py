@@ -12,7 +12,7 @@ from convgen.ir.expr import CONDITIONS, EXPONENTIALS, LOGARITHMS, POLES, Call, N
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.pooling import AvgPool, MaxPool
-from convgen.ir.reductions import Mean, Reduction
+from convgen.ir.reductions import Cumsum, Maximum, Mean, Minimum, Product, Reduction, Sum, Variance
 from convgen.ir.resampling import Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
 
@@ -62,8 +62,10 @@ def _read_only_by_arithmetic(graph: Graph, typed: Container[str]) -> set[str]:
 
 def _degree(node: Node, degrees: dict[str, float]) -> float:
     """The power of a 16-bit value that its result grows as. It is infinite where nothing limits that."""
-    keeps = _moves(node) or isinstance(node.op, Elementwise | BatchNorm | Mean | AvgPool | MaxPool | Upsample)
-    own = max(degrees[name] for name in node.inputs) if keeps else 1
+    keepers = Elementwise | BatchNorm | Mean | Maximum | Minimum | AvgPool | MaxPool | Upsample
+    own = inf if isinstance(node.op, Sum | Product | Variance | Cumsum) else 1
+    if _moves(node) or isinstance(node.op, keepers):
+        own = max(degrees[name] for name in node.inputs)
 
     def of_leaf(leaf: Number | Operand | Variable) -> float:
         if isinstance(leaf, Variable):

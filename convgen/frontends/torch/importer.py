@@ -231,13 +231,18 @@ class AtenImporter:
 
     def _stand_in(self, traced: Any) -> Tensor | None:
         with suppress(SpecError):
-            if is_static(traced) or (self.writer.symbols and torch.is_tensor(traced)):
+            is_known = is_static(traced) or (self.writer.symbols and torch.is_tensor(traced))
+            if is_known and -1 not in self._sizes.extents(traced):
                 return self.writer.stand_in(self._sizes.extents(traced))
         return None
 
     def _check(self, results: Iterable[Any], expected: list[Any]) -> None:
         for result, wanted in zip(results, expected, strict=False):
             shape = self._sizes.extents(wanted)
+            if -1 in shape and self.writer.pads(result):
+                shape = tuple(
+                    own if size == -1 else size for own, size in zip(result.shape, shape, strict=False)
+                )
             if result.ndim != len(shape) or not all(map(self.writer.symbols.agree, result.shape, shape)):
                 raise SpecError(f"its result would be {result.shape}, not {tuple(wanted.shape)}")
             if (given := self.writer.type_of(result)).numpy != type_of(wanted).numpy:

@@ -111,8 +111,11 @@ def _adaptive_pool(call: Call, x: Value, sizes: Sizes) -> Value | Sequence[Value
     if not all(call.writer.symbols.agree(old % new, 0) for old, new in axes):
         raise SpecError("only output sizes that divide the input's are supported")
     window = _window(call, [extent(old // new) for old, new in axes], (), (0,))
-    if "max" in call.op:
+    if "max" in call.op and not any(map(is_open, window.kernel)):
         return windows.max_pool(call.writer, x, window, ceil_mode=False)
+    if "max" in call.op:
+        blocks = x.reshape((*x.shape[:2], *chain(*zip(call.shape[2:], window.kernel, strict=True))))
+        return [norms.reduced(call.writer, "max", blocks, range(3, blocks.ndim, 2), keepdim=False)]
     if set(call.shape[2:]) == {1}:
         return norms.mean(call.writer, x, range(2, x.ndim), keepdim=True)
     if any(map(is_open, window.kernel)):  # no window can follow a named size, but an axis can
@@ -204,26 +207,3 @@ def _layer_norm(
     call: Call, x: Value, shape: Sizes, w: Value | None, b: Value | None, eps: float, cudnn: bool
 ) -> Value:
     return norms.layer_norm(call.writer, x, -len(shape), w, b, eps)
-
-
-@converts("softmax.int")
-def _softmax(call: Call, x: Value, dim: int, dtype: Any) -> Value:
-    return norms.softmax(call.writer, x, dim)
-
-
-@converts("argmax")
-def _argmax(call: Call, x: Value, dim: int | None, keepdim: bool) -> Value:
-    return norms.argmax(call.writer, x.reshape((-1,)) if dim is None else x, dim or 0, keepdim).reshape(
-        call.shape
-    )
-
-
-@converts("mean.dim sum.dim_IntList")
-def _reduce(call: Call, x: Value, dims: Sizes | None, keepdim: bool, dtype: Any) -> Value:
-    reduce = norms.mean if call.op == "mean" else norms.total
-    return reduce(call.writer, x, dims or range(x.ndim), keepdim)
-
-
-@converts("mean sum")
-def _reduce_all(call: Call, x: Value, dtype: Any) -> Value:
-    return _reduce(call, x, None, False, dtype)

@@ -146,7 +146,7 @@ def _write(traced: Trace, inputs: Inputs, symbols: Symbols) -> Written:
     outputs = {
         ".".join(str(step).strip("[].'") for step in path): node for path, node in leaves if node is not None
     }
-    writer = SpecWriter(symbols, outputs)
+    writer = SpecWriter(symbols, [name or "output" for name in outputs], may_pad=True)
     importer, placeholders = AtenImporter(writer, sizes), iter(traced.placeholders)
     for (key, tensor), node in zip(traced.stored.items(), placeholders, strict=False):
         importer.bind(node, tensor, key)

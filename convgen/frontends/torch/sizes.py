@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from convgen.errors import SpecError
@@ -105,7 +106,8 @@ class TracedSizes:
         return self.number(value)
 
     def extents(self, tensor: Any) -> Extents:
-        return tuple(map(self.extent, tensor.shape))
+        """With -1 for a size that depends on the data."""
+        return tuple(-1 if has_free_unbacked_symbols(size) else self.extent(size) for size in tensor.shape)
 
     def as_tensor(self, writer: SpecWriter, value: Any) -> Tensor | float:
         """For a size that is an operand, as in `x / x.shape[-1] ** 0.5`."""

@@ -1,5 +1,6 @@
 """A module as a graph of ATen ops with no writes in place."""
 
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -57,6 +58,7 @@ def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], ax
         op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
     ):
         program.graph.erase_node(node)
+    _drop_checks_of_lengths(program.graph)
 
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     stored = [spec.target for spec in signature.input_specs if spec.kind is not InputKind.USER_INPUT]
@@ -72,3 +74,14 @@ def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], ax
         guards_of(exported.graph) if symbolic else [],
         names_of(exported.graph, axes) if symbolic else {},
     )
+
+
+def _drop_checks_of_lengths(graph: Any) -> None:
+    """The trace asserts that a length which depends on the data is not negative."""
+    for check in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+        test = check.args[0]
+        if getattr(test, "target", None) is operator.ge and test.args[1] == 0:
+            graph.erase_node(check)
+            for unread in (test, test.args[0]):
+                if not unread.users:
+                    graph.erase_node(unread)

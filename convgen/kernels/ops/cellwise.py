@@ -48,7 +48,7 @@ class Pooling(FixedFamily[Pool]):
             )
         )
         # Neighbouring windows overlap, so along a spatial axis it is neighbouring threads that take them.
-        return [_plan("pool", task, SPATIAL_AXES, widens=False, padding=clamps, ends=ends, clamps=clamps)]
+        return [cell_plan("pool", task, SPATIAL_AXES, widens=False, padding=clamps, ends=ends, clamps=clamps)]
 
 
 class Unpooling(FixedFamily[MaxUnpool]):
@@ -58,7 +58,7 @@ class Unpooling(FixedFamily[MaxUnpool]):
 
     def plan(self, task: Task[MaxUnpool], schedule: Schedule) -> Sequence[Plan]:
         values, taps = task.inputs
-        return [_plan("unpool", replace(task, inputs=(values, taps.named("taps"))), SPATIAL_AXES)]
+        return [cell_plan("unpool", replace(task, inputs=(values, taps.named("taps"))), SPATIAL_AXES)]
 
 
 class Upsampling(FixedFamily[Upsample]):
@@ -67,7 +67,7 @@ class Upsampling(FixedFamily[Upsample]):
     purpose = "each cell works out where its source lies"
 
     def plan(self, task: Task[Upsample], schedule: Schedule) -> Sequence[Plan]:
-        return [_plan("upsample", task, SPATIAL_AXES)]
+        return [cell_plan("upsample", task, SPATIAL_AXES)]
 
 
 class Padding(FixedFamily[Pad]):
@@ -77,7 +77,7 @@ class Padding(FixedFamily[Pad]):
 
     def plan(self, task: Task[Pad], schedule: Schedule) -> Sequence[Plan]:
         padded = [axis for axis, pair in enumerate(task.op.padding) if any(pair)]
-        return [_plan("pad", task, padded, padding=task.op.mode != "constant", padded=padded)]
+        return [cell_plan("pad", task, padded, padding=task.op.mode != "constant", padded=padded)]
 
 
 class Counting(FixedFamily[Arange]):
@@ -86,25 +86,27 @@ class Counting(FixedFamily[Arange]):
     purpose = "each cell is its own number"
 
     def plan(self, task: Task[Arange], schedule: Schedule) -> Sequence[Plan]:
-        return [replace(_plan("arange", task, ()), reads={})]
+        return [replace(cell_plan("arange", task, ()), reads={})]
 
 
-def _plan(
+def cell_plan(
     template: str,
     task: Task[Any],
     moved_axes: Container[int],
     widens: bool = True,
     padding: bool = False,
+    exact: bool = False,
     **values: object,
 ) -> Plan:
     """A thread writes adjacent cells of the output's innermost axis.
 
     If that is one of the axes along which the op moves cells, each is looked up alone, and a thread takes
     several only if the op `widens`. `padding` says whether the template calls the padding modes.
+    An `exact` kernel holds one cell, in 64 bits.
     """
     inner, rank = task.output.innermost_axis, len(task.output.shape)
     seen = task.with_channel_axis(inner)
-    exact = task.on_integers and isinstance(task.op, Pad | Upsample | Arange)
+    exact = exact or (task.on_integers and isinstance(task.op, Pad | Upsample | Arange))
     width = seen.output.width if not exact and (widens or inner not in moved_axes) else 1
     spatial = list("zyx"[5 - rank :]) if rank <= 5 else [f"at{axis}" for axis in range(2, rank)]
     return Plan(

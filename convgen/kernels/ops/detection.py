@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convgen.base import limits
-from convgen.ir.detection import Nms, YoloDecode
+from convgen.ir.detection import Nms, NmsIndices, YoloDecode
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import ceil_div, most
 from convgen.kernels.core.cost import Work
@@ -36,26 +36,26 @@ class Decoding(FixedFamily[YoloDecode]):
         ]
 
 
-class Suppression(FixedFamily[Nms]):
+class Suppression(FixedFamily[Nms | NmsIndices]):
     name = "nms"
-    ops = (Nms,)
+    ops = (Nms, NmsIndices)
     purpose = "a block picks each sample's boxes in turn, with no sort and no trip to the host"
 
-    def plan(self, task: Task[Nms], schedule: Schedule) -> Sequence[Plan]:
-        boxes = task.input.shape[1]
+    def plan(self, task: Task[Nms | NmsIndices], schedule: Schedule) -> Sequence[Plan]:
+        boxes, classes = task.input.shape[1], task.output.shape[1] if isinstance(task.op, NmsIndices) else 1
         needed = ceil_div(int(min(most(boxes), limits.BOXES)), 64)
         wanted = power_of_two_above(max(ceil_div(typical(boxes), BOXES_PER_THREAD), needed))
         return [
             Plan(
                 "ops/nms",
                 task,
-                reads={"input": task.input},
+                reads=task.reads,
                 writes={"output": task.output},
-                grid=task.samples,
+                grid=task.samples * classes,
                 threads=min(max(wanted, NMS_THREADS[0]), NMS_THREADS[-1]),
             )
         ]
 
-    def work(self, task: Task[Nms], schedule: Schedule) -> Sequence[Work]:
+    def work(self, task: Task[Nms | NmsIndices], schedule: Schedule) -> Sequence[Work]:
         """Each box that is picked must be read before the next can be."""
-        return [streaming(plan, round_trips=1 + task.output.shape[1]) for plan in self.plan(task, schedule)]
+        return [streaming(plan, round_trips=1 + task.op.max_boxes) for plan in self.plan(task, schedule)]

@@ -1,4 +1,4 @@
-"""Means, softmax, argmax, norms and global pools: a team of threads summarises each set of cells.
+"""Reductions, norms and global pools: a team of threads summarises each set of cells.
 
 A small set takes one kernel. A large one is cut into parts for several blocks, a second kernel merges
 their summaries, and for softmax and the norms a third applies the result.
@@ -12,7 +12,7 @@ from typing import Any, cast
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
 from convgen.ir.pooling import AvgPool, MaxPool
-from convgen.ir.reductions import Argmax, Collapse, GroupNorm, LayerNorm, Mean, Moments, Reduction, Softmax
+from convgen.ir.reductions import Collapse, Cumsum, GroupNorm, Moments, Reduction
 from convgen.ir.shapes import ceil_div, extent, is_open, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.axes import arranged, lengthened, outermost_first, split_axis
@@ -20,11 +20,12 @@ from convgen.kernels.core.cost import Work
 from convgen.kernels.core.excitation import PRODUCTS, Excitation, cannot_excite
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, even_share, power_of_two_above
-from convgen.kernels.core.statistics import affine_weights, is_statistic, moments_for
+from convgen.kernels.core.statistics import affine_weights, is_statistic
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.work import streaming
+from convgen.kernels.ops.summaries import is_exact, summary_of
 
 THREADS = 256
 # Loads for each thread: enough to overlap their latency, and few enough to be cached for a second pass.
@@ -34,15 +35,6 @@ MOST_LOADS = 256
 LINE_BYTES = 128
 # Cells in one access. The summaries of 16 sets of bytes for each thread would not fit in shared memory.
 MOST_WIDTH = 8
-
-# Each op's struct in device/summaries.cuh.j2, and its size in words.
-SUMMARIES = {
-    Mean: ("Sum", 1),
-    AvgPool: ("Sum", 1),
-    MaxPool: ("Largest", 1),
-    Argmax: ("Best", 2),
-    Softmax: ("Powers", 2),
-}
 
 ReducingOp = Reduction | MaxPool | AvgPool
 
@@ -99,6 +91,8 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         if task.later:
             is_plain = is_statistic(task) and task.is_chain
             return cannot_excite(task) if is_plain else OtherKind("the products take no global mean")
+        if isinstance(task.op, Cumsum):
+            return OtherKind("each cell has a sum of its own")
         if isinstance(task.op, Reduction) or task.op.is_global(task.input.shape):
             return None
         return "the window is not the whole input"
@@ -126,7 +120,7 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
 
     def plan(self, task: Task[ReducingOp], schedule: ReduceSchedule) -> Sequence[Plan]:
         sets = _sets_of(task)
-        summary, words = _summary_of(task)
+        summary, words = summary_of(task)
         teams = sets.teams_per_block(schedule.team)
         result = "apply" if _applies(task.op) else "collapse"
         # As an open set grows, so does the number of blocks that share it, or else a lone block's loop.
@@ -138,6 +132,7 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
         values = {
             "sets": sets,
             "summary": summary,
+            "exact": is_exact(task),
             "team": schedule.team,
             "parts": blocks,
             "loads": round_up(loads, burst) if result == "apply" else loads,
@@ -198,16 +193,9 @@ def _merge(whole: Plan, sets: Size, partials: int) -> Plan:
     )
 
 
-def _summary_of(task: Task[ReducingOp]) -> tuple[str, int]:
-    if isinstance(task.op, LayerNorm | GroupNorm | Moments):
-        summary = moments_for(task.input.dtype)
-        return summary.name, summary.words
-    return SUMMARIES[type(task.op)]
-
-
 def _applies(op: ReducingOp) -> bool:
     """Whether it gives a result for every cell, and not one for each set."""
-    return isinstance(op, Softmax | LayerNorm | GroupNorm)
+    return isinstance(op, Reduction) and not isinstance(op, Collapse | Moments)
 
 
 def _sets_of(task: Task[ReducingOp]) -> Sets:

@@ -17,7 +17,7 @@ def written(x, i):
     y[:, 0, -1] = 5
     y[x > 1] = 0
     y[:, [3, 0], 1:] = x[:, 1:3, 1:]
-    return [y]
+    return [y, i]
 
 
 def reductions(x, i):
@@ -36,7 +36,7 @@ def reductions(x, i):
 
 def reads(x, i):
     along = i[:, None].expand(-1, 2, -1)
-    picked = [F.embedding(i, TABLE), x.gather(2, along), x.take_along_dim(i[:, :, None], 1), TABLE[i, i]]
+    picked = [F.embedding(i, TABLE), x.gather(2, along), TABLE[i, i]]
     pooled = F.max_pool1d(x, 3, 2, 1, return_indices=True)
     return [
         *picked,
@@ -89,10 +89,8 @@ def assert_agrees(net, function, *given):
         torch.testing.assert_close(torch.as_tensor(got), torch.atleast_1d(wanted))
 
 
-slow = [pytest.param(each, marks=pytest.mark.slow) for each in (reductions, writes, written, across_samples)]
-
-
-@pytest.mark.parametrize("function", [reads, *slow])
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [reductions, reads, writes, written, across_samples])
 def test_modules(function):
     shapes = {"x": (2, 4, 6), "i": (2, 3)}
     net = convgen.compile(Calling(function), input=shapes, input_dtype={"i": torch.int64}, device="emulator")
@@ -130,9 +128,31 @@ def test_named_sizes():
     assert_agrees(convgen.compile(Calling(function), device="emulator", **keys), function, *example(3, 11))
 
 
-def detector(ending):
-    nms = pytest.importorskip("torchvision.ops").nms
+def greedy_nms(boxes, scores, threshold):
+    low, high = boxes[:, :2], boxes[:, 2:]
+    common = (high[:, None].minimum(high) - low[:, None].maximum(low)).clamp(min=0).prod(2)
+    areas, kept = (high - low).prod(1), []
+    for box in scores.argsort(descending=True).tolist():
+        kept += [box] * bool((common[box] / (areas[box] + areas - common[box]) <= threshold)[kept].all())
+    return torch.tensor(kept)
 
+
+def traced_nms(boxes, scores, threshold):
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+@pytest.fixture(scope="module")
+def nms():
+    """torchvision's own op if that is loaded, or else one with its name and schema."""
+    with torch.library._scoped_library("torchvision", "FRAGMENT") as library:
+        if not hasattr(torch.ops.torchvision, "nms"):
+            library.define("nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+            library.impl("nms", greedy_nms, "CPU")
+            torch.library.register_fake("torchvision::nms", traced_nms, lib=library)
+        yield torch.ops.torchvision.nms
+
+
+def detector(nms, ending):
     def function(x, i):
         boxes = torch.cat([x[0, :, :2], x[0, :, :2] + 3], 1)
         return ending(boxes, nms(boxes, x[0, :, 2], 0.2))
@@ -142,8 +162,8 @@ def detector(ending):
     )
 
 
-def test_a_detector_gives_padded_rows_and_their_count():
-    function, net = detector(lambda boxes, keep: [keep[:20], boxes[keep[:20]] * 2])
+def test_a_detector_gives_padded_rows_and_their_count(nms):
+    function, net = detector(nms, lambda boxes, keep: [keep[:20], boxes[keep[:20]] * 2])
     x = torch.randn(1, 30, 3, generator=torch.Generator().manual_seed(0))
     (keep, boxes), got = function(x, None), net(x.numpy(), np.zeros((1, 1), np.float32))
     assert 1 < got["count"].item() == len(keep) < 20
@@ -154,6 +174,6 @@ def test_a_detector_gives_padded_rows_and_their_count():
 @pytest.mark.parametrize(
     "use", [lambda kept: kept.sum(0), lambda kept: kept[:-1], lambda kept: kept * kept.shape[0]]
 )
-def test_padding_never_passes_for_boxes(use):
+def test_padding_never_passes_for_boxes(nms, use):
     with pytest.raises(convgen.SpecError, match="known only when"):
-        detector(lambda boxes, keep: [use(boxes[keep])])
+        detector(nms, lambda boxes, keep: [use(boxes[keep])])

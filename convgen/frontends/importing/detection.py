@@ -9,7 +9,7 @@ from convgen.frontends.importing.elementwise import formula, function
 from convgen.frontends.importing.extents import resized
 from convgen.frontends.importing.padded import Padded
 from convgen.frontends.importing.symbols import NeedsFixedBatch
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import smaller
 
@@ -24,7 +24,7 @@ def suppress(
         raise NeedsFixedBatch
     samples, classes, boxes = scores.shape
     kept = boxes if most is None else smaller(most, boxes)
-    keys = {"max_boxes": kept, "iou_threshold": iou, "score_threshold": least_score}
+    keys: Table = {"max_boxes": kept, "iou_threshold": iou, "score_threshold": least_score}
     with writer.giving(DType.INT64):
         found: Value = writer.layer("nms_indices", writer.held(corners), writer.held(scores), **keys)
         found = found.reshape((-1,))

@@ -40,7 +40,7 @@ def padding_after(
 def _axis_after(
     table: Mapping[str, Any], axis: int, before: Shape, after: Shape, reads_rows: bool
 ) -> int | None:
-    op, named = table["op"], table.get("axis")
+    op, named = table["op"], table.get("axis", [])
     if op == "transpose":
         return int(table["dims"].index(axis))
     if op == "reshape":

@@ -28,14 +28,14 @@ def conv_model(signature=PICTURE):
 
 
 def test_one_error_names_every_unsupported_node_and_attribute():
-    body = """[first] a = Hardmax(x)  [grow] b = Resize<mode="cubic", antialias=1>(a, "", scales)
+    body = """[first] a = RandomNormalLike(x)  [grow] b = Resize<mode="cubic", antialias=1>(a, "", scales)
               [dynamic] c = Conv(b, x)  [mine] d = local.Custom(c)
               s = Shape(d)  t = Abs(s)  e = Reshape(d, t)  [odd] f = Relu<slope=1.0>(e)
-              [again] y = Hardmax(f)"""
+              [again] y = RandomNormalLike(f)"""
     with pytest.raises(SpecError) as caught:
         read_source(model_of(PICTURE, body, 19, scales=[1.0, 1.0, 2.0, 2.0]))
     assert str(caught.value).splitlines()[1:-1] == [
-        "  'Hardmax': this op is not supported (at 'first', 'again')",
+        "  'RandomNormalLike': this op is not supported (at 'first', 'again')",
         "  'Resize': mode = 'cubic' is not supported (at 'grow')",
         "  'Resize': antialias = 1 is not supported (at 'grow')",
         "  'Conv': its input W must be a constant; if it is a graph input, give it in weights= "

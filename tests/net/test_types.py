@@ -79,7 +79,6 @@ def test_boxes_and_a_16_bit_tensor_give_the_type_of_the_first():
         (spec_of(cast("int8"), input_dtype={"inptu": "int8"}), "no input is called 'inptu'"),
         (spec_of(cast("int8") | {"input_dtype": "int8"}), "belongs to the whole net"),
         (spec_of(cast("int32"), {"op": "concat", "from": ["input", "0"]}), "float32 and int32"),
-        (spec_of({"op": "argmax"}, input_dtype="int64"), "cast it first"),
     ],
 )
 def test_a_type_that_makes_no_sense_is_refused(spec, complaint):

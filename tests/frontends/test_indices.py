@@ -116,7 +116,7 @@ def test_named_sizes():
             F.adaptive_max_pool1d(x, 1),
             x.sum(2),
             *x.topk(2),
-            x.take_along_dim(i[:, None], 2),
+            x.gather(2, i[:, None]),
             x.cumsum(2),
         ]
 

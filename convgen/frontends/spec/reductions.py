@@ -1,5 +1,6 @@
 """Reductions, and the norms that measure their own input."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -44,6 +45,8 @@ class CollapseLayer(_Collapse):
         return super().result_types if self.op in ("mean", "logsumexp") else tuple(DType)
 
     def build(self, scope: Scope) -> Node:
+        if self.keeps_type and scope.name not in scope.draft.wide:  # its input may have been widened for it
+            scope = replace(scope, dtype=scope.draft.narrow.get(scope.name, scope.dtype))
         return _add(scope, _COLLAPSES[self.op](self._axes(scope), self.keepdim))
 
 

@@ -114,3 +114,31 @@ def test_boxes_are_suppressed_class_by_class():
 def test_refusals(table, message):
     with pytest.raises(SpecError, match=message):
         build_spec(spec_of((2, 3, 5), table))
+
+
+def test_a_maximum_of_widened_cells_has_the_nets_type():
+    graph = build_spec(spec_of((2, 8), layer("elementwise", expr="x * x"), layer("max", axis=1))).graph
+    assert [node.dtype for node in graph] == ["float16", "float32", "float16"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("table", "cells"),
+    [
+        (layer("sum", "x", axis=2), 64 * 256 + 256),
+        (layer("var", "x", axis=1), 64 * 256 + 64),
+        (layer("cumsum", "x", axis=1), 2 * 64 * 256),
+        (layer("cumsum", "x", axis=2), 2 * 64 * 256),
+        (layer("gather", "x", "i", axis=2), 2 * 64 * 256),
+        (layer("scatter", "x", "x", "i", axis=2), 2 * 64 * 256),
+    ],
+)
+def test_they_move_little_more_than_their_least_bytes(table, cells):
+    header = {"dtype": "float16", "layout": "channels_last", "input_dtype": {"i": "int32"}}
+    spec = {"inputs": {"x": [1, 256, 64], "i": [1, 64]}, "layers": [table], **header}
+    random = np.random.default_rng(0)
+    given = {"x": random.standard_normal((1, 256, 64)), "i": random.permutation(64)[None].astype(np.int32)}
+    moved = sum(
+        32 * (each.sectors_read + each.sectors_written) for each in verify(spec, inputs=given).counters
+    )
+    assert moved <= 1.2 * 2 * cells

@@ -159,6 +159,8 @@ class Patched:
         """On the safe side. The main loop holds two sets of fragments, and the epilogue its operands."""
         hopper = self.task.target.features.wgmma
         ending, others = (40, 32) if self.streams else (64, 36)
+        if self.statistics:
+            ending = max(ending, 8 + 16 * self.statistics.summary.words)
         needs = (
             each.sums + max(8 * each.fragments + (0 if hopper else each.columns // 4), ending)
             for each in self.products
@@ -189,7 +191,7 @@ class Patched:
     def fits(self) -> bool:
         return (
             min(self.step) > 0
-            and self.first.sums <= (MOST_STREAMED_SUMS if self.streams else MOST_SUMS)
+            and self.first.sums <= (MOST_STREAMED_SUMS if self.streams and not self.statistics else MOST_SUMS)
             and self.registers <= self._register_limit
             and self.shared_bytes <= self.task.target.shared_bytes
             and (not self.streams or self.weight_slots > self.busy_slots)

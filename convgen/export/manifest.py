@@ -16,6 +16,7 @@ from convgen.export.geometry import Geometry
 from convgen.ir.named_sizes import SM_COUNT, NamedSize
 from convgen.ir.open_extents import with_extents
 from convgen.ir.size import BATCH, Size
+from convgen.ir.size_parsing import parse_size
 from convgen.program.records import Program
 from convgen.program.shorthand import Shorthand
 
@@ -80,8 +81,8 @@ def _size_reader(program: dict[str, Any], shorthand: dict[str, str]) -> Callable
     named = (NamedSize(**each).size for each in program.get("sizes", {}).get("names", []))
     known = {str(size): size for size in (BATCH, SM_COUNT, *named)}
     for name, text in dict(shorthand).items():
-        known[name] = Size.parse(text, known)
-    return cache(lambda text: Size.parse(text, known))
+        known[name] = parse_size(text, known)
+    return cache(lambda text: parse_size(text, known))
 
 
 def _checksum(content: object) -> str:

@@ -1,10 +1,9 @@
 """Integers that are known only at a call: expressions over named sizes, such as the batch.
 
-A `Size` evaluates in Python, knows its bounds, prints as C, and is read back from that text. It is kept as a
-sum of products in lowest terms, so two ways to one size are equal: `(h - 1) // 2 + 1 == ceil_div(h, 2)`.
+A `Size` evaluates in Python, knows its bounds, and prints as C; size_parsing.py reads that back. It is kept as
+a sum of products in lowest terms, so two ways to one size are equal: `(h - 1) // 2 + 1 == ceil_div(h, 2)`.
 """
 
-import ast
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -103,17 +102,6 @@ class Size:
         meaning, unit = self.expanded, self.factor
         bounds = _whole(max(self.least, least), self.most, Fraction(1, unit))
         return Size([((_Name(name, bounds, unit, meaning.typical(batch=1, sm_count=1), meaning),), unit)])
-
-    @staticmethod
-    def parse(
-        text: str, names: Iterable["Size"] | Mapping[str, "Size | int"], longest: float = inf
-    ) -> "Size":
-        """The inverse of `str`. Any other text is a ValueError, as is a part that prints as too long."""
-        known = names if isinstance(names, Mapping) else {str(name): name for name in names}
-        try:
-            return _parsed(ast.parse(text.strip(), mode="eval").body, known, longest)
-        except (SyntaxError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
-            raise ValueError(f"{text[:80]!r} is not a size") from None
 
     def __call__(self, **values: int) -> int:
         """Its value, given one for each of its names."""
@@ -257,7 +245,8 @@ class Size:
 
     def __mod__(self, other: "Size | int") -> "Size":
         divisor = Size.of(other)
-        if self._is_for_the_host:  # so that `h + -h % 16` is seen to be a multiple of 16
+        # So that `h + -h % 16` is seen to be a multiple of 16, and since either may be negative.
+        if self._is_for_the_host or divisor._is_for_the_host or (self.is_constant and divisor.is_constant):
             return self - self // divisor * divisor
         _, rest = self._divided(divisor)
         return rest if rest.most < divisor.least else _operation("%", rest, divisor)
@@ -458,36 +447,10 @@ def _grouped(text: str) -> str:
 
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
     "/": operator.floordiv,
     "%": operator.mod,
-    "ceil_div": lambda count, size: (count + size - 1) // size,
     "min": lambda a, b: minimum(a, b) if Size in (type(a), type(b)) else min(a, b),
     "max": lambda a, b: maximum(a, b) if Size in (type(a), type(b)) else max(a, b),
 }
-_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "/", ast.Mod: "%"}
-
-
-def _parsed(node: ast.expr, names: Mapping[str, Size | int], longest: float) -> Size:
-    match node:
-        case ast.Constant(value) if type(value) is int:
-            return Size.of(value)
-        case ast.Name(name):
-            return Size.of(names[name])
-        case ast.UnaryOp(ast.USub(), operand):
-            return -_parsed(operand, names, longest)
-        case ast.BinOp(left, symbol, right):
-            function = _FUNCTIONS[_SYMBOLS[type(symbol)]]
-        case ast.Call(ast.Name(name), [left, right], []):
-            function = _FUNCTIONS[name]
-        case _:
-            raise SyntaxError
-    result: Size = function(_parsed(left, names, longest), _parsed(right, names, longest))
-    if longest < inf and len(str(result)) > longest:
-        raise SyntaxError
-    return result
-
 
 BATCH = Size.named("batch")

@@ -6,6 +6,7 @@ import pytest
 
 from convgen.ir.shapes import common_factor, larger, smaller
 from convgen.ir.size import Size, Undecided
+from convgen.ir.size_parsing import parse_size
 
 H = Size.named("h", 1, 4096, typical=64)
 W = Size.named("w", 16, 4096, multiple_of=16, typical=32)
@@ -38,6 +39,13 @@ def test_random_formulas_agree_with_ints():
                 assert size == value
                 continue
             assert size(**values) == value and size.least <= value <= size.most
-            assert Size.parse(str(size), (H, W))(**values) == value
+            assert parse_size(str(size), (H, W))(**values) == value
             assert pickle.loads(pickle.dumps(size)) == size
             pool.append((size, value))
+
+
+@pytest.mark.parametrize("text", ["-8 % h", "-8 % (h + 1) + w", "h + 7 % -2", "(5 - h) % w"])
+def test_a_remainder_of_a_negative_number_is_pythons(text):
+    size = parse_size(text, (H, W))
+    for values in ({"h": 1, "w": 16}, {"h": 5, "w": 32}, {"h": 99, "w": 16}):
+        assert size.least <= size(**values) == eval(text, {}, values) <= size.most

@@ -8,6 +8,7 @@ import pytest
 
 from convgen.ir.shapes import ceil_div
 from convgen.ir.size import BATCH, Size, maximum, minimum
+from convgen.ir.size_parsing import parse_size
 
 H, W = Size.named("h", 1, 40), Size.named("w", 2)
 NAMES = (BATCH, H, W)
@@ -51,7 +52,7 @@ def test_simplifying_keeps_the_value_within_the_bounds(cases):
 
 def test_the_text_reads_back(cases):
     for size, _, _ in cases:
-        assert Size.parse(str(size), NAMES) == size
+        assert parse_size(str(size), NAMES) == size
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -118,4 +119,4 @@ def test_only_a_constant_is_an_int():
 @pytest.mark.parametrize("text", ["", "depth", "h ** 2", "1.5", "h / 0", "exit(1, 2)", "h.real", "(" * 999])
 def test_other_text_is_refused(text):
     with pytest.raises(ValueError, match="is not a size"):
-        Size.parse(text, NAMES)
+        parse_size(text, NAMES)

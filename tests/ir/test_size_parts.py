@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from convgen.ir.named_sizes import NamedSize
 from convgen.ir.size import BATCH, Size, maximum
+from convgen.ir.size_parsing import parse_size
 from convgen.ir.size_parts import never_passes
 from convgen.program.shorthand import Shorthand
 from tests.support import layer, lowered, spec_of
@@ -31,8 +32,8 @@ def test_the_shorthand_has_the_same_values(a, b, at):
     written = [a, b, a * b, BATCH * a + b, (BATCH * (a + H) * b).tiles(8) if (a + H) * b else a]
     short, known = Shorthand(PROGRAM, written), {"batch": 3, **at}
     for name, text in short.definitions.items():
-        known[name] = Size.parse(text, known)
-    assert [Size.parse(short(size), known) for size in written] == [size(batch=3, **at) for size in written]
+        known[name] = parse_size(text, known)
+    assert [parse_size(short(size), known) for size in written] == [size(batch=3, **at) for size in written]
 
 
 @given(sizes, sizes, values)

@@ -10,6 +10,7 @@ from convgen.frontends.spec.tables import BadKey, Positive, Table, lower_keys, p
 from convgen.ir.named_sizes import NamedSize, NamedSizes, Relation, Rule
 from convgen.ir.shapes import Range
 from convgen.ir.size import Size
+from convgen.ir.size_parsing import parse_size
 
 
 class _Bounds(Table):
@@ -40,7 +41,7 @@ def named_sizes_of(table: Mapping[str, Any], shapes: Iterable[Iterable[int | str
 
 def size_from(key: str, text: str, sizes: Mapping[str, int]) -> Size:
     try:
-        size = Size.parse(text[: limits.EXPRESSION_LENGTH].lower(), sizes, limits.EXPRESSION_LENGTH)
+        size = parse_size(text[: limits.EXPRESSION_LENGTH].lower(), sizes, limits.EXPRESSION_LENGTH)
     except ValueError:
         size = None
     if size is None or len(text) > limits.EXPRESSION_LENGTH:

@@ -24,10 +24,9 @@ def with_named_sizes(random: Random, spec: Table) -> Table:
             )
     if "sizes" in spec and "outputs" not in spec and random.random() < 0.3:
         graph = build_spec(spec).graph
-        last = _sized_layer(
-            random, graph[next(iter(graph.outputs.values()))], random.choice(list(spec["sizes"]))
-        )
-        spec = _if_valid({**spec, "layers": [*spec["layers"], last]}) or spec
+        x, name = graph[next(iter(graph.outputs.values()))], random.choice(list(spec["sizes"]))
+        last = _with_positions(random, x, name) if random.random() < 0.2 else [_sized_layer(random, x, name)]
+        spec = _if_valid({**spec, "layers": [*spec["layers"], *last]}) or spec
     return spec
 
 
@@ -55,6 +54,16 @@ def _sized_layer(random: Random, x: Node, name: str) -> Table:
         {"op": "upsample", "mode": "linear", "size": f"{name} + 2", "align_corners": True},
     ]
     return random.choice(layers)
+
+
+def _with_positions(random: Random, x: Node, name: str) -> list[Table]:
+    """Each cell gains its place along the last axis, counted from a number or from a size."""
+    start, dtype = random.choice(["0", "-3", name, f"-{name} // 2"]), random.choice(["int32", "float32"])
+    return [
+        {"op": "arange", "start": start, "stop": f"{start} + ({x.shape[-1]})", "dtype": dtype},
+        {"op": "reshape", "name": "places", "shape": [*[1] * (len(x.shape) - 2), -1]},
+        {"op": "add", "from": [x.name, "places"]},
+    ]
 
 
 def _if_valid(spec: Table) -> Table | None:

@@ -1,7 +1,7 @@
 """Integers that are known only at a call: expressions over named sizes, such as the batch.
 
-A `Size` evaluates in Python, knows its bounds, and prints as C; size_parsing.py reads that back. It is kept as
-a sum of products in lowest terms, so two ways to one size are equal: `(h - 1) // 2 + 1 == ceil_div(h, 2)`.
+A `Size` evaluates in Python, knows its bounds, and prints as C. It is kept as a sum of products in lowest
+terms, so two ways to one size are equal: `(h - 1) // 2 + 1 == ceil_div(h, 2)`.
 """
 
 import operator

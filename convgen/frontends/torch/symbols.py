@@ -14,7 +14,7 @@ import torch
 from torch._dynamo.source import TensorProperty
 from torch._subclasses import fake_impls
 from torch.fx.experimental import _config
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
 
 from convgen.ir.size import BATCH
 
@@ -139,6 +139,11 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         name, keywords = getattr(function, "__name__", ""), keywords or {}
         if _GUARD_FOR_LAYOUT.fullmatch(name):
+            if name not in ("reshape", "view"):  # whose sizes need not be in a list
+                _guard_numbers(*arguments, *keywords.values())
+            with self._without_guards():
+                return function(*arguments, **keywords)
+        if name == "interpolate" and keywords.get("size") is not None:  # it asks whether that is 1, to divide
             with self._without_guards():
                 return function(*arguments, **keywords)
         if name.startswith("squeeze"):
@@ -148,6 +153,13 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             for caller in filter(None, (call.f_back for call in calls)):
                 self._note("len", caller)
         return function(*arguments, **keywords)
+
+
+def _guard_numbers(*arguments: Any) -> None:
+    """Such as a scale or a padding's value. The trace holds them as they were in the example."""
+    for each in arguments:
+        if isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool):
+            guard_scalar(each)
 
 
 def _guard_squeezed(input: Any, *dims: Any, dim: Any = None, axis: Any = None) -> None:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import lru_cache
 from math import lcm
 from typing import Any, Literal
 
@@ -54,15 +55,21 @@ class Real:
         return self.rounded(symbols, "floor")
 
     def _held_to_agreement(self, symbols: Symbols, how: Rounding, times: int, more: int, per: int) -> bool:
-        least, typical = int(max(self.source.least, -FINEST_SCALE)), symbols.typical(self.source)
-        sources = np.arange(least, int(min(self.source.most, _COMPARED)) + 1)
-        floats = sources.astype(self.dtype)
-        for operation, number, is_first in self.steps:
-            floats = operation(*(self.dtype.type(number), floats)[:: 1 if is_first else -1])
-        wrong = sources[getattr(np, how)(floats) != quotient(sources * times + more, per, how)]
-        below, above = wrong[wrong < typical].max(initial=least - 1), wrong[wrong >= typical]
-        end = above.min(initial=least + len(sources))
-        return symbols.less(int(below), self.source) and symbols.less(self.source, int(end))
+        below, end = _agreement(self, symbols.typical(self.source), how, times, more, per)
+        return symbols.less(below, self.source) and symbols.less(self.source, end)
+
+
+@lru_cache(256)  # a graph asks at each node that has the size
+def _agreement(real: Real, typical: int, how: Rounding, times: int, more: int, per: int) -> tuple[int, int]:
+    """The nearest sources to either side of the typical one at which floats may give another size."""
+    least = int(max(real.source.least, -FINEST_SCALE))
+    sources = np.arange(least, int(min(real.source.most, _COMPARED)) + 1)
+    floats = sources.astype(real.dtype)
+    for operation, number, is_first in real.steps:
+        floats = operation(*(real.dtype.type(number), floats)[:: 1 if is_first else -1])
+    wrong = sources[getattr(np, how)(floats) != quotient(sources * times + more, per, how)]
+    below, above = wrong[wrong < typical], wrong[wrong >= typical]
+    return int(below.max(initial=least - 1)), int(above.min(initial=least + len(sources)))
 
 
 def combined(symbols: Symbols, operation: Operation, left: Real | float, right: Real | float) -> Real:

@@ -71,9 +71,14 @@ def scaled(source: int, factor: float, in_float32: bool) -> tuple[int, float]:
     times, per = Fraction(factor).limit_denominator(FINEST_SCALE).as_integer_ratio()
     if Fraction(factor) * per == times:  # then the product is exact, for as long as it fits
         return source * times // per, 2**24 // (times // (times & -times)) if in_float32 else math.inf
+    return source * times // per, _last_exact(product, factor, times, per)
+
+
+@lru_cache(64)
+def _last_exact(product: Any, factor: float, times: int, per: int) -> int:
     sources = np.arange(_COMPARED_CELLS)
     differs = (sources.astype(product) * product(factor)).astype(np.int64) != sources * times // per
-    return source * times // per, (int(differs.argmax()) or _COMPARED_CELLS) - 1
+    return (int(differs.argmax()) or _COMPARED_CELLS) - 1
 
 
 @lru_cache(64)

@@ -9,7 +9,8 @@ from convgen.frontends.model import InputShapes, Sizes
 from convgen.frontends.spec.sizes import named_sizes_of
 from convgen.frontends.spec.tables import lower_keys
 
-_LENGTH_KEYS = ("shape", "start", "stop", "pad", "padding", "size")  # of a layer; these may name sizes
+# Of a layer. These may name sizes.
+_LENGTH_KEYS = ("shape", "normalized_shape", "start", "stop", "pad", "padding", "size")
 
 
 def with_input(

@@ -184,7 +184,7 @@ class _HostOfNamedSizes(_Host):
 
     def _written_sizes(self) -> Iterator[Size]:
         program = self.program
-        for rule in program.sizes.rules:
+        for rule in program.sizes.all_rules:
             yield from (rule.left, rule.right)
         yield Size.of(program.max_batch)
         yield from (size // BATCH for size in (program.workspace, program.zeroed))

@@ -140,9 +140,9 @@ def explain(compilation: Compilation, binary: Binary, tuning: Tuning) -> Explana
 
 
 def _rules(sizes: NamedSizes) -> tuple[RuleReport, ...]:
-    rules = [RuleReport(str(rule), rule.why) for rule in sizes.rules if not rule.limits_indices]
+    rules = [RuleReport(str(rule), rule.why) for rule in sizes.all_rules if not rule.limits_indices]
     limit = RuleReport("at most 2^30 elements in a sample's tensor, with its padding", "indices have 32 bits")
-    return (*rules, limit) if len(rules) < len(sizes.rules) else tuple(rules)
+    return (*rules, limit) if len(rules) < len(sizes.all_rules) else tuple(rules)
 
 
 def _layer(graph: Graph, named: Node, field: Field | None, group: int | None) -> LayerReport:

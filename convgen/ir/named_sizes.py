@@ -11,7 +11,7 @@ from pydantic import PlainSerializer, PlainValidator, SerializationInfo, Validat
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.ir.shapes import Shape, extent, round_up
-from convgen.ir.size import Size
+from convgen.ir.size import BATCH, Size
 
 Values = Mapping[str, int]  # one for each named size
 Relation = Literal["==", ">=", "<="]
@@ -97,7 +97,11 @@ class Rule:
     @property
     def limits_indices(self) -> bool:
         """Reports say all such rules in one sentence."""
-        return self.relation == "<=" and self.right == limits.LAUNCH_ELEMENTS
+        return self.relation == "<=" and self.right == limits.LAUNCH_ELEMENTS and not self.limits_batch
+
+    @property
+    def limits_batch(self) -> bool:
+        return self.left == BATCH
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
@@ -109,6 +113,7 @@ class NamedSizes:
 
     names: tuple[NamedSize, ...] = ()  # in the order in which the inputs first name them
     rules: tuple[Rule, ...] = ()  # each may count on the promises, and on the rules before it
+    batch_limits: tuple[Rule, ...] = ()  # each says `batch <= ...`, and may count on all the rules
 
     def __bool__(self) -> bool:
         return bool(self.names)
@@ -119,6 +124,10 @@ class NamedSizes:
     @property
     def typical(self) -> dict[str, int]:
         return {each.name: each.typical for each in self}
+
+    @property
+    def all_rules(self) -> tuple[Rule, ...]:
+        return self.rules + self.batch_limits
 
     def as_table(self) -> dict[str, dict[str, int]]:
         """As a spec's [sizes]."""
@@ -135,9 +144,14 @@ class NamedSizes:
     def with_rules(self, rules: Iterable[Rule]) -> "NamedSizes":
         """Each once, and none that goes without saying."""
         distinct: dict[object, Rule] = {}
-        for rule in (*self.rules, *rules):
+        for rule in (*self.all_rules, *rules):
             distinct.setdefault((rule.left - rule.right, rule.relation), rule)
-        return replace(self, rules=tuple(rule for rule in distinct.values() if not rule.always_holds))
+        kept = [rule for rule in distinct.values() if not rule.always_holds]
+        return replace(
+            self,
+            rules=tuple(rule for rule in kept if not rule.limits_batch),
+            batch_limits=tuple(rule for rule in kept if rule.limits_batch),
+        )
 
     def values_in(self, wanted: Mapping[str, Shape], shapes: Mapping[str, Shape]) -> dict[str, int]:
         """What a call's inputs give the names in the `wanted` shapes. A SpecError if that is refused."""
@@ -154,6 +168,11 @@ class NamedSizes:
                         )
         values = {each.name: found[each.name][0] for each in self}
         self.require(values)
+        call = {str(BATCH): shapes[next(iter(wanted))][0], **values} if self.batch_limits else {}
+        for rule in self.batch_limits:
+            if not rule.holds(call):
+                given = " and ".join(f"{name} is {value}" for name, value in call.items())
+                raise SpecError(f"{given}, but {rule.why}; give at most {rule.right(**values)} samples")
         return values
 
     def allow(self, values: Values) -> bool:

@@ -78,6 +78,8 @@ def _formulas_of(program: Program) -> Callable[..., Extents | None]:
         formulas.require(f"{value} % {each.multiple_of} == 0")
     for rule in program.sizes.rules:
         formulas.require(f"{formulas.of(rule.left)} {rule.relation} {formulas.of(rule.right)}")
+    for rule in program.sizes.batch_limits:
+        formulas.require(f"{batch} <= {formulas.of(rule.right)}")
     max_batch = formulas.of(program.max_batch)
     formulas.define("batch", formulas.let(f"min({batch}, {max_batch})"))
 

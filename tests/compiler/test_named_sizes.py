@@ -3,8 +3,10 @@ from itertools import pairwise
 import pytest
 
 from convgen.errors import SpecError
+from convgen.frontends.overrides import with_input
 from convgen.frontends.spec.build import build_spec
 from convgen.program.records import Divisor
+from convgen.runtime.extents import ExtentFinder
 from tests.support import conv, lowered, spec_of, verify
 
 PICTURE = [2, 3, "height", "width"]
@@ -63,3 +65,21 @@ def test_a_multiplier_and_a_shift_divide_exactly(divisor):
     assert multiplier < 2**32
     for n in (0, 1, divisor - 1, divisor, last - 1, last, 2**31 - 1):
         assert ((n * multiplier >> 32) + n) >> shift == n // divisor
+
+
+def test_the_sizes_can_limit_the_batch():
+    spec = spec_of([2, 3, "length"], {"op": "relu"}, sizes={"length": 8}, require=["batch <= 30 // length"])
+    finder = ExtentFinder(lowered(spec).program)
+    assert finder.require({"input": (6, 3, 5)}).sizes == (6, 5)
+    with pytest.raises(SpecError, match=r"batch is 7 and length is 5, but .* at most 6 samples"):
+        finder.require({"input": (7, 3, 5)})
+    assert build_spec(spec).at({"length": 30}).graph.batches.most == 1
+    assert build_spec(with_input(spec, (2, 3, 10))).graph.batches.most == 3
+    with pytest.raises(SpecError, match="does not hold"):
+        build_spec(with_input(spec, (4, 3, "length")))
+
+
+def test_a_number_takes_a_names_place_in_a_norm():
+    norm = {"op": "layer_norm", "normalized_shape": ["length"], "elementwise_affine": False}
+    spec = with_input(spec_of([2, 3, "length"], norm, sizes={"length": 8}), (2, 3, 5))
+    assert build_spec(spec).graph["0"].shape == (2, 3, 5)

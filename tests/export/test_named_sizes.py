@@ -42,6 +42,7 @@ NET = {
 }
 FIXED = spec_of([3, 2, "length"], direct(4, 3), fixed_batch=True, sizes={"length": 8})
 BOUNDED = spec_of([5, 2, "length"], direct(4, 3), sizes={"length": 8, "batch": {"min": 4, "max": 7}})
+BOUNDED["require"] = ["batch <= 100 // length"]
 
 
 def exported(parent, name, spec, arch):
@@ -99,7 +100,10 @@ def test_bad_arguments_start_no_work(export):
 @pytest.mark.slow
 def test_a_fixed_or_bounded_batch(tmp_path):
     fixed = exported(tmp_path, "fixed", FIXED, "sm_75").at({"length": 11})
-    bounded = exported(tmp_path, "bounded", BOUNDED, "sm_75").at({"length": 11})
+    limited = exported(tmp_path, "bounded", BOUNDED, "sm_75")
+    bounded, longer = limited.at({"length": 11}), limited.at({"length": 20})
+    assert_same_work(longer, 5)
+    assert longer.run(6) == INVALID_VALUE
     assert_same_work(fixed, 1)
     assert_same_work(bounded, 7)
     assert shape_of(fixed, "output", 3, 3) == (0, (3, 4, 9))

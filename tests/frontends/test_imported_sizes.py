@@ -107,6 +107,10 @@ TRACEABLE = {
         lambda m, x: x * 2 if x.shape[2] % 3 != 1 and x.shape[3] / 2 < 6 else x,
         lambda h, w: h % 3 != 1 and w < 12,
     ),
+    "corners": (
+        lambda m, x: F.interpolate(m.conv(x), x.shape[2:], mode="bilinear", align_corners=True),
+        everywhere,
+    ),
     "rounded": (rounded_centre, lambda h, w: h >= 3),
     "same": (same, everywhere),
     "squeezed": (lambda m, x: x.squeeze(2), lambda h, w: h > 1),
@@ -253,3 +257,26 @@ def test_one_net_serves_inputs_that_share_a_name():
     for rows, length in ((1, 1), (3, 300)):
         a, b = torch.randn(2, 2, length), torch.randn(2, rows, length)
         torch.testing.assert_close(net(a=a, b=b), Pair()(a, b))
+
+
+@pytest.mark.parametrize("limit", [1000, 2**32])
+def test_a_branch_on_all_the_elements_leaves_the_batch_free(limit):
+    module = Module(lambda m, x: -x if x.numel() > limit else x * 2).eval()
+    graph = build_spec(read_model(module, SHAPE, sizes=SIZES).tables).graph
+    wanted, most = {"input": graph["input"].shape}, limit // (4 * 5 * 7)
+    assert not graph.fixed_batch
+    assert graph.sizes.values_in(wanted, {"input": (most, 4, 5, 7)}) == {"height": 5, "width": 7}
+    with pytest.raises(SpecError, match=f"batch is {most + 1} and .* give at most {most} samples"):
+        graph.sizes.values_in(wanted, {"input": (most + 1, 4, 5, 7)})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: F.pad(x, (1, 1), value=x.shape[2]),
+        lambda m, x: F.scaled_dot_product_attention(x, x, x, scale=x.shape[2] ** -0.5),
+    ],
+)
+def test_a_number_that_the_trace_fixes_holds_its_size_too(function):
+    with pytest.raises(SpecError, match="it fixes height at 8"):
+        read_model(Module(function).eval(), SHAPE, sizes=SIZES)

@@ -61,7 +61,8 @@ def _under_promises(write: Write, symbols: Symbols) -> tuple[Written, Symbols]:
             raise
         except (SpecError, NeedsFixedBatch) as error:
             outcome = error
-        rules = (rule for rule in chain(*symbols.layer_rules.values(), symbols.rules) if rule.holds_typically)
+        found = chain(*symbols.layer_rules.values(), symbols.rules)
+        rules = (rule for rule in found if not rule.limits_batch and rule.holds_typically)
         if (sizes := tightened(symbols.sizes, rules)) != symbols.sizes:
             symbols = Symbols(symbols.batch, sizes)
         elif isinstance(outcome, Written):

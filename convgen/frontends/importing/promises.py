@@ -34,7 +34,7 @@ def size_keys(sizes: NamedSizes, rules: Iterable[Rule]) -> dict[str, Any]:
         made = [(key, value, text) for key, value, default, text in promises if value != default]
         tables[name] = {"typical": each.typical} | {key: value for key, value, _ in made}
         required += [text for *_, text in made]
-    required += [str(rule).replace(" / ", " // ") for rule in sizes.with_rules(rules).rules]
+    required += [str(rule).replace(" / ", " // ") for rule in sizes.with_rules(rules).all_rules]
     return {key: value for key, value in {"sizes": tables, "require": required}.items() if value}
 
 

@@ -75,10 +75,14 @@ class Symbols:
 
     def less(self, left: Size | int, right: Size | int) -> bool:
         gap = _per_sample(Size.of(right) - left)
-        if has_batch(gap):
-            return bool(self.settle(is_below(0, gap)))
-        left, right = (0, gap) if has_batch(left) or has_batch(right) else (left, right)
         is_less = self.typical(gap) > 0
+        if has_batch(gap):
+            return (
+                is_less
+                if self._limit_batch(gap - 1 if is_less else -gap)
+                else bool(self.settle(is_below(0, gap)))
+            )
+        left, right = (0, gap) if has_batch(left) or has_batch(right) else (left, right)
         if is_less and is_open(right):
             self._require(right, ">=", left + 1)
         else:
@@ -112,6 +116,17 @@ class Symbols:
         self._least = typical - bisect_left(below, True, key=lambda first: not holds(first, self._most))
         if self._least == self._most:
             raise NeedsFixedBatch
+
+    def _limit_batch(self, margin: Size) -> bool:
+        """Keeps it from being negative, if it says that all the samples together are small enough."""
+        room = margin.given(batch=0)
+        each = room - margin.given(batch=1)
+        if room.is_open or not each.is_open or self.typical(each) < 1 or margin != room - BATCH * each:
+            return False
+        self._require(each, ">=", 1)
+        self._require(each, "<=", room)
+        self._require(BATCH, "<=", room // each)
+        return True
 
     def _require(self, left: Size | int, relation: Relation, right: Size | int) -> None:
         rule = Rule(Size.of(left), relation, Size.of(right), f"{self.place!r:.120} counts on it")

@@ -14,7 +14,7 @@ from convgen.frontends.spec.arithmetic import add_elementwise
 from convgen.frontends.spec.header import Header, Image, input_types
 from convgen.frontends.spec.layer import Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
-from convgen.frontends.spec.sizes import batches_of, named_sizes_of, rules_of
+from convgen.frontends.spec.sizes import batches_of, named_sizes_of, rules_of, within_limits
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
 from convgen.frontends.spec.widening import widened
 from convgen.ir.detection import Nms, YoloDecode
@@ -86,7 +86,9 @@ def _graph(
         raise BadKey("sizes.batch", f"the layers hold for {batches.of('batch')}, not for {batch}")
     draft = Draft(DType(header.dtype), batch, header.fixed_batch, set(names), {}, {}, wide, narrow or {})
     draft.sizes.update(extents)
-    draft.rules.extend(rules_of(header.require, extents))
+    # In plain numbers these may be a call's sizes, at which the spec's own batch is too large.
+    tried = batch if header.fixed_batch or named or not extents else 1
+    draft.rules.extend(rules_of(header.require, extents, tried, header.fixed_batch))
 
     types = input_types(header.input_dtype, shapes)
     for name, shape in shapes.items():
@@ -115,8 +117,8 @@ def _graph(
         draft.nodes,
         results,
         unfolded,
-        batches,
-        named.with_rules(draft.rules),
+        within_limits(batches, draft.rules),
+        named.with_rules(draft.rules) if named else NO_NAMES,
     )
 
 

@@ -13,8 +13,8 @@ _OF_FLOATS: dict[type[Op], tuple[str, int]] = {
     **dict.fromkeys((ops.Mean, ops.Sum, ops.RmsNorm, AvgPool), ("Sum", 1)),
     **dict.fromkeys((ops.Maximum, ops.Minimum, ops.AnyTrue, ops.AllTrue, MaxPool), ("Largest", 1)),
     **dict.fromkeys((ops.Argmax, ops.Argmin), ("Best", 2)),
-    **dict.fromkeys((ops.Softmax, ops.LogSoftmax), ("Powers", 2)),
-    ops.LogSumExp: ("UnboundedPowers", 2),
+    **dict.fromkeys((ops.LogSumExp, ops.LogSoftmax), ("LesserPowers", 2)),
+    ops.Softmax: ("Powers", 2),
     ops.Product: ("Factors", 4),
 }
 _OF_INTEGERS: dict[type[Op], tuple[str, int]] = {

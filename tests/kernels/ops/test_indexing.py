@@ -142,3 +142,8 @@ def test_they_move_little_more_than_their_least_bytes(table, cells):
         32 * (each.sectors_read + each.sectors_written) for each in verify(spec, inputs=given).counters
     )
     assert moved <= 1.2 * 2 * cells
+
+
+def test_a_log_probability_near_zero_keeps_its_digits():
+    spec, x = spec_of((1, 3), layer("log_softmax"), dtype="float32"), np.float32([[0, -20, -20]])
+    assert verify(spec, inputs={"input": x}).outputs()["0"][0, 0] == pytest.approx(-2 * np.exp(-20), rel=1e-5)

@@ -115,7 +115,7 @@ def test_dead_layers_are_dropped():
 
 def test_layouts_are_converted_only_at_the_edges():
     layers = [conv(16, 3), layer("max_pool", kernel_size=2), conv(16, 1), conv(16, 3, padding=1)]
-    result = lowered(spec_of([1, 16, 12, 12], *layers, layout="channels_first"))
+    result = lowered(spec_of([1, 16, 12, 12], *layers, layout="channels_first"), fusing="none")
     assert groups_of(result) == [(), ("0",), ("1",), ("2",), ("3",), ()]
 
 

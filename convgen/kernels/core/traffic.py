@@ -6,6 +6,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from convgen.ir.conv import Conv
+from convgen.ir.indexing import Gather
 from convgen.ir.shapes import Shape, ceil_div
 from convgen.ir.window import Window
 from convgen.kernels.core.task import Task
@@ -99,11 +100,15 @@ def _once(task: Task[Any], tensors: Iterable[Tensor]) -> int:
 
 
 def _read_part(task: Task[Any], tensor: Tensor) -> Tensor:
-    """Without the cells that a convolution's stride skips."""
+    """Without the cells that a convolution's stride skips, or that a gather has too few indices for."""
     readers = [stage for stage in task.stages if stage.input == tensor]
     if len(readers) == 1 and isinstance(op := readers[0].op, Conv):
         axes = zip(readers[0].output.sizes, op.window.stride, op.window.reach, strict=True)
         for axis, (outputs, stride, reach) in enumerate(axes, start=2):
             if stride > reach:
                 tensor = tensor.sliced(axis, 0, min(outputs * reach, tensor.shape[axis]))
+    if len(readers) == 1 and isinstance(op := readers[0].op, Gather):
+        axis, wanted = op.axes[0], prod(readers[0].output.shape) * tensor.dtype.bytes
+        slices = ceil_div(wanted, bytes_of(tensor.sliced(axis, 0, 1)))
+        tensor = tensor.sliced(axis, 0, min(slices, tensor.shape[axis]))
     return tensor

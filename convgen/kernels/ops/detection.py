@@ -10,6 +10,7 @@ from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.sizes import power_of_two_above
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.traffic import bytes_of
 from convgen.kernels.core.work import streaming
 
 DECODE_THREADS = 128
@@ -57,5 +58,8 @@ class Suppression(FixedFamily[Nms | NmsIndices]):
         ]
 
     def work(self, task: Task[Nms | NmsIndices], schedule: Schedule) -> Sequence[Work]:
-        """Each box that is picked must be read before the next can be."""
-        return [streaming(plan, round_trips=1 + task.op.max_boxes) for plan in self.plan(task, schedule)]
+        """Each box that is picked must be read before the next can be. Each class reads the corners anew."""
+        (plan,) = self.plan(task, schedule)
+        again = (plan.blocks(batch=task.batch) // task.batch - 1) * bytes_of(task.input)
+        rereads = 1 + again / sum(map(bytes_of, task.inputs))
+        return [streaming(plan, rereads, round_trips=1 + task.op.max_boxes)]

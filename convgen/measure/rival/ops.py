@@ -3,7 +3,7 @@
 All can be captured in a CUDA graph, so none asks the host about a value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, singledispatch
 from itertools import product
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from convgen.ir.conv import BatchNorm, Linear
-from convgen.ir.detection import PREDICTION_FIELDS, Nms, YoloDecode
+from convgen.ir.detection import PREDICTION_FIELDS, Nms, NmsIndices, YoloDecode
 from convgen.ir.dtypes import Array
 from convgen.ir.expr import Call, Number, Operand, X
 from convgen.ir.integers import IntegerMap
@@ -281,17 +281,37 @@ def _suppress(op: Nms, at: Context) -> Function:
     unused = torch.tensor([0.0, 0, 0, 0, 0, -1], device=at.device)
 
     def suppress(boxes: Tensor) -> Tensor:
-        low, high, scores, labels = boxes.split([2, 2, 1, 1], -1)
-        areas, waiting, kept = (high - low).prod(-1, keepdim=True), scores > op.score_threshold, []
-        for _ in range(op.max_boxes):
-            best = scores.masked_fill(~waiting, -inf).argmax(1, keepdim=True)
-            box = boxes.take_along_dim(best, 1)
-            kept.append(torch.where(waiting.any(1, keepdim=True), box, unused))
-            common = (
-                (high.minimum(box[..., 2:4]) - low.maximum(box[..., :2])).clamp(min=0).prod(-1, keepdim=True)
-            )
-            overlaps = common / (areas.gather(1, best) + areas - common) > op.iou_threshold
-            waiting = (waiting & ~(overlaps & (labels == box[..., 5:]))).scatter(1, best, False)
-        return torch.cat(kept, 1)
+        rounds = _rounds(op, *boxes.split([4, 1, 1], -1))
+        return torch.cat(
+            [torch.where(best >= 0, boxes.take_along_dim(best.relu(), 1), unused) for best in rounds], 1
+        )
 
     return suppress
+
+
+@operation.register
+def _suppress_by_class(op: NmsIndices, at: Context) -> Function:
+    def suppress(corners: Tensor, scores: Tensor) -> Tensor:
+        own = scores.float().reshape(-1, scores.shape[2], 1)
+        rounds = _rounds(op, corners.float().repeat_interleave(at.shape[1], 0), own, torch.zeros_like(own))
+        return torch.cat(list(rounds), 1).reshape(at.shape)
+
+    return suppress
+
+
+def _rounds(op: Nms | NmsIndices, corners: Tensor, scores: Tensor, labels: Tensor) -> Iterator[Tensor]:
+    """The index of each box that is kept, or -1."""
+    low, high = corners.split(2, -1)
+    areas = (high - low).prod(-1, keepdim=True)
+    waiting = (
+        torch.ones_like(scores, dtype=torch.bool)
+        if op.score_threshold is None
+        else scores > op.score_threshold
+    )
+    for _ in range(op.max_boxes):
+        best = scores.masked_fill(~waiting, -inf).argmax(1, keepdim=True)
+        yield torch.where(waiting.any(1, keepdim=True), best, -1)
+        box = corners.take_along_dim(best, 1)
+        common = (high.minimum(box[..., 2:]) - low.maximum(box[..., :2])).clamp(min=0).prod(-1, keepdim=True)
+        overlaps = common / (areas.gather(1, best) + areas - common) > op.iou_threshold
+        waiting = (waiting & ~(overlaps & (labels == labels.gather(1, best)))).scatter(1, best, False)

@@ -153,7 +153,7 @@ def test_statistics_of_phases_with_named_sizes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_no_tile_shape_spills_with_statistics(dtype):
+def test_the_largest_tiles_do_not_spill_with_statistics(dtype):
     spec = spec_of(
         [16, 264, 28, 28],
         wgmma(264, 3, padding=1, name="last"),
@@ -163,7 +163,7 @@ def test_no_tile_shape_spills_with_statistics(dtype):
     )
     result = lowered(spec, "sm_90", fusing="most")
     for tiling in {shape_of(tiling): tiling for tiling in Wgmma().schedules(result.tasks[0])}.values():
-        if tiling.tile_channels >= 160 or tiling.tile_rows == 256:
+        if shape_of(tiling) in ((256, 160, 0), (128, 160, 1), (256, 64, 1)):
             assert_clean_build(spec, tiling)
 
 

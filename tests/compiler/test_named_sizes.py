@@ -83,3 +83,12 @@ def test_a_number_takes_a_names_place_in_a_norm():
     norm = {"op": "layer_norm", "normalized_shape": ["length"], "elementwise_affine": False}
     spec = with_input(spec_of([2, 3, "length"], norm, sizes={"length": 8}), (2, 3, 5))
     assert build_spec(spec).graph["0"].shape == (2, 3, 5)
+
+
+@pytest.mark.parametrize("step", [4096, -4096])
+def test_a_long_step_over_one_cell_must_fit_an_int(step):
+    layers = [{"op": "slice", "axis": 2, "step": step}, {"op": "tanh"}]
+    sizes = lowered(spec_of(PICTURE, *layers, sizes={"height": 8, "width": 8})).program.sizes
+    assert sizes.allow({"height": 4097, "width": 2**16})
+    with pytest.raises(SpecError, match="a slice's step must fit"):
+        sizes.require({"height": 1, "width": 2**20})

@@ -8,8 +8,10 @@ from convgen.compiler.lowering.workspace import Lifetime, assign_offsets, in_net
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Graph
 from convgen.ir.named_sizes import Rule
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import extent, larger, round_up
 from convgen.ir.size import BATCH, Size
+from convgen.ir.views import Slice
 from convgen.kernels.core.family import Memory
 from convgen.kernels.core.tensor import Scratch, Tensor
 from convgen.program.records import ALIGNMENT, Buffer, Packed, Pointer, Role
@@ -68,8 +70,15 @@ class Buffers:
 
     def rules(self) -> list[Rule]:
         """With fixed sizes, the spec was held to this limit."""
-        largest, limit = Size.of(self._largest()), Size.of(limits.LAUNCH_ELEMENTS)
-        return [Rule(largest, "<=", limit, "a sample's buffers must fit 32-bit indices")] * largest.is_open
+        spans = {Size.of(self._largest()): "a sample's buffers must fit 32-bit indices"}
+        for node in self._graph:
+            # Where a call leaves it one cell, its stride can reach far past its buffer.
+            if isinstance(node.op, Slice) and abs(node.op.step) > 1:
+                stride = self._tensors[node.name].strides[node.op.axis]
+                span = Size.of(in_net_sizes(stride if typical(stride) > 0 else -stride))
+                spans.setdefault(span, "a slice's step must fit 32-bit indices")
+        limit = Size.of(limits.LAUNCH_ELEMENTS)
+        return [Rule(span, "<=", limit, why) for span, why in spans.items() if span.is_open]
 
     def lay_out(self) -> tuple[dict[str, Buffer], Size | None]:
         """Each buffer, and the end of the last slot where the workspace has slots."""

@@ -39,3 +39,10 @@ def test_a_run_is_fused_only_where_a_family_takes_all_that_it_must_do():
             conv(8 if "stop" in hazard else 16, 1, name="projection", **{"from": "filter"}),
         ]
         assert len(groups(spec_of(shape, *layers, layer("add", "projection", "part")))) == 2
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize("axis", [1, 3])
+def test_a_mean_that_is_not_over_the_pixels_stays_apart(channels, axis):
+    spec = spec_of([2, channels, 6, 6], conv(16, 3, name="conv"), layer("mean", axis=axis, name="mean"))
+    assert groups(spec) == [("conv",), ("mean",)]

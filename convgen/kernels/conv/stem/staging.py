@@ -87,9 +87,10 @@ class Staging:
 
     def _pool_objection(self, pool: Task[Any]) -> str | None:
         task = self.task
+        if not isinstance(pool.op, Pool):
+            return OtherKind("the mean is not over all the pixels")
         if task.later != (pool,) or not task.is_chain or pool.input.shape != task.output.shape:
             return OtherKind("the pool is not of its output")
-        assert isinstance(pool.op, Pool)
         window, (depth, *axes) = pool.op.window, self.axes
         if window.reach != window.kernel or window.taps > MOST_POOL_TAPS or open_extents(window):
             return "the pool's window is dilated, large, or not of a fixed size"

@@ -48,9 +48,10 @@ def _cannot_add(task: ConvTask) -> str | None:
 
 
 def _cannot_pool(task: ConvTask, pool: Task[Any]) -> str | None:
+    if not isinstance(pool.op, Pool):
+        return OtherKind("the mean is not over all the pixels")
     if task.later != (pool,) or not task.is_chain or pool.input.shape != task.output.shape:
         return OtherKind("the pool is not of its output")
-    assert isinstance(pool.op, Pool)
     window = pool.op.window
     if not (window.kernel == window.reach == window.stride) or any(map(any, window.padding)):
         return OtherKind("the pool's windows do not lie side by side")

@@ -8,7 +8,7 @@ from convgen.errors import SpecError
 from convgen.explain.receptive_field import receptive_fields
 from convgen.frontends.spec.build import build_spec
 from convgen.kernels.gemm.attention.tiling import AttentionSchedule
-from tests.support import layer, lowered, verify
+from tests.support import layer, lowered, spec_of, verify
 
 
 def attention(queries, keys, depth, columns=None, heads=(2, 2), mask=None, dtype="float16", **keys_):
@@ -153,3 +153,10 @@ def test_a_query_sees_every_key_but_only_its_own_row_of_queries():
     for first, jump in (("q", (1, 0)), ("k", (0, 0)), ("v", (0, 1))):
         spec = attention(6, 5, 8) | {"inputs": {first: inputs[first]} | inputs}
         assert receptive_fields(build_spec(spec).graph)["attended"].jump == jump
+
+
+def test_a_fixed_batch_may_have_named_lengths():
+    attend = {"op": "attention", "from": ["input"] * 3}
+    verify(
+        spec_of([1, 2, "length", 16], attend, fixed_batch=True, sizes={"length": 24}), sizes=[{"length": 5}]
+    )

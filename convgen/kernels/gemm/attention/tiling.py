@@ -115,7 +115,7 @@ class AttentionTile:
 
     @property
     def tiles(self) -> int:
-        return typical(self.grid.blocks)(batch=self.problem.task.batch)
+        return self.grid.blocks.typical(batch=self.problem.task.batch)
 
     @property
     def shared_bytes(self) -> int:

@@ -20,3 +20,11 @@ def test_a_layer_stays_if_another_reads_it_or_its_pixels_move(back, outputs):
     layers = LAST, layer("linear", out_features=8), back, layer("add", "2", "input")
     groups = lowered(spec_of([2, 8, 5, 5], *layers, outputs=outputs)).program.groups
     assert ("1",) in [group.layers for group in groups]
+
+
+@pytest.mark.parametrize("tokens", [4, 8])
+def test_a_copy_of_the_transposed_input_is_checked_as_that_input(tokens):
+    layers = layer("linear", out_features=8), layer("transpose", dims=[0, 2, 1]), layer("relu")
+    copy, product = verify(spec_of([2, tokens, 8], *layers)).lowered.program.groups
+    assert (copy.holds, copy.result.shape) == ("input", (2, tokens, 8))
+    assert product.layers == tuple("012")

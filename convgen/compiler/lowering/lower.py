@@ -8,7 +8,7 @@ from convgen.compiler.lowering.aliases import with_aliases
 from convgen.compiler.lowering.buffers import Buffers
 from convgen.compiler.lowering.choice import Choice, Chooser, choose
 from convgen.compiler.lowering.grouping import Fusing, Grouper, Piece
-from convgen.compiler.lowering.placement import place
+from convgen.compiler.lowering.placement import before_view, place
 from convgen.compiler.lowering.rules import without_implied_rules
 from convgen.compiler.lowering.source import Kernels
 from convgen.compiler.passes.pipeline import ALL_PASSES, Pass, run_passes
@@ -20,8 +20,10 @@ from convgen.ir.open_extents import with_extents
 from convgen.ir.reductions import Moments
 from convgen.ir.shapes import extent
 from convgen.ir.size import Size
+from convgen.ir.views import View
 from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Argument, Divisor, Group, Launch, Program, Region, TensorMap
 from convgen.program.target import Target
 
@@ -124,8 +126,8 @@ class _Lowering:
             fixed_batch=graph.fixed_batch,
             batches=graph.batches,
             max_batch=self.buffers.max_batch(),
-            inputs={name: self._region(name) for name in self.inputs},
-            outputs={name: self._region(node) for name, node in self.outputs.items()},
+            inputs={name: self._region(self.tensors[name]) for name in self.inputs},
+            outputs={name: self._region(self.tensors[node]) for name, node in self.outputs.items()},
             buffers=buffers,
             weights=self.buffers.weights(),
             groups=groups,
@@ -140,22 +142,32 @@ class _Lowering:
             choice = self.chooser(task)
         except SpecError as error:
             raise SpecError(f"layer {(*piece.layers, node.name)[0]!r}: {error}") from None
+        holds, result = self._original(node, self.tensors[node.name])
+        also = (self._original(each, self.tensors[each.name]) for each in others)
         return Group(
             name=node.name,
             layers=piece.layers,
-            holds=self._norm_of(node) if isinstance(node.op, Moments) else self._original(node).name,
+            holds=holds,
             gives_moments=isinstance(node.op, Moments),
             rewrites_weights=any(each.rewrites_weights for each in piece.nodes),
             family=choice.family.name,
             schedule=asdict(choice.schedule),
             reason=choice.reason,
             launches=tuple(map(self._launch, choice.family.plan(task, choice.schedule))),
-            result=self._region(node.name),
-            also={self._original(each).name: self._region(each.name) for each in others},
+            result=self._region(result),
+            also={name: self._region(tensor) for name, tensor in also},
         )
 
-    def _original(self, node: Node) -> Node:
-        return node if node.layers else self._original(self.graph[node.inputs[0]])
+    def _original(self, node: Node, tensor: Tensor) -> tuple[str, Tensor]:
+        """The spec's node whose value it has, and its tensor with that node's axes. Passes add views too."""
+        if isinstance(node.op, Moments):
+            return self._norm_of(node), tensor
+        if node.layers:
+            return node.name, tensor
+        source = self.graph[node.inputs[0]]
+        if isinstance(node.op, View):
+            tensor = before_view(node.op, source.shape, tensor)
+        return self._original(source, tensor)
 
     def _norm_of(self, moments: Node) -> str:
         scale, _ = self.graph.flow.successors(moments.name)
@@ -186,8 +198,7 @@ class _Lowering:
             return replace(in_net, sizes=tuple(Size.of(size).expanded for size in mapped.sizes))
         return _in_net_sizes(self.buffers.pointer(parameter, samples))
 
-    def _region(self, node: str) -> Region:
-        tensor = self.tensors[node]
+    def _region(self, tensor: Tensor) -> Region:
         return _in_net_sizes(Region(self.buffers.pointer(tensor), tensor.shape, tensor.strides, tensor.dtype))
 
 

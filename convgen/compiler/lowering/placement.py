@@ -31,13 +31,18 @@ def place(graph: Graph) -> dict[str, Tensor]:
                 tensors[node.name] = _own_memory(node, _pads_channels(graph, node, residents[node.name]))
         elif node.name in tensors:  # its source is written where the view must lie
             source = graph[node.inputs[0]]
-            inverse = node.op.inverse(source.shape)
-            assert inverse
-            tensors[source.name] = _view(inverse, source.shape, tensors[node.name])
+            tensors[source.name] = before_view(node.op, source.shape, tensors[node.name])
     for node in graph:
         if isinstance(node.op, View) and node.name not in tensors:
             tensors[node.name] = _view(node.op, node.shape, tensors[node.inputs[0]])
     return tensors
+
+
+def before_view(op: View, source: Shape, viewed: Tensor) -> Tensor:
+    """The same memory, with the axes of the view's source."""
+    inverse = op.inverse(source)
+    assert inverse
+    return _view(inverse, source, viewed)
 
 
 def _own_memory(node: Node, padded: bool) -> Tensor:

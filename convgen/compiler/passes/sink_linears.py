@@ -4,6 +4,7 @@ What follows the transpose, such as a scale and a residual, can then become its 
 """
 
 from dataclasses import replace
+from functools import cache
 
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.ir.conv import Conv, Linear
@@ -43,6 +44,7 @@ def _sunk(graph: Graph, nodes: dict[str, Node], view: Node, op: Transpose) -> No
     linear = nodes.pop(view.inputs[0])
     assert isinstance(linear.op, Linear)
 
+    @cache  # so that a layout copy serves every reader
     def transposed(source: str) -> str:
         name, node = fresh_name(f"{source}:transposed", nodes, graph.nodes), nodes[source]
         nodes[name] = Node(name, op, (source,), op.output_shape(node.shape), node.dtype)

@@ -107,7 +107,7 @@ def test_an_edit_fails(spec, old, new):
 
 def test_a_persistent_kernel_takes_more_than_one_tile():
     spec = spec_of((1, 64, 8, 8), conv(32, 1, algorithm="wgmma"))
-    assert not edited(spec, r"\+= gridDim\.x", "+= 2 * gridDim.x", arch="sm_90").check()
+    assert not edited(spec, r"\(tiles\), gridDim\.x", "(tiles), 2 * gridDim.x", arch="sm_90").check()
 
 
 def test_a_deep_layer_that_the_users_weights_starve_is_reached():

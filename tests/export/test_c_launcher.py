@@ -32,7 +32,7 @@ FIXED = spec_of([3, 5, 7], layer("relu"), fixed_batch=True, input_dtype="uint8")
 BOUNDED = spec_of([5, 7], layer("relu"), sizes={"batch": {"min": 4, "max": 7}})
 EXPORTS = {
     "ampere": (NET, "sm_80"),
-    "hopper": (NET, "sm_90"),
+    "hopper": (NET | {"layers": [NET["layers"][0] | {"algorithm": "wgmma"}, *NET["layers"][1:]]}, "sm_90"),
     "fixed": (FIXED, "sm_75"),
     "bounded": (BOUNDED, "sm_75"),
 }

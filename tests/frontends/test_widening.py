@@ -63,7 +63,7 @@ def test_a_stated_type_and_an_output_stay_narrow():
 
 def test_a_gated_activation_still_rides_in_its_convolution():
     layers = [conv(8, 1, name="c"), layer("sigmoid"), layer("mul", "c", "1"), layer("global_avg_pool")]
-    first, _ = lowered(spec_of(X, *layers)).program.groups
+    first, _ = lowered(spec_of(X, *layers), fusing="none").program.groups
     assert (first.layers, first.result.dtype) == (("c", "1", "2"), "float16")
 
 

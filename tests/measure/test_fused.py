@@ -25,7 +25,8 @@ from tests.standin.system import system
 from tests.support import conv, layer, lowered, spec_of
 
 standin = pytest.mark.standin
-PAIR = spec_of((1, 16, 4, 4), conv(32, 1, name="a", activation="relu"), conv(16, 1, name="b"), name="tiny")
+# Too wide in the middle for `narrow`, so that one family fuses it.
+PAIR = spec_of((1, 16, 4, 4), conv(128, 1, name="a", activation="relu"), conv(16, 1, name="b"), name="tiny")
 
 
 def trials_of(compilation):

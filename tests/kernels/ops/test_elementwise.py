@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from convgen.frontends.spec.activations import ACTIVATIONS
+from convgen.kernels.ops.transpose import TiledTranspose
 from tests.kernels.ops.support import every_format, side_by_side
 from tests.support import layer, spec_of, verify
 
@@ -83,7 +84,8 @@ def test_a_change_of_layout_touches_each_sector_once_with_no_bank_conflicts(dtyp
     assert counters.sectors_read * 32 == counters.sectors_written * 32 == size
 
 
-def test_tiles_of_every_proportion():
+def test_tiles_of_every_proportion(monkeypatch):
+    monkeypatch.setattr("convgen.compiler.lowering.choice.FAMILIES", (TiledTranspose(),))
     shapes = [(2, 5, 700), (2, 600, 8), (2, 65, 63), (2, 7, 6), (2, 16, 3, 40)]
     branches = [(shape, layer("transpose", dim0=1, dim1=-1), layer("batch_norm")) for shape in shapes]
     verified = verify(side_by_side(*branches, layout="channels_first"), "sm_90", batch=3)

@@ -38,3 +38,8 @@ def test_the_enlarged_tensor_is_never_written(sizes, upsample, tested, dtype):
 def test_what_is_left_alone(upsample, tested, outputs):
     program = lowered(spec_of([2, 16, 6, 6], upsample, tested, outputs=outputs)).program
     assert [group.layers for group in program.groups] == [("0",), ("1",)]
+
+
+def test_a_cast_between_the_two_keeps_them_apart():
+    layers = [layer("upsample", scale_factor=2, dtype="float32"), conv(8, 3, padding=1)]
+    assert not any(group.rewrites_weights for group in lowered(spec_of([1, 8, 3, 3], *layers)).program.groups)

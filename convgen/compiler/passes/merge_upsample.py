@@ -42,7 +42,7 @@ def _whole_factors(graph: Graph, node: Node) -> Shape | None:
     """How often the node repeats each cell on each axis, if that is all that it does."""
     if not isinstance(node.op, Upsample) or node.op.mode != "nearest" or node.epilogue:
         return None
-    if graph[node.inputs[0]].dtype.numpy != node.dtype.numpy:
+    if len(node.layers) > 1 or graph[node.inputs[0]].dtype.numpy != node.dtype.numpy:  # it holds a cast
         return None
     factors = []
     for size, grown, cells in zip(graph[node.inputs[0]].shape[2:], node.op.sizes, node.op.maps, strict=True):

@@ -46,7 +46,7 @@ def settled(
 def turnouts(x: Expected, largest: float) -> list[Expected]:
     """`x` with the specials that a kernel may hold in its place. Past `largest`, a number overflows."""
     also = x.also
-    if x.bound.any() and (x.size > largest).any():
+    if (x.bound.any() or largest < LARGEST_FLOAT32) and (x.size > largest).any():
         rises, falls = x.value + x.bound > largest, x.value - x.bound < -largest
         also = (also | rises * PLUS_INFINITY | falls * MINUS_INFINITY) & ~special(x.value)
     if not also.any():

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.support import conv, layer, lowered, spec_of, verify
@@ -46,3 +47,10 @@ def test_a_run_is_fused_only_where_a_family_takes_all_that_it_must_do():
 def test_a_mean_that_is_not_over_the_pixels_stays_apart(channels, axis):
     spec = spec_of([2, channels, 6, 6], conv(16, 3, name="conv"), layer("mean", axis=axis, name="mean"))
     assert groups(spec)[:2] == [("conv",), ("mean",)]  # a copy to the output's layout may follow
+
+
+def test_an_exact_value_overflows_in_a_prologue_as_it_would_in_memory():
+    spec = spec_of([1, 2, 2], conv(1, 1, algorithm="direct"), input_dtype="int32")
+    run = verify(spec, fusing="most", inputs={"input": np.array([[[1, 10**6], [2, 3]]], np.int32)})
+    (result,) = run.outputs().values()
+    assert run.families == ["direct"] and np.isinf(result).tolist() == [[[False, True]]]

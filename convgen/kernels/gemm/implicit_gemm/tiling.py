@@ -203,11 +203,13 @@ class GemmTile:
         rows, columns, tiles = tiling.tile_rows, tiling.tile_columns, self.tiles * tiling.splits
         steps = sum(self.steps) / len(self.steps) / tiling.splits * (1 - self.skipped)
         multiply_adds = steps * rows * columns * tiling.tile_depth
+        instructions = steps * self.warps * self._step_instructions
         gathered = product.gathered_bytes * self.column_tiles / tiles
         loop = Usage(
             mma_flops=multiply_adds * task.dtype.bytes * product.on_tensor_cores,
-            float32_flops=2 * multiply_adds * (not product.on_tensor_cores),
-            instructions=steps * self.warps * self._step_instructions,
+            # About half of the other instructions take a turn that a product could have had.
+            float32_flops=(multiply_adds + instructions * WARP) * (not product.on_tensor_cores),
+            instructions=instructions,
             shared_bytes=steps * self.warps * sum(self.warp_tile) * self.row_bytes
             + gathered * LINE / self._run_bytes,
             l2_bytes=gathered + steps * columns * self.row_bytes,

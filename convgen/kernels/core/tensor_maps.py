@@ -18,7 +18,12 @@ LONGEST_BOX = 256
 LONGEST_STEP = 8
 # An im2col map shares 16 bits between its spatial axes, for each corner and for a tap's offset.
 _BITS_BY_RANK = {1: 16, 2: 8, 3: 5}
-_TYPES = {DType.FLOAT16: MapType.FLOAT16, DType.BFLOAT16: MapType.BFLOAT16, DType.TFLOAT32: MapType.FLOAT32}
+_TYPES = {
+    DType.FLOAT16: MapType.FLOAT16,
+    DType.BFLOAT16: MapType.BFLOAT16,
+    DType.TFLOAT32: MapType.FLOAT32,
+    DType.FLOAT32: MapType.FLOAT32,
+}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """PyTorch's side of the reductions, and of the ops that find or follow indices."""
 
-
 import torch
 import torch.nn.functional as F
 

@@ -269,3 +269,11 @@ def test_random_layers_on_random_schedules(seed):
     spec = in_a_concat(input, layer, dtype=draw.choice(["float16", "bfloat16", "tfloat32"]))
     tiling = draw.choice(offered(spec))
     verify(spec, "sm_90", schedule=tiling, batch=draw.randint(1, 3), sm_count=draw.randint(1, 5))
+
+
+def test_a_tfloat32_result_may_lie_in_a_float32_concat():
+    layers = (
+        conv(8, 1, name="product", algorithm="wgmma"),
+        {"op": "concat", "from": ["input", "product"], "dtype": "float32"},
+    )
+    assert "wgmma" in verify(spec_of([1, 8, 2, 2], *layers, dtype="tfloat32"), "sm_90").families

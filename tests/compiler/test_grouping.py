@@ -54,3 +54,7 @@ def test_an_exact_value_overflows_in_a_prologue_as_it_would_in_memory():
     run = verify(spec, fusing="most", inputs={"input": np.array([[[1, 10**6], [2, 3]]], np.int32)})
     (result,) = run.outputs().values()
     assert run.families == ["direct"] and np.isinf(result).tolist() == [[[False, True]]]
+
+
+def test_a_norm_whose_activation_ignores_it_stays_whole():
+    assert groups(spec_of([1, 4, 3, 3], layer("instance_norm", activation={"expr": "2"}))) == [("0",)]

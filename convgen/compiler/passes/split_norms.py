@@ -26,7 +26,7 @@ def joined(moments: Node, applied: Node) -> Node:
 
 
 def _parts(graph: Graph, node: Node) -> Iterator[Node]:
-    if not isinstance(node.op, GroupNorm) or len(node.shape) < 3:
+    if not isinstance(node.op, GroupNorm) or len(node.shape) < 3 or X not in node.epilogue.uses:
         yield node
         return
     op, channels = node.op.moments(node.epilogue), node.shape[1]

@@ -134,6 +134,53 @@ template <int PENDING> __device__ __forceinline__ void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// ---- A ring of stages in shared memory, which a whole block fills and reads in step.
+
+// Where two stages start, in bytes: the one that this step reads, and the one that the step before read.
+template <int STAGES, int STAGE_BYTES> struct Pipeline {
+    static constexpr unsigned LAST = (STAGES - 1) * STAGE_BYTES;
+    unsigned current = 0, previous = LAST;
+
+    __device__ __forceinline__ void advance() {
+        previous = current;
+        current += STAGE_BYTES;
+        if (current > LAST) current = 0;
+    }
+};
+
+// ---- The main loop of a product whose warps hold their operands in registers.
+
+// For a pipeline that holds every step from the start.
+struct NoRefill {
+    __device__ __forceinline__ void operator()(unsigned, unsigned) const {}
+};
+
+// Sums the steps from `first_step`, which has landed, up to `end_step`. A warp multiplies one slice of a stage
+// while it reads the next. `rows` and `weights` are the addresses of its own in the first stage.
+// Past land(step + 1, stage), that stage holds the next step, and every warp has read this one.
+// Then refill(step, stage) starts a later step on its way, and may use the stage that this step has left.
+template <class Operands, int STAGES, int STAGE_BYTES, class Sums, class Land = NoRefill, class Refill = NoRefill>
+__device__ __forceinline__ void multiply_stages(
+    Sums &sums, unsigned rows, unsigned weights, unsigned first_step, unsigned end_step, Land land = Land(), Refill refill = Refill()) {
+    Operands current(rows, weights, 0);
+    Pipeline<STAGES, STAGE_BYTES> stages;
+#pragma unroll 1
+    for (unsigned step = first_step; step < end_step; ++step) {
+#pragma unroll
+        for (int slice = 1; slice < Operands::SLICES; ++slice) {
+            const Operands next(rows + stages.current, weights + stages.current, slice);
+            current.multiply_into(sums);
+            current = next;
+        }
+        stages.advance();
+        land(step + 1, stages.current);
+        const Operands next(rows + stages.current, weights + stages.current, 0);
+        refill(step, stages.previous);
+        current.multiply_into(sums);
+        current = next;
+    }
+}
+
 // ---- One lane's share of a warp's tile of sums.
 
 // A lane has the rows lane / 4 + 8 * i. The four lanes of a row take its columns in turns, a run each.
@@ -148,6 +195,7 @@ template <int WARP_ROWS, int WARP_COLUMNS> struct LaneSums {
 
 // Keeps a value in its register. The compiler would rather work it out again on every lap of a loop.
 __device__ __forceinline__ void pin(unsigned &value) { asm volatile("" : "+r"(value)); }
+__device__ __forceinline__ void pin(int &value) { asm volatile("" : "+r"(value)); }
 template <class T> __device__ __forceinline__ void pin(const T *&pointer) {
     asm volatile("" : "+l"(pointer));
     __builtin_assume(__isGlobal(pointer));
@@ -223,11 +271,11 @@ template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES> struct 
 
 // ---- Zero padding as bits.
 
-// Bit t is set if tap t of a window that starts at cell `corner` lies outside an axis of SIZE cells.
-template <int TAPS, int DILATION, int SIZE> __device__ __forceinline__ unsigned taps_outside(int corner) {
+// Bit t is set if tap t of a window that starts at cell `corner` lies outside an axis of `size` cells.
+template <int TAPS, int DILATION> __device__ __forceinline__ unsigned taps_outside(int corner, int size) {
     unsigned bits = 0;
 #pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) bits |= unsigned(unsigned(corner + tap * DILATION) >= SIZE) << tap;
+    for (int tap = 0; tap < TAPS; ++tap) bits |= unsigned(unsigned(corner + tap * DILATION) >= size) << tap;
     return bits;
 }
 
@@ -250,8 +298,6 @@ constexpr int OUTPUT_X_STRIDE = 64;
 constexpr int TILE_ROWS = 64, TILE_COLUMNS = 32, TILE_DEPTH = 64, STAGES = 4;
 constexpr int WARP_ROWS = 16, WARP_COLUMNS = 32, WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
 constexpr int POSITIONS = 3136;  // rows for each sample
-constexpr int CHANNELS = 64;  // the depth of one tap
-constexpr int PIECE = 8;  // channels in one copy
 constexpr int RUN = 8;  // channels in one store
 
 // A stage of shared memory holds the rows, then the weights. In each pass, a thread copies one 16-byte chunk.
@@ -274,33 +320,41 @@ block_implicit_gemm_0(
     const int column_tile = blockIdx.x % COLUMN_TILES;
     const int row_tile = blockIdx.x / COLUMN_TILES;
     const int positions = batch * POSITIONS, first_position = row_tile * TILE_ROWS;
-    const unsigned depth = CHANNELS * 9, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
 
-    // ---- What this thread copies.
+    // ---- What this thread copies, and what its warp multiplies.
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int copied_row = threadIdx.x / CHUNKS_PER_ROW, copied_chunk = threadIdx.x % CHUNKS_PER_ROW;
     const unsigned rows_to = shared_start() + swizzled<ROW_BYTES>(copied_row, copied_chunk);
     const unsigned first_chunk = warp * WEIGHT_PASSES * 32 + lane;  // a warp's chunks of weights are adjacent
     const unsigned weights_to = shared_start() + ROWS_BYTES + first_chunk * 16;
+    const auto copied_position = [&](int pass) { return min(first_position + copied_row + pass * ROWS_PER_PASS, positions - 1); };
+    const int warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+    const unsigned my_rows = shared_start() + warp_row * ROW_BYTES;
+    const unsigned my_weights = shared_start() + ROWS_BYTES + warp_column * ROW_BYTES;
+    Sums sums;
+
+    constexpr int CHANNELS = 64;  // the depth of one tap
+    constexpr int PIECE = 8;  // channels in one copy
+    const unsigned depth = CHANNELS * 9, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
     const Element *origin[PASSES];  // where the window starts
     unsigned outside[PASSES];  // a bit for each tap that falls on padding: those of y, then x
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-        // Rows past the end repeat the last one. Their sums are dropped.
-        const unsigned position = min(first_position + copied_row + pass * ROWS_PER_PASS, positions - 1);
+        // Rows past the end repeat another. Their sums are dropped.
+        const unsigned position = copied_position(pass);
         const int x = position % 56;
         const int y = position / 56 % 56;
         const int sample = position / 3136;
         const int corner_y = y - 1;
         const int corner_x = x - 1;
         origin[pass] = input + (sample * INPUT_SAMPLE_STRIDE + corner_y * INPUT_Y_STRIDE + corner_x * INPUT_X_STRIDE);
-        outside[pass] = taps_outside<3, 1, 56>(corner_y);
-        outside[pass] |= taps_outside<3, 1, 56>(corner_x) << 3;
+        outside[pass] = taps_outside<3, 1>(corner_y, 56);
+        outside[pass] |= taps_outside<3, 1>(corner_x, 56) << 3;
         pin(origin[pass]), pin(outside[pass]);
     }
 
-    // Starts the copies of one step. A predicate, unlike a branch, lets them mingle with the multiplies.
-    const auto request = [&](unsigned step, unsigned stage) {
+    // These start the copies of one step. A predicate, unlike a branch, lets them mingle with the multiplies.
+    const auto request_rows = [&](unsigned step, unsigned stage) {
         const bool wanted = step < steps;
 #pragma unroll
         for (int piece = 0; piece < CHUNK / PIECE; ++piece) {
@@ -320,12 +374,16 @@ block_implicit_gemm_0(
                 copy_async_if<PIECE * sizeof(Element)>(wanted, to, cell, real ? PIECE * sizeof(Element) : 0);
             }
         }
+    };
+    const auto request_weights = [&](unsigned step, unsigned stage) {
+        const bool wanted = step < steps;
         const unsigned weight_tile = step * COLUMN_TILES + column_tile;
         const auto *chunks = reinterpret_cast<const Words<4> *>(weights) + (weight_tile * WEIGHT_CHUNKS + first_chunk);
 #pragma unroll
         for (int pass = 0; pass < WEIGHT_PASSES; ++pass)
             copy_async_if<16>(wanted, weights_to + stage + pass * 32 * 16, chunks + pass * 32);
     };
+    const auto request = [&](unsigned step, unsigned stage) { request_rows(step, stage), request_weights(step, stage); };
 
     // ---- Fill the stages.
 #pragma unroll 1
@@ -336,32 +394,16 @@ block_implicit_gemm_0(
     wait_for_copies<STAGES - 1>();
     __syncthreads();
 
-    // ---- The main loop. A warp multiplies one slice of a stage while it reads the next.
-    const int warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
-    const unsigned my_rows = shared_start() + warp_row * ROW_BYTES;
-    const unsigned my_weights = shared_start() + ROWS_BYTES + warp_column * ROW_BYTES;
-    Sums sums;
-    Operands current(my_rows, my_weights, 0);
-    unsigned stage = 0;
-#pragma unroll 1
-    for (unsigned step = 0; step < steps; ++step) {
-#pragma unroll
-        for (int slice = 1; slice < Operands::SLICES; ++slice) {
-            const Operands next(my_rows + stage, my_weights + stage, slice);
-            current.multiply_into(sums);
-            current = next;
-        }
-        // Past this barrier the next step has landed, and every warp has read this one, so its stage is free.
+    // ---- The main loop.
+    const auto land = [&](unsigned, unsigned) {
         wait_for_copies<STAGES - 2>();
         __syncthreads();
-        const unsigned free_stage = stage;
-        stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
-        const Operands next(my_rows + stage, my_weights + stage, 0);
-        request(step + STAGES, free_stage);
+    };
+    const auto refill = [&](unsigned step, unsigned stage) {
+        request(step + STAGES, stage);
         commit_copies();
-        current.multiply_into(sums);
-        current = next;
-    }
+    };
+    multiply_stages<Operands, STAGES, STAGE_BYTES>(sums, my_rows, my_weights, 0, steps, land, refill);
     const int lane_position = first_position + warp_row + lane / 4;  // of this lane's first row of sums
 
     // ---- The epilogue, straight from registers.
@@ -407,8 +449,6 @@ constexpr int OUTPUT_X_STRIDE = 64;
 constexpr int TILE_ROWS = 64, TILE_COLUMNS = 32, TILE_DEPTH = 64, STAGES = 4;
 constexpr int WARP_ROWS = 16, WARP_COLUMNS = 32, WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
 constexpr int POSITIONS = 3136;  // rows for each sample
-constexpr int CHANNELS = 64;  // the depth of one tap
-constexpr int PIECE = 8;  // channels in one copy
 constexpr int RUN = 8;  // channels in one store
 
 // A stage of shared memory holds the rows, then the weights. In each pass, a thread copies one 16-byte chunk.
@@ -432,33 +472,41 @@ block_implicit_gemm_1(
     const int column_tile = blockIdx.x % COLUMN_TILES;
     const int row_tile = blockIdx.x / COLUMN_TILES;
     const int positions = batch * POSITIONS, first_position = row_tile * TILE_ROWS;
-    const unsigned depth = CHANNELS * 9, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
 
-    // ---- What this thread copies.
+    // ---- What this thread copies, and what its warp multiplies.
     const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int copied_row = threadIdx.x / CHUNKS_PER_ROW, copied_chunk = threadIdx.x % CHUNKS_PER_ROW;
     const unsigned rows_to = shared_start() + swizzled<ROW_BYTES>(copied_row, copied_chunk);
     const unsigned first_chunk = warp * WEIGHT_PASSES * 32 + lane;  // a warp's chunks of weights are adjacent
     const unsigned weights_to = shared_start() + ROWS_BYTES + first_chunk * 16;
+    const auto copied_position = [&](int pass) { return min(first_position + copied_row + pass * ROWS_PER_PASS, positions - 1); };
+    const int warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+    const unsigned my_rows = shared_start() + warp_row * ROW_BYTES;
+    const unsigned my_weights = shared_start() + ROWS_BYTES + warp_column * ROW_BYTES;
+    Sums sums;
+
+    constexpr int CHANNELS = 64;  // the depth of one tap
+    constexpr int PIECE = 8;  // channels in one copy
+    const unsigned depth = CHANNELS * 9, steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
     const Element *origin[PASSES];  // where the window starts
     unsigned outside[PASSES];  // a bit for each tap that falls on padding: those of y, then x
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-        // Rows past the end repeat the last one. Their sums are dropped.
-        const unsigned position = min(first_position + copied_row + pass * ROWS_PER_PASS, positions - 1);
+        // Rows past the end repeat another. Their sums are dropped.
+        const unsigned position = copied_position(pass);
         const int x = position % 56;
         const int y = position / 56 % 56;
         const int sample = position / 3136;
         const int corner_y = y - 1;
         const int corner_x = x - 1;
         origin[pass] = input + (sample * INPUT_SAMPLE_STRIDE + corner_y * INPUT_Y_STRIDE + corner_x * INPUT_X_STRIDE);
-        outside[pass] = taps_outside<3, 1, 56>(corner_y);
-        outside[pass] |= taps_outside<3, 1, 56>(corner_x) << 3;
+        outside[pass] = taps_outside<3, 1>(corner_y, 56);
+        outside[pass] |= taps_outside<3, 1>(corner_x, 56) << 3;
         pin(origin[pass]), pin(outside[pass]);
     }
 
-    // Starts the copies of one step. A predicate, unlike a branch, lets them mingle with the multiplies.
-    const auto request = [&](unsigned step, unsigned stage) {
+    // These start the copies of one step. A predicate, unlike a branch, lets them mingle with the multiplies.
+    const auto request_rows = [&](unsigned step, unsigned stage) {
         const bool wanted = step < steps;
 #pragma unroll
         for (int piece = 0; piece < CHUNK / PIECE; ++piece) {
@@ -478,12 +526,16 @@ block_implicit_gemm_1(
                 copy_async_if<PIECE * sizeof(Element)>(wanted, to, cell, real ? PIECE * sizeof(Element) : 0);
             }
         }
+    };
+    const auto request_weights = [&](unsigned step, unsigned stage) {
+        const bool wanted = step < steps;
         const unsigned weight_tile = step * COLUMN_TILES + column_tile;
         const auto *chunks = reinterpret_cast<const Words<4> *>(weights) + (weight_tile * WEIGHT_CHUNKS + first_chunk);
 #pragma unroll
         for (int pass = 0; pass < WEIGHT_PASSES; ++pass)
             copy_async_if<16>(wanted, weights_to + stage + pass * 32 * 16, chunks + pass * 32);
     };
+    const auto request = [&](unsigned step, unsigned stage) { request_rows(step, stage), request_weights(step, stage); };
 
     // ---- Fill the stages.
 #pragma unroll 1
@@ -494,32 +546,16 @@ block_implicit_gemm_1(
     wait_for_copies<STAGES - 1>();
     __syncthreads();
 
-    // ---- The main loop. A warp multiplies one slice of a stage while it reads the next.
-    const int warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
-    const unsigned my_rows = shared_start() + warp_row * ROW_BYTES;
-    const unsigned my_weights = shared_start() + ROWS_BYTES + warp_column * ROW_BYTES;
-    Sums sums;
-    Operands current(my_rows, my_weights, 0);
-    unsigned stage = 0;
-#pragma unroll 1
-    for (unsigned step = 0; step < steps; ++step) {
-#pragma unroll
-        for (int slice = 1; slice < Operands::SLICES; ++slice) {
-            const Operands next(my_rows + stage, my_weights + stage, slice);
-            current.multiply_into(sums);
-            current = next;
-        }
-        // Past this barrier the next step has landed, and every warp has read this one, so its stage is free.
+    // ---- The main loop.
+    const auto land = [&](unsigned, unsigned) {
         wait_for_copies<STAGES - 2>();
         __syncthreads();
-        const unsigned free_stage = stage;
-        stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
-        const Operands next(my_rows + stage, my_weights + stage, 0);
-        request(step + STAGES, free_stage);
+    };
+    const auto refill = [&](unsigned step, unsigned stage) {
+        request(step + STAGES, stage);
         commit_copies();
-        current.multiply_into(sums);
-        current = next;
-    }
+    };
+    multiply_stages<Operands, STAGES, STAGE_BYTES>(sums, my_rows, my_weights, 0, steps, land, refill);
     const int lane_position = first_position + warp_row + lane / 4;  // of this lane's first row of sums
 
     // ---- The epilogue, straight from registers.

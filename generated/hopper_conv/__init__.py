@@ -6,5 +6,5 @@ import convgen
 
 
 def load(weights=None, *, device="auto"):
-    """`weights` is a mapping, or a .safetensors or .npz file. Without it, the folder's own are used."""
+    """`weights` is a mapping, or a file as convgen.compile takes. Without it, the folder's own are used."""
     return convgen.load(Path(__file__).parent, weights, device=device)

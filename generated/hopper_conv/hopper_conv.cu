@@ -142,11 +142,11 @@ template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, i
 
 // ---- A fragment is a warp's 16x16 piece of a product. A lane holds four pairs of adjacent columns.
 
-// The fragment whose pairs are pair(row, column).
-template <class F> __device__ __forceinline__ Floats<8> fragment_of(F pair) {
-    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-    const Floats<2> pairs[] = {pair(row, column), pair(row + 8, column), pair(row, column + 8), pair(row + 8, column + 8)};
-    return each<8>([&](int i) { return pairs[i / 2][i % 2]; });
+// The fragment whose pairs are run(row, column). A left operand of floats has 8 columns, and runs of one.
+template <int N = 2, class F> __device__ __forceinline__ Floats<4 * N> fragment_of(F run) {
+    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * N;
+    const Floats<N> runs[] = {run(row, column), run(row + 8, column), run(row, column + 4 * N), run(row + 8, column + 4 * N)};
+    return each<4 * N>([&](int i) { return runs[i / N][i % N]; });
 }
 
 // These move the fragment that starts at a row and a column of a swizzled tile in shared memory.
@@ -156,7 +156,8 @@ template <int ROW_BYTES> __device__ __forceinline__ unsigned fragment_row(unsign
 }
 
 template <class T, int ROW_BYTES> __device__ __forceinline__ T *tile_cell(unsigned tile, int row, int column) {
-    return shared_pointer<T>(tile + swizzled<ROW_BYTES>(row, column / 4) + column % 4 * 4);
+    constexpr int CELLS = 16 / sizeof(T);
+    return shared_pointer<T>(tile + swizzled<ROW_BYTES>(row, column / CELLS) + column % CELLS * int(sizeof(T)));
 }
 
 template <class T, int ROW_BYTES> __device__ __forceinline__ void write_fragment(unsigned tile, int row, int column, Floats<8> v) {
@@ -213,8 +214,8 @@ __device__ __forceinline__ void wait_for_phase(unsigned barrier, unsigned parity
     }
 }
 
-// SLOTS buffers that one thread fills and CONSUMERS threads empty, in order. `n` counts the fillings.
-template <int SLOTS, int SLOT_BYTES, int CONSUMERS> struct Ring {
+// SLOTS buffers that FILLERS threads fill and CONSUMERS threads empty, in order. `n` counts the fillings.
+template <int SLOTS, int SLOT_BYTES, int CONSUMERS, int FILLERS = 1> struct Ring {
     unsigned memory, barriers;  // the barriers take 16 bytes for each slot
 
     __device__ __forceinline__ unsigned slot(unsigned n) const { return memory + n % SLOTS * SLOT_BYTES; }
@@ -228,7 +229,7 @@ template <int SLOTS, int SLOT_BYTES, int CONSUMERS> struct Ring {
     __device__ __forceinline__ void initialise() const {
 #pragma unroll
         for (int n = 0; n < SLOTS; ++n) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(full(n)) : "memory");
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full(n)), "n"(FILLERS) : "memory");
             asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty(n)), "n"(CONSUMERS) : "memory");
         }
     }
@@ -240,10 +241,18 @@ __device__ __forceinline__ void publish_barriers() {
     __syncthreads();
 }
 
-// A block starts with 168 registers a thread. Its first warpgroup only issues copies, and passes most of
-// its registers to the other two.
-__device__ __forceinline__ void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+// A block starts with 168 registers a thread. Its first warpgroup keeps only KEPT, and passes the rest to the
+// other two.
+template <int KEPT> __device__ __forceinline__ void give_up_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
+}
+template <int KEPT> __device__ __forceinline__ void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - KEPT) / 2));
+}
+
+// ---- Sizes.
+
+__device__ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 
 // ---- The Tensor Memory Accelerator. One thread starts a copy; coordinates run from the innermost axis out.
 // Outside the tensor a load gives zeros and a store does nothing.
@@ -285,6 +294,18 @@ __device__ __forceinline__ void drain_stores() {
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// ---- What each of a persistent kernel's blocks takes, turn by turn. SHIFT moves their places on from one
+// wave to the next, for tiles whose lengths come round with the waves.
+
+// Whole tiles.
+template <int SHIFT> struct Turns {
+    unsigned tiles, blocks;
+
+    __device__ __forceinline__ unsigned place(unsigned wave) const { return SHIFT ? (blockIdx.x + wave * SHIFT) % blocks : blockIdx.x; }
+    __device__ __forceinline__ int count() const { return tiles / blocks + (place(tiles / blocks) < tiles % blocks); }
+    __device__ __forceinline__ unsigned tile(int turn) const { return turn * blocks + place(turn); }
+};
 
 // ---- Tensor cores, four warps at a time. Their products run on while the warps do other things.
 
@@ -351,12 +372,12 @@ __device__ __forceinline__ void multiply_steps(Floats<N> (&sums)[BLOCKS], const 
 namespace hopper_conv_wgmma_0_scope {
 
 constexpr int THREADS = 384;
-constexpr int PIXELS = 196, OUT_CHANNELS = 256, TAPS = 9;
+constexpr int CHANNEL_TILES = 1;
+constexpr int PIXELS = 196;
+constexpr int IN_CHANNELS = 256, OUT_CHANNELS = 256, TAPS = 9;
 constexpr int TILE_ROWS = 128, TILE_CHANNELS = 256, TILE_DEPTH = 64;
 constexpr int CONSUMER_ROWS = 64, BLOCKS = CONSUMER_ROWS / 64;
-constexpr int CHANNEL_TILES = (OUT_CHANNELS + TILE_CHANNELS - 1) / TILE_CHANNELS;
-constexpr int STEPS_PER_TAP = (256 + TILE_DEPTH - 1) / TILE_DEPTH;
-constexpr int STEPS = STEPS_PER_TAP * TAPS, TILES_ABREAST = CHANNEL_TILES;
+constexpr int STEPS_PER_TAP = ceil_div(IN_CHANNELS, TILE_DEPTH), STEPS = STEPS_PER_TAP * TAPS;
 
 // A stage holds a step's input rows, then its weights. Each warp that reads it gives it back.
 constexpr int ROW_BYTES = TILE_DEPTH * sizeof(f16), INPUT_BYTES = TILE_ROWS * ROW_BYTES;
@@ -371,12 +392,6 @@ using Slabs = Ring<SLOTS, SLAB_BYTES, 128>;
 constexpr int SLABS_AT = STAGES * STAGE_BYTES, BARRIERS_AT = SLABS_AT + 2 * SLOTS * SLAB_BYTES;
 
 struct Tile { int row, channel, first_step, steps; };
-
-// Tiles of the same rows have adjacent numbers, so they run together and share their input in L2.
-__device__ __forceinline__ Tile tile_at(unsigned index) {
-    const int row = index / TILES_ABREAST * TILE_ROWS, channel = index % CHANNEL_TILES * TILE_CHANNELS;
-    return {row, channel, 0, STEPS};
-}
 
 // d (64x256) = a (64 rows of 32 bytes) times b (32 bytes by 256 columns), plus d if `add`.
 // Warp w has d[i] at row 16 * w + lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
@@ -420,8 +435,17 @@ hopper_conv_wgmma_0(
     const __grid_constant__ TensorMap output,
     int batch)
 {
-    const int warp = warp_index();
-    const int rows = batch * PIXELS, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS * TILES_ABREAST;
+    const int tiles = ceil_div(batch * 49, 32) * CHANNEL_TILES;
+    const int rows = batch * PIXELS;
+    const Turns<0> turns = {unsigned(tiles), gridDim.x};
+    const int turn_count = turns.count();
+    const auto tile_at = [&](int turn) -> Tile {
+        const unsigned index = turns.tile(turn);
+        const int channel_tile = index % CHANNEL_TILES;
+        const int row_tile = index / CHANNEL_TILES;
+        const int row = row_tile * TILE_ROWS, channel = channel_tile * TILE_CHANNELS;
+        return {row, channel, 0, STEPS};
+    };
     const unsigned shared = shared_start();
     const Stages stages = {shared, shared + BARRIERS_AT};
     const auto slabs_of = [&](int consumer) {
@@ -429,6 +453,7 @@ hopper_conv_wgmma_0(
     };
 
     // None of this touches an activation, so it may overlap the kernel before.
+    const int warp = warp_index();
     if (warp == 0 && elected()) {
         prefetch(&input);
         prefetch(&weights);
@@ -438,36 +463,47 @@ hopper_conv_wgmma_0(
         slabs_of(1).initialise();
     }
     publish_barriers();
+    // Nor do the weights of the first steps, which so are on their way when that kernel ends.
+    const int early_steps = min(tile_at(0).steps, STAGES);
+    if (warp == 0 && elected()) {
+        const Tile tile = tile_at(0);
+        #pragma unroll 1
+        for (unsigned n = 0, step = tile.first_step; n < early_steps; ++n, ++step) {
+            arrive_expecting(stages.full(n), STAGE_BYTES);
+            load_box(&weights, stages.slot(n) + INPUT_BYTES, stages.full(n), 0, step * OUT_CHANNELS + tile.channel);
+        }
+    }
     follow_previous_kernel();
 
     if (warp < 4) {
-        give_up_registers();
+        give_up_registers<40>();
         if (warp == 0 && elected()) {
             unsigned n = 0;
-            for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
-                const Tile tile = tile_at(index);
+            for (int turn = 0; turn < turn_count; ++turn) {
+                const Tile tile = tile_at(turn);
                 // The input cell under the corner of the first row's window.
                 const int x = tile.row % 14;
                 const int y = tile.row / 14 % 14;
                 const int sample = tile.row / 196;
-                const int in_y = y - 1;
-                const int in_x = x - 1;
+                const int input_y = y - 1;
+                const int input_x = x - 1;
                 #pragma unroll 1
                 for (unsigned step = tile.first_step; step < tile.first_step + tile.steps; ++step, ++n) {
+                    if (n >= early_steps) {
+                        stages.wait_until_empty(n);
+                        arrive_expecting(stages.full(n), STAGE_BYTES);
+                        load_box(&weights, stages.slot(n) + INPUT_BYTES, stages.full(n), 0, step * OUT_CHANNELS + tile.channel);
+                    }
                     const int tap = step % TAPS, depth = step / TAPS * TILE_DEPTH;
-                    stages.wait_until_empty(n);
-                    arrive_expecting(stages.full(n), STAGE_BYTES);
-                    load_pixels(&input, stages.slot(n), stages.full(n), depth, in_x, in_y, sample, tap % 3, tap / 3);
-                    load_box(&weights, stages.slot(n) + INPUT_BYTES, stages.full(n), 0, step * OUT_CHANNELS + tile.channel);
+                    load_pixels(&input, stages.slot(n), stages.full(n), depth, input_x, input_y, sample, tap % 3, tap / 3);
                 }
             }
         } else if ((warp == 1 || warp == 2) && elected()) {
             const int consumer = warp - 1;
             const Slabs slabs = slabs_of(consumer);
-            const int first = blockIdx.x, spacing = gridDim.x;
-            const int count = (tiles - first + spacing - 1) / spacing * SLABS;
+            const int count = turn_count * SLABS;
             const auto slab_at = [&](unsigned n) {
-                Tile tile = tile_at(first + n / SLABS * spacing);
+                Tile tile = tile_at(n / SLABS);
                 tile.row += consumer * CONSUMER_ROWS;
                 tile.channel += n % SLABS * SLAB_CHANNELS;
                 return tile;
@@ -488,14 +524,15 @@ hopper_conv_wgmma_0(
             }
         }
     } else {
-        take_registers();
-        const int consumer = warp / 4 - 1, warp_row = warp % 4 * 16;
+        take_registers<40>();
+        const int consumer = warp / 4 - 1;
+        const int warp_row = warp % 4 * 16;
         const int first_row = consumer * CONSUMER_ROWS;
         const Slabs slabs = slabs_of(consumer);
         Floats<TILE_CHANNELS / 2> sums[BLOCKS] = {};
         unsigned n = 0, slab_n = 0;
-        for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
-            const Tile tile = tile_at(index);
+        for (int turn = 0; turn < turn_count; ++turn) {
+            const Tile tile = tile_at(turn);
             multiply_steps<multiply, ROW_BYTES, INPUT_BYTES>(sums, stages, n, tile.steps, first_row);
             wait_for_sums(sums);
             if (elected()) arrive(stages.empty(n - 1));

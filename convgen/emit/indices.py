@@ -24,9 +24,8 @@ def digits(index: Index, counts: Iterable[Index]) -> list[Size]:
     *inner, _ = (_size(count, least=0) for count in counts)
     whole, passed, coordinates = _size(index, least=0), Size.of(1), []
     for count in inner:
-        if (
-            passed.is_open or count.is_open
-        ):  # a division is quick by a parameter, but not by a product of them
+        # A division is quick by a parameter, but not by a product of them.
+        if passed.is_open or count.is_open:
             whole, passed = whole // passed, Size.of(1)
         coordinates.append(whole // passed % count)
         passed *= count

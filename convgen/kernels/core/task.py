@@ -47,6 +47,12 @@ class Prologue:
     def operands(self) -> dict[str, Tensor]:
         return {load.name: load.tensor for load in self.loads}
 
+    @property
+    def varies_by_pixel(self) -> bool:
+        """Whether an operand does."""
+        axes = (axis for t in self.operands.values() for axis in zip(t.sizes, t.strides[2:], strict=True))
+        return any(stride for size, stride in axes if size != 1)
+
 
 class Link(NamedTuple):
     """One stage of a task reads another's output, as the parameter of this name."""

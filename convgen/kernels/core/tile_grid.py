@@ -2,8 +2,7 @@
 
 from math import prod
 
-from convgen.emit.indices import Index, digits, total
-from convgen.ir.shapes import is_open
+from convgen.emit.indices import Index, by_name, digits, total
 from convgen.ir.size import Size
 from convgen.program.records import persistent_grid
 
@@ -33,7 +32,7 @@ class TileGrid:
     @property
     def _counts(self) -> list[Index]:
         """By their names in the kernel."""
-        return [Size.of(n).alias(_count_of(a)) if is_open(n) else _count_of(a) for a, n in self._axes.items()]
+        return [by_name(_count_of(axis), tiles) for axis, tiles in self._axes.items()]
 
 
 class PersistentGrid(TileGrid):

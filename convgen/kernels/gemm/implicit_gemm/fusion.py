@@ -31,9 +31,8 @@ def _cannot_prepare(product: GemmProblem, prologue: Prologue) -> str | None:
     lanes = prologue.dtype.lanes
     if product.source.dtype is not prologue.dtype or product.piece != lanes or product.inputs % lanes:
         return "its prologue takes 16 bytes at a time of the operands' type"
-    for tensor in prologue.operands.values():
-        if any(stride for size, stride in zip(tensor.sizes, tensor.strides[2:], strict=True) if size != 1):
-            return "its prologue takes no operand that differs from pixel to pixel"
+    if prologue.varies_by_pixel:
+        return "its prologue takes no operand that differs from pixel to pixel"
     return None
 
 

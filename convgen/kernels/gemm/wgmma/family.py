@@ -123,9 +123,8 @@ def _prologue_objection(prologue: Prologue, source: Source) -> str | None:
         return "its prologue takes whole words of the operands' type"
     if source.reads_padding:
         return "TMA pads before the prologue"
-    for tensor in prologue.operands.values():
-        if any(stride for size, stride in zip(tensor.sizes, tensor.strides[2:], strict=True) if size != 1):
-            return "its prologue takes no operand that differs from pixel to pixel"
+    if prologue.varies_by_pixel:
+        return "its prologue takes no operand that differs from pixel to pixel"
     return None
 
 

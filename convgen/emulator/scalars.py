@@ -15,6 +15,8 @@ TYPES: dict[str, DType] = {
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in UNSIGNED},
     **{f"f{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     "bf16": np.dtype(ml_dtypes.bfloat16),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e4m3x2": UNSIGNED[2],
     **dict.fromkeys(("f16x2", "bf16x2", "tf32"), UNSIGNED[4]),
     "pred": np.dtype(bool),
 }
@@ -27,6 +29,9 @@ ROUNDINGS = ("rn", "rz", "rm", "rp")
 CELLS: dict[int, DType] = {**UNSIGNED, 16: np.dtype(np.complex128), 32: np.dtype("V32")}
 
 _EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_EVERY_BYTE = {
+    name: np.arange(256, dtype=np.uint8).view(TYPES[name]).astype(np.float32) for name in ("u8", "s8", "e4m3")
+}
 
 
 def float_limits(dtype: DType) -> Any:
@@ -51,7 +56,9 @@ def join(pieces: list[Array]) -> Array:
 
 
 def factors(packed: Array, type_name: str) -> Array:
-    """The float32 values that a tensor core sees in contiguous memory of f16, bf16 or tf32."""
+    """The float32 values that a tensor core sees in contiguous memory of one of its types."""
+    if type_name in _EVERY_BYTE:
+        return _EVERY_BYTE[type_name].take(packed.view(np.uint8))
     if type_name == "f16":
         return _EVERY_HALF.take(packed.view(np.uint16))  # several times faster than NumPy's cast
     if type_name == "bf16":

@@ -70,6 +70,27 @@ def test_cute_atoms(build, kernel, dtype, result, opcode):
     assert np.array_equal(c, exact(a) @ exact(b).T)
 
 
+BYTES = {"u8": np.uint8, "s8": np.int8}
+
+
+@pytest.mark.parametrize("kernel", ["mma_u8_s8", "mma_s8_u8", "wgmma_u8_s8", "wgmma_s8_u8"])
+def test_products_of_mixed_signs(build, kernel):
+    ptx, (name, left, right) = (build("cute_bytes", "-ptx") / "output").read_text(), kernel.split("_")
+    a, b = integers("i8", 64, 64).view(BYTES[left]), integers("i8", 32, 64).view(BYTES[right])
+    c = np.zeros((64, 32), np.int32)
+    counters = launch(ptx, kernel, 1, 128 if name == "wgmma" else 32, [a, b, c])
+    assert any(op.startswith(name) and f"s32.{left}.{right}" in op for op in counters.instructions)
+    assert np.array_equal(c, exact(a) @ exact(b).T)
+
+
+@pytest.mark.parametrize("name", BYTES)
+def test_saturating_packs(build, name):
+    ptx, limits = (build("cute_bytes", "-ptx") / "output").read_text(), np.iinfo(BYTES[name])
+    x, y = np.arange(-512, 512, dtype=np.int32), np.zeros(1024, BYTES[name])
+    assert launch(ptx, f"pack_{name}", 1, 256, [x, y]).count(f"cvt.pack.sat.{name}")
+    assert np.array_equal(y, x.clip(limits.min, limits.max))
+
+
 def encode(
     machine, out, kind, rank, address, sizes, strides, box, lower, upper, channels, pixels, steps, swizzle
 ):

@@ -36,6 +36,8 @@ FAULTS = [
     (scalars.factors, "<< 16", "<< 15", "mma-bf16-transposed"),
     (scalars.factors, "0xFFFFE000", "0x7FFFE000", "mma-tf32"),
     (convert.convert, "[one(low), one(high)]", "[one(high), one(low)]", "tma-swizzle-64"),
+    (convert.convert_float8, "[one(b), one(a)]", "[one(a), one(b)]", "e4m3-from-f32"),
+    (scalars.factors, "packed.view(np.uint8)", "packed.view(np.uint8) & 127", "wgmma-s8"),
     (warp.shuffle, "lane ^ b", "lane | b", "shuffles"),
     (wgmma.operand_cells, "(0, 16, 32)", "(0, 32, 16)", "wgmma-f16-two-warpgroups"),
     (wgmma.operand_cells, "SWIZZLE_SPANS[", "(16, 32, 64, 128)[", "tma-swizzle-32"),

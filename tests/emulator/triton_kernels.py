@@ -22,7 +22,7 @@ def product(
     """c = a @ b through pointers, a block for each M rows. The depth need not be a multiple of K."""
     rows, columns, steps = tl.program_id(0) * M + tl.arange(0, M), tl.arange(0, N), tl.arange(0, K)
     height = tl.num_programs(0) * M
-    total = tl.zeros((M, N), tl.float32)
+    total = tl.zeros((M, N), tl.int32 if a.dtype.element_ty.is_int() else tl.float32)
     for start in range(0, depth, K):
         k = start + steps
         left = rows[:, None] * depth + k[None, :] if A_BY_ROWS else rows[:, None] + k[None, :] * height
@@ -31,7 +31,7 @@ def product(
         y = tl.load(b + right, mask=k[:, None] < depth, other=0.0)
         if RECTIFY:  # arithmetic on A makes wgmma take it from registers
             x = tl.where(x > 0, x, tl.zeros_like(x))
-        total = tl.dot(x, y, total, input_precision=PRECISION)
+        total = tl.dot(x, y, total, input_precision=PRECISION, out_dtype=total.dtype)
     tl.store(c + rows[:, None] * N + columns[None, :], total.to(c.dtype.element_ty))
 
 
@@ -46,6 +46,11 @@ def product_by_tma(
         y = b.load([k, column]) if B_BY_ROWS else b.load([column, k]).T
         total = tl.dot(a.load([row, k]), y, total)
     c.store([row, column], total.to(c.dtype))
+
+
+@triton.jit
+def convert(x, y, N: tl.constexpr):
+    tl.store(y + tl.arange(0, N), tl.load(x + tl.arange(0, N)).to(y.dtype.element_ty))
 
 
 @triton.jit

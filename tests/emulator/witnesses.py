@@ -15,12 +15,14 @@ from tests.emulator.compilers import compile_kernel, compile_llvm
 from tests.emulator.support import upload
 
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
+DTYPES |= {"i8": np.int8, "i32": np.int32, "fp8e4nv": ml_dtypes.float8_e4m3fn}
 MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9}
 SCRATCH = [np.uint64(0), np.uint64(0)]  # two pointers that Triton appends to every kernel
 
 
 def integers(dtype, *shape):
-    return np.random.default_rng(shape).integers(-2, 3, shape).astype(DTYPES[dtype])
+    low, high = (-128, 128) if dtype == "i8" else (-2, 3)
+    return np.random.default_rng(shape).integers(low, high, shape).astype(DTYPES[dtype])
 
 
 def exact(array):
@@ -44,7 +46,7 @@ def product(
     constants = [*tile, *by_rows, precision, rectify]
     ptx, meta = compile_kernel(triton_kernels.product, signature, constants, capability, opcodes, warps)
     a, b = integers(dtype, 2 * rows, depth), integers(dtype, depth, columns)
-    c = np.full((2 * rows, columns), np.nan, DTYPES[result])
+    c = np.full((2 * rows, columns), np.nan if "f" in result else -1, DTYPES[result])
     stored = [x if plain else x.T.copy() for x, plain in zip((a, b), by_rows, strict=True)]
     launch(ptx, "product", 2, 32 * warps, [*stored, c, np.int32(depth), *SCRATCH], meta.shared)
     assert np.array_equal(exact(c), (np.maximum(exact(a), 0) if rectify else exact(a)) @ exact(b))
@@ -128,6 +130,17 @@ def specialised_warps():
     assert np.array_equal(machine.read(out, 64 * 8 * 4).view(np.float32), x.reshape(3, -1).sum(axis=0))
 
 
+def float8_conversion(source, result, opcode):
+    """Every float8, every tie between two, what lies just beside those, and values out of range."""
+    every = np.sort(exact(np.arange(256, dtype=np.uint8).view(DTYPES["fp8e4nv"])))[:-2]
+    ties = (every[1:] + every[:-1]) / 2
+    x = np.resize([*every, *ties, *ties * 1.001, *ties * 0.999, 465, -1e4, np.inf, np.nan], 1024)
+    x, y = x.astype(DTYPES[source]), np.zeros(1024, DTYPES[result])
+    ptx, meta = compile_kernel(triton_kernels.convert, [f"*{source}", f"*{result}"], [1024], 90, [opcode])
+    launch(ptx, "convert", 1, 128, [x, y, *SCRATCH], meta.shared)
+    assert np.array_equal(exact(y), exact(exact(x).clip(-448, 448).astype(y.dtype)), equal_nan=True)
+
+
 def softmax():
     ptx, meta = compile_kernel(
         triton_kernels.softmax, ["*fp32", "*fp32", "i32"], [512], 80, [r"shfl\.sync\.bfly", "ex2"]
@@ -192,6 +205,8 @@ WITNESSES = {
     ),
     "mma-short-copies": functools.partial(product, 80, "fp16", (32, 16, 16), [r"cp\.async\.ca"]),
     "mma-tf32": functools.partial(product, 80, "fp32", (32, 32, 32), [*COPIES, r"m16n8k8\S*tf32"]),
+    "mma-s8": functools.partial(product, 80, "i8", (32, 32, 64), [r"m16n8k32\S*s8"], result="i32"),
+    "mma-e4m3": functools.partial(product, 89, "fp8e4nv", (32, 32, 64), [r"m16n8k32\S*e4m3"]),
     "fma-f32": functools.partial(
         product, 80, "fp32", (32, 32, 16), [*COPIES, r"fma\.rn\.f32"], precision="ieee"
     ),
@@ -202,6 +217,8 @@ WITNESSES = {
         product, 90, "bf16", (64, 128, 32), [r"m64n128k16\S*bf16.*1, 1, 1, 1;"], by_rows=(False, True)
     ),
     "wgmma-tf32": functools.partial(product, 90, "fp32", (64, 32, 32), [r"m64n32k8\S*tf32"]),
+    "wgmma-s8": functools.partial(product, 90, "i8", (64, 32, 128), [r"m64n32k32\S*s8"], result="i32"),
+    "wgmma-e4m3": functools.partial(product, 90, "fp8e4nv", (64, 32, 64), [r"m64n32k32\S*e4m3"]),
     "wgmma-a-in-registers": functools.partial(
         product, 90, "fp16", (64, 32, 32), [r"wgmma\.mma_async.*\}, \{"], rectify=True
     ),
@@ -214,6 +231,9 @@ WITNESSES = {
     "im2col-swizzle-32": functools.partial(im2col, 16),
     "im2col-swizzle-128": functools.partial(im2col, 64),
     "specialised-warps": specialised_warps,
+    "e4m3-from-f32": functools.partial(float8_conversion, "fp32", "fp8e4nv", r"satfinite\.e4m3x2\.f32"),
+    "e4m3-from-f16": functools.partial(float8_conversion, "fp16", "fp8e4nv", r"satfinite\.e4m3x2\.f16x2"),
+    "e4m3-to-f16": functools.partial(float8_conversion, "fp8e4nv", "fp16", r"cvt\.rn\.f16x2\.e4m3x2"),
     "shuffles": softmax,
     "acquire-release": sum_by_last_block,
     "arrival": arrival,

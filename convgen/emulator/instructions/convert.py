@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from convgen.emulator.decoder import Decoder, Run, handles
+from convgen.emulator.lanes import Fault
 from convgen.emulator.scalars import (
     FLOATS,
     INTEGERS,
@@ -18,6 +19,7 @@ from convgen.emulator.scalars import (
     narrow,
     round_to_tf32,
     saturate,
+    split,
 )
 
 WHOLE = ("u8", "s8", *INTEGERS)
@@ -26,6 +28,8 @@ TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 @handles("cvt")
 def convert(d: Decoder) -> Run:
+    if "e4m3x2" in d.modifiers:
+        return convert_float8(d)
     result, source = d.need(*WHOLE, *FLOATS, "tf32"), d.need(*WHOLE, "f16", "bf16", "f32", "f64")
     if result in WHOLE:
         function = _resize(d, TYPES[result]) if source in WHOLE else _to_integer(d, TYPES[result], source)
@@ -39,6 +43,35 @@ def convert(d: Decoder) -> Run:
             lambda high, low: join([one(low), one(high)]).view(np.uint32)[..., 0], result, source, source
         )
     return d.compute(one, result, source)
+
+
+def convert_float8(d: Decoder) -> Run:
+    """Always two at a time. A value out of range becomes the largest of its sign."""
+    result, source = d.need("e4m3x2", "f16x2"), d.need("e4m3x2", "f16x2", "f32")
+    d.need("rn")
+    if source == "e4m3x2":
+        widen = _to_float(d, TYPES["f16"], "f16")
+        return d.compute(lambda a: widen(split(a, TYPES["e4m3"])).view(np.uint32)[..., 0], result, source)
+    if "satfinite" not in d.modifiers:
+        raise Fault("a conversion to float8 needs .satfinite")
+    one = _to_float(d, TYPES["e4m3"], "f32")
+    if source == "f16x2":
+        return d.compute(lambda a: one(split(a, TYPES["f16"])).view(np.uint16)[..., 0], result, source)
+    return d.compute(lambda a, b: join([one(b), one(a)]).view(np.uint16)[..., 0], result, source, source)
+
+
+@handles("cvt.pack")
+def pack_bytes(d: Decoder) -> Run:
+    """Two saturated bytes, which push the lower half of a third operand up."""
+    one = _resize(d, TYPES[d.need("u8", "s8")])
+    d.need("s32")
+    d.need("b32")
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        packed: Array = c << 16 | join([one(b), one(a)]).view(np.uint16)[..., 0]
+        return packed
+
+    return d.compute(function, "b32", "s32", "s32", "b32")
 
 
 def _resize(d: Decoder, dtype: DType) -> Callable[[Array], Array]:

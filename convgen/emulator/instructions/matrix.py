@@ -14,6 +14,7 @@ from convgen.emulator.scalars import TYPES, Array, factors, join, split
 
 ROW = 16  # bytes
 MAX_FRAGMENTS = 48
+FACTOR_BYTES = {"u8": 1, "s8": 1, "e4m3": 1, "f16": 2, "bf16": 2, "tf32": 4}
 
 
 def collective(d: Decoder) -> None:
@@ -117,17 +118,27 @@ def _operand(cohort: Cohort, fragments: list[Array], height: int, type_name: str
     return cohort.fragments[key][1]
 
 
+def factor_types(d: Decoder, result: str) -> tuple[str, str]:
+    """Of A and of B, which differ at most in being signed."""
+    if result == "s32":
+        return d.need("u8", "s8"), d.need("u8", "s8")
+    factor = d.need("f16", "bf16", "tf32", "e4m3")
+    return factor, d.need(factor)
+
+
 @handles("mma")
 def multiply(d: Decoder) -> Run:
     collective(d)
-    depth = int(d.need("m16n8k16", "m16n8k8", "m16n8k4").partition("k")[2])
-    result, factor = d.need("f32", "f16"), d.need("f16", "bf16", "tf32")
-    for modifier in ("row", "col", factor, result):
+    depth = int(d.need("m16n8k32", "m16n8k16", "m16n8k8", "m16n8k4").partition("k")[2])
+    result = d.need("f32", "f16", "s32")
+    factor, b_factor = factor_types(d, result)
+    for modifier in ("row", "col", result):
         d.need(modifier)
-    slices = depth // (4 if factor == "tf32" else 8)
+    saturates = result == "s32" and d.take("satfinite")
+    slices = depth * FACTOR_BYTES[factor] // ROW
     if slices not in (1, 2):
         raise Fault(f"this shape does not exist for .{factor}")
-    count, held = (4, "f32") if result == "f32" else (2, "b32")
+    count, held = (2, "b32") if result == "f16" else (4, result)
     target, left, right, addend = d.operands(4)
     a = [d.word(item) for item in d.items(left, 2 * slices)]
     b = [d.word(item) for item in d.items(right, slices)]
@@ -137,7 +148,9 @@ def multiply(d: Decoder) -> Run:
     def run(cohort: Cohort, registers: Registers, lanes: Lanes) -> None:
         require_whole_warps(lanes)
         rows, columns = [source(registers) for source in a], [source(registers) for source in b]
-        product = _operand(cohort, rows, 2, factor, lanes) @ _operand(cohort, columns, 1, factor, lanes)
+        product = _operand(cohort, rows, 2, factor, lanes) @ _operand(cohort, columns, 1, b_factor, lanes)
+        if result == "s32":  # 32 products of bytes are exact in float32
+            product = product.astype(np.int64 if saturates else np.int32)
         addends = [source(registers) for source in c]
         if result == "f16":
             addends = [split(pair, TYPES["f16"])[..., half] for pair in addends for half in (0, 1)]
@@ -145,6 +158,8 @@ def multiply(d: Decoder) -> Run:
         if result == "f16":
             halves = [value.astype(np.float16) for value in sums]
             sums = [join(halves[n : n + 2]).view(np.uint32)[..., 0] for n in (0, 2)]
+        if saturates:
+            sums = [value.clip(-(2**31), 2**31 - 1).astype(np.int32) for value in sums]
         for write, value in zip(writers, sums, strict=True):
             write(registers, value)
 

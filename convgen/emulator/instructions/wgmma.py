@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -11,13 +12,13 @@ from convgen.emulator.cohort import Cohort
 from convgen.emulator.decoder import Decoder, Registers, Run, handles
 from convgen.emulator.instructions import matrix
 from convgen.emulator.lanes import WARP, Fault, Lanes, in_warps
-from convgen.emulator.scalars import Array, factors
+from convgen.emulator.scalars import TYPES, Array, DType, factors
 from convgen.emulator.syntax import Vector
 from convgen.emulator.tensor_map import swizzle
 
 CHUNK = 16
 SWIZZLE_SPANS = (16, 128, 64, 32)  # by a descriptor's top two bits: not the order that tensor maps use
-SHAPES = {f"m64n{width}k{depth}": (width, depth) for width in range(8, 257, 8) for depth in (8, 16)}
+SHAPES = {f"m64n{width}k{depth}": (width, depth) for width in range(8, 257, 8) for depth in (8, 16, 32)}
 
 
 @dataclass(eq=False)
@@ -92,10 +93,10 @@ def _addend(values: list[Any], warps: slice) -> Array | None:
     return product.values[:, warps.start - product.first_warp : warps.stop - product.first_warp]
 
 
-def _gather_accumulators(values: list[Array], warps: slice, lanes: Lanes) -> Array:
-    gathered = np.empty((lanes.shape[0], warps.stop - warps.start, 16, 2 * len(values)), np.float32)
+def _gather_accumulators(values: list[Array], warps: slice, lanes: Lanes, dtype: DType) -> Array:
+    gathered = np.empty((lanes.shape[0], warps.stop - warps.start, 16, 2 * len(values)), dtype)
     for position, value in enumerate(values):
-        fragments = in_warps(lanes.widen(value.view(np.float32)))[:, warps]
+        fragments = in_warps(lanes.widen(value.view(dtype)))[:, warps]
         matrix.accumulator(gathered, position)[...] = fragments.reshape(len(fragments), -1, 8, 4)
     return gathered
 
@@ -105,14 +106,15 @@ def multiply(d: Decoder) -> Run:
     matrix.collective(d)
     if not (shape := d.take(*SHAPES)):
         raise Fault("this shape is not supported")
-    d.need("f32")
-    (width, depth), factor = SHAPES[shape], d.need("f16", "bf16", "tf32")
-    if d.need(factor) and depth != (8 if factor == "tf32" else 16):
+    (width, depth), result = SHAPES[shape], d.need("f32", "s32")
+    (factor, b_factor), whole, dtype = matrix.factor_types(d, result), result == "s32", TYPES[result]
+    if depth * matrix.FACTOR_BYTES[factor] != 2 * CHUNK or (whole and width > 24 and width % 16):
         raise Fault(f"this shape does not exist for .{factor}")
-    target, left, right, keep, *flags = d.operands(6, 8)
+    saturates = whole and d.take("satfinite")
+    target, left, right, keep, *flags = d.operands(4, 8)
     in_registers = isinstance(left, Vector)
-    d.operands(6 if factor == "tf32" else 7 if in_registers else 8)
-    sign = d.constant(flags[0], (1, -1)) * d.constant(flags[1], (1, -1))
+    d.operands(4 if whole else 6 if depth != 16 else 7 if in_registers else 8)
+    sign = prod(d.constant(flag, (1, -1)) for flag in flags[:2])
     a_transposed, b_transposed = [False, False, *(d.constant(flag, (0, 1)) == 1 for flag in flags[2:])][-2:]
     read_a = [d.source(item, "b32") for item in d.items(left, 4)] if in_registers else [d.source(left, "u64")]
     read_b, read_keep = d.source(right, "u64"), d.source(keep, "pred")
@@ -150,15 +152,19 @@ def multiply(d: Decoder) -> Run:
         a = operand_a(cohort, registers, lanes, warps)
         values = np.empty((*a.shape[:3], width), np.float32)
         for descriptor, part in lanes.by_value(read_b(registers)):
-            b = _fetch(cohort, descriptor, width, b_transposed, factor, part, is_a=False)
+            b = _fetch(cohort, descriptor, width, b_transposed, b_factor, part, is_a=False)
             product = (sign * a.reshape(len(a), -1, depth) @ b.swapaxes(1, 2)).reshape(values.shape)
             values = product if part is lanes else np.where(part.warps[:, warps, None, None], product, values)
+        # 32 products of bytes are exact in float32.
+        values = values.astype(np.int64 if saturates else dtype, copy=False)
         if keeping := lanes.where(read_keep(registers)):
-            addend = _gather_accumulators(held, warps, lanes) if addend is None else addend
+            addend = _gather_accumulators(held, warps, lanes, dtype) if addend is None else addend
             np.add(values, addend, out=values, where=keeping is lanes or keeping.warps[:, warps, None, None])
-        result = Accumulator(values, warps.start, cohort.clocks.now)
+        if saturates:
+            values = values.clip(-(2**31), 2**31 - 1).astype(dtype)
+        pending = Accumulator(values, warps.start, cohort.clocks.now)
         for position, number in enumerate(accumulators):
-            registers[number] = cast(Array, Pending(result, position))
+            registers[number] = cast(Array, Pending(pending, position))
 
     return run
 
@@ -191,7 +197,7 @@ def wait(d: Decoder) -> Run:
         for number, value in cast(dict[int, object], registers).items():
             if isinstance(value, Pending) and value.product.time <= finished:
                 fragments = matrix.accumulator(value.product.values, value.position)
-                register = np.zeros((lanes.shape[0], lanes.shape[1] // WARP, 8, 4), np.float32)
+                register = np.zeros((lanes.shape[0], lanes.shape[1] // WARP, 8, 4), fragments.dtype)
                 register[:, value.product.first_warp :][:, : fragments.shape[1]] = fragments
                 registers[number] = register.reshape(lanes.shape)
 

@@ -5,12 +5,14 @@
 
 import sys
 from collections.abc import Collection
+from random import Random
 from typing import Any
 
 import numpy as np
 
 from benchmarks.families import EVERY_SAMPLE, Sample, conv
 from benchmarks.layers import Row, spec_of
+from benchmarks.packing import compare_packing, in_any_form
 from convgen.api import read_model
 from convgen.check import seeded_inputs, sizes_to_try
 from convgen.checkpoint import seeded_checkpoint
@@ -22,7 +24,7 @@ from convgen.measure.bench import WrongResult, against_the_oracle
 from convgen.measure.trial import comparable
 from convgen.net.net import Net
 from convgen.program.target import Target, target_named
-from convgen.runtime.selection import EMULATOR, default_target
+from convgen.runtime.selection import EMULATOR, default_target, gpu_named
 
 DEVICE = "cuda:0"
 # Tried first, on integers. In wgmma_im2col no two axes or sides are alike, so a swap in a tensor map shows.
@@ -30,6 +32,11 @@ TILES = [
     sample for sample in EVERY_SAMPLE if sample.name in ("gemm_one_step", "wgmma_one_tile", "wgmma_im2col")
 ]
 CHAIN = Sample("chain", [2, 64, 12, 12], [conv("auto", 64, 3, padding=1, activation="relu")] * 3)
+# Their recipes have every step but a concatenation, and every rounding.
+_FOLDED = [{"op": "upsample", "scale_factor": 2}, conv("auto", 24, 3, padding=1), {"op": "batch_norm"}]
+PACKED = [
+    Sample(f"folds_{dtype}", [2, 16, 6, 5], _FOLDED, dtype) for dtype in ("float16", "bfloat16", "tfloat32")
+]
 
 
 def unvetted(spec: object, arch: str | None = None, distrusted: Collection[str] = ()) -> Net:
@@ -59,6 +66,20 @@ def on_integers(sample: Sample, arch: str) -> None:
 
 def on_seeded_data(sample: Sample, arch: str) -> None:
     against_the_oracle(Net(sample.lowered(arch), DEVICE, None))
+
+
+def packed_by_a_kernel(sample: Sample, arch: str) -> None:
+    """The host's bytes. Then calls that bring their weights, the last as a replay, give what kept ones do."""
+    compilation = sample.lowered(arch)
+    graph, inputs = (
+        compilation.spec.graph,
+        seeded_inputs(compilation.spec.at(compilation.program.sizes.typical).graph),
+    )
+    weights = in_any_form(seeded_checkpoint(graph.stored_weights, graph.dtype), Random(sample.name))
+    compare_packing(compilation.program, weights, gpu_named(DEVICE))
+    net = Net(compilation, DEVICE, weights)
+    if not all(np.array_equal(net.run(inputs, weights=weights), net.run(inputs)) for _ in range(2)):
+        raise WrongResult("a call that packs its weights differs from one that does not")
 
 
 def at_changing_sizes(sample: Sample, arch: str) -> None:

@@ -1,6 +1,6 @@
 """A differential soak: random specs in the emulator against the oracle, on a random target and schedule.
 
-Half of the inputs hold NaNs or infinities.
+Half of the inputs hold NaNs or infinities. Every third spec's weights are also packed by a kernel.
 
 python -m benchmarks.soak FIRST_SEED COUNT [--probes]
 """
@@ -13,6 +13,7 @@ from functools import partial
 from random import Random
 from typing import Any
 
+from benchmarks.packing import compare_packing, in_any_form
 from benchmarks.random_products import random_product
 from benchmarks.random_sizes import random_values, with_named_sizes
 from benchmarks.random_specs import Table, add_specials, random_spec
@@ -55,6 +56,8 @@ def trial(seed: int, probes: bool = False) -> Report:
     program, weights = lowered.program.at(values), seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
     load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))
+    if seed % 3 == 0:
+        compare_packing(program, in_any_form(weights, Random(f"forms {seed}")), EmulatedDevice())
     if probes:
         return examine(lambda _: graph, program, load, weights)
     inputs = seeded_inputs(graph, random.randint(1, 3), seed)

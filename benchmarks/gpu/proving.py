@@ -79,6 +79,7 @@ def _checks(run: Run) -> Iterator[Check]:
     firsts, rest = one_of_each_first(EVERY_SAMPLE, lambda sample: sample.name.partition("_")[0])
     yield from on(own, first_contact.TILES, first_contact.on_integers, "_integers")
     yield from on(own, firsts, first_contact.on_seeded_data)
+    yield from on(own, first_contact.PACKED, first_contact.packed_by_a_kernel, "_packed")
     yield Check("trained resnet50", trained.classify, patience=4)
     yield Check("torch.compile", partial(_with_pytorch, libraries.with_torch_compile), patience=4)
     yield Check("pytorch", partial(_with_pytorch, libraries.with_pytorch), patience=2)

@@ -16,28 +16,33 @@ from convgen.base.files import path_of
 from convgen.check import Report, examine
 from convgen.checkpoint import Checkpoint, join_buffers, pack_buffers
 from convgen.compiler.lowering.lower import Compilation
+from convgen.compiler.lowering.packing import with_packing
+from convgen.emit.recipes import CUDA_TYPES
 from convgen.errors import SpecError
 from convgen.explain.report import explain
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph
 from convgen.ir.named_sizes import Values
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Shape, show
 from convgen.net.building import Provenance, build_folder
 from convgen.net.kernels import Kernel, kernels_of
 from convgen.net.pickling import PicklesAlways, picklable
 from convgen.net.twins import Specialiser, Twins
-from convgen.program.records import Group
+from convgen.nvrtc import Binary
+from convgen.program.records import Group, Program, Strided
 from convgen.program.target import target_named
-from convgen.runtime.executor import Executor, PackedWeights
+from convgen.runtime.executor import Executor, Observer, PackedWeights
 from convgen.runtime.extents import Extents
 from convgen.runtime.gpu.calls import Calls
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import library_of
-from convgen.runtime.host_arrays import as_input, in_library_of, writable
+from convgen.runtime.gpu.live import Prepared
+from convgen.runtime.host_arrays import as_input, cells_of, in_library_of, to_numpy, writable
 from convgen.runtime.selection import EMULATOR, compile_for, gpu_named, load_on
 from convgen.runtime.sharing import shared
 
 Progress = Callable[[Group], None]
+Live = tuple[tuple[str, Strided], ...]  # the weights that come with a call, by their keys
 
 
 class Net(PicklesAlways):
@@ -77,16 +82,23 @@ class Net(PicklesAlways):
         out: Any = None,
         stream: Any = None,
         progress: Progress | None = None,
+        weights: Mapping[str, Any] | None = None,
     ) -> Any:
-        """A call with its inputs in a mapping. `progress` hears of each group as it ends."""
+        """A call with its inputs in a mapping. `progress` hears of each group as it ends.
+
+        A kernel packs `weights` for this call alone. Nothing can then refuse one that overflows its type.
+        """
         if type(inputs) is not dict and not isinstance(inputs, Mapping):  # the first test is the quick one
             raise SpecError(f"run takes a mapping from names to arrays, not {type(inputs).__name__}")
         if self.device != EMULATOR and (library := library_of(next(iter(inputs.values()), None))):
-            return self._returned(self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu))
+            results = self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu, weights)
+            return self._returned(results)
         _check_progress(progress)
         arrays = self._on_host(inputs)
         net = self._for_shapes(shapes := _shapes_of(arrays))
-        program, executor = net.program, net._executor(net.device)
+        live = {key: cells_of(to_numpy(f"the weight {key!r}", w)) for key, w in (weights or {}).items()}
+        program = net.program
+        executor = net._executor(net.device, tuple((key, tensor) for key, (_, tensor) in live.items()))
         wanted = executor.extents.require(shapes).shapes[len(shapes) :]
         forms = {
             name: (shape, region.dtype.numpy)
@@ -98,11 +110,16 @@ class Net(PicklesAlways):
         targets = {name: writable(f"out for {name!r}", array, *forms[name]) for name, array in outs.items()}
         if any(np.shares_memory(*pair) for pair in combinations(targets.values(), 2)):
             raise SpecError("two arrays of out share memory; give each result an array of its own")
-        results = executor.run_host(arrays, progress and (lambda group, _: progress(group)))
+        observe: Observer | None = progress and (lambda group, _: progress(group))
+        results = executor.run_host(arrays, observe, [cells for cells, _ in live.values()])
         for name, target in targets.items():
             np.copyto(target, results[name])
         example = next(iter(inputs.values()))
         return self._returned({name: in_library_of(example, y) for name, y in results.items()} | outs)
+
+    def prepare(self, shapes: Mapping[str, Shape], weights: Mapping[str, Strided], ordinal: int) -> Prepared:
+        """All of a call on a GPU but its addresses, so that it can be made with next to no work."""
+        return Prepared(*self._on_gpu(dict(shapes), ordinal, weights), self._calls.captured)
 
     def reference(self, /, *arrays: Any, **named: Any) -> Any:
         """The float64 oracle's result, from the inputs as their types hold them."""
@@ -169,7 +186,7 @@ class Net(PicklesAlways):
 
     def __getstate__(self) -> dict[str, Any]:
         """What lives on a device stays behind. The copy loads itself again when it is first called."""
-        local = ("_lock", "_on_gpus", "_calls", "_twins")
+        local = ("_lock", "_executors", "_packing", "_calls", "_twins")
         state = {name: value for name, value in vars(self).items() if name not in local}
         return state | {"_specialiser": picklable(self._specialiser)}
 
@@ -186,36 +203,67 @@ class Net(PicklesAlways):
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
-        self._on_gpus: dict[str, Executor] = {}
+        self._executors: dict[tuple[str, Live], Executor] = {}
+        self._packing: dict[Live, tuple[Program, str]] = {}
         self._calls = Calls()
         # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.
         self._twins = Twins(self.compilation, self._specialiser, on_change=self._calls.forget)
 
-    def _executor(self, device: str) -> Executor:
-        if self._weights is None:
+    def _executor(self, device: str, live: Live = ()) -> Executor:
+        if live:
+            load = partial(self._load_live, device, live)
+        elif self._weights is not None:
+            load = partial(self._load, device, self._weights)
+        else:
             raise SpecError(
                 f"{self.name} has no weights; pass weights= or --weights to run it, or only check it"
             )
         if device == EMULATOR:  # it serves one thread, and loading it costs little beside a run
-            return self._load(device, self._weights)
+            return load()
         with self._lock:
-            if device not in self._on_gpus:
-                self._on_gpus[device] = self._load(device, self._weights)
-        return self._on_gpus[device]
+            if (device, live) not in self._executors:
+                self._executors[device, live] = load()
+        return self._executors[device, live]
 
     def _load(self, device: str, packed: PackedWeights) -> Executor:
-        """A GPU may be another than the net was compiled on: the input's own, or one in another process."""
-        binary = self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
-        return load_on(device, self.program, binary, packed)
+        return load_on(device, self.program, self._binary_for(device), packed)
 
-    def _on_gpu(self, shapes: dict[str, Shape], ordinal: int) -> tuple[GpuExecutor, Extents]:
-        device = f"cuda:{ordinal}"
-        executor = self._on_gpus.get(device)
+    def _load_live(self, device: str, live: Live) -> Executor:
+        if live not in self._packing:
+            self._check_weights(tensors := dict(live))
+            self._packing[live] = with_packing(self.program, tensors)
+        program, text = self._packing[live]
+        constants, packer = dict(pack_buffers(program, {})), compile_for(device, program, text)
+        return load_on(device, program, self._binary_for(device), constants, packer)
+
+    def _binary_for(self, device: str) -> Binary:
+        """A GPU may be another than the net was compiled on: the input's own, or one in another process."""
+        return self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
+
+    def _check_weights(self, tensors: Mapping[str, Strided]) -> None:
+        wanted = self.spec.graph.stored_weights
+        if odd := sorted(tensors.keys() ^ wanted.keys(), key=str):
+            raise SpecError(
+                f"weights: {odd[0]!r} is {'missing' if odd[0] in wanted else 'not one of its own'}"
+            )
+        for key, (dtype, shape, _) in tensors.items():
+            if shape != wanted[key].shape:
+                raise SpecError(
+                    f"weights: {key!r} is {show(shape)}, but its layer needs {show(wanted[key].shape)}"
+                )
+            if dtype not in CUDA_TYPES:
+                raise SpecError(f"weights: {key!r} holds {dtype}; give one of {', '.join(CUDA_TYPES)}")
+
+    def _on_gpu(
+        self, shapes: dict[str, Shape], ordinal: int, weights: Mapping[str, Strided]
+    ) -> tuple[GpuExecutor, Extents]:
+        device, live = f"cuda:{ordinal}", tuple(weights.items())
+        executor = self._executors.get((device, live))
         extents = executor.extents.find(shapes) if executor else None
         if not (extents and (self.program.fixed_batch or extents.sizes[0] in self.program.batches)):
             self._check_names(shapes)
             net = self._for_shapes({name: shapes[name] for name in self.program.inputs})
-            executor = net._executor(device)
+            executor = net._executor(device, live)
             extents = executor.extents.require(shapes)
         assert isinstance(executor, GpuExecutor)
         return executor, extents

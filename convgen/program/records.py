@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from functools import cached_property, reduce
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from convgen.ir.dtypes import DType
 from convgen.ir.named_sizes import NO_NAMES, SM_COUNT, NamedSizes, StoredExtent, StoredSize, Values
@@ -17,6 +17,7 @@ from convgen.ir.size import Size, maximum, minimum
 from convgen.ir.weight import Weight
 
 ALIGNMENT = 256
+PACKING = "packing"  # the name and the family of the group that packs live weights
 
 StoredShape = tuple[StoredExtent, ...]
 
@@ -104,6 +105,7 @@ class Role(StrEnum):
     WEIGHTS = "weights"
     WORKSPACE = "workspace"
     ZEROED = "zeroed"  # a part of the workspace that every run clears first
+    LIVE = "live"  # a tensor of weights that comes with each call. It has a size of 0, so no chunk moves it
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,14 @@ class Packed:
 
     recipe: Weight
     dtype: DType  # tfloat32 is rounded when it is packed
+
+
+class Strided(NamedTuple):
+    """How a live tensor lies."""
+
+    dtype: str  # as NumPy names it
+    shape: Shape
+    strides: Shape  # in elements
 
 
 @dataclass(frozen=True)
@@ -193,7 +203,7 @@ class Program:
     batches: Range = UNBOUNDED  # that a call may have, unless the batch is fixed
     spreads_nans: bool = False  # as kernels of 0.1.0 do, where they multiply a cell by zero
     sizes: NamedSizes = NO_NAMES
-    slots_end: StoredSize | None = None  # where named sizes divide the workspace into slots: their sum
+    slots_end: StoredSize | None = None  # of the workspace, where named sizes or live weights divide it
 
     def at(self, values: Values) -> "Program":
         """With a number for each named size. Only the batch and the GPU's SM count stay open."""
@@ -241,6 +251,12 @@ class Program:
     def sizes_in(self, shapes: Mapping[str, Shape]) -> Values:
         """What such inputs give the named sizes. A SpecError if they break a promise or a rule."""
         return self.sizes.values_in({name: region.shape for name, region in self.inputs.items()}, shapes)
+
+    @property
+    def edges(self) -> list[str]:
+        """The buffers that a call brings: the inputs, the outputs, and then any live weights."""
+        tensors = [region.start.buffer for region in (*self.inputs.values(), *self.outputs.values())]
+        return tensors + [name for name, buffer in self.buffers.items() if buffer.role is Role.LIVE]
 
     @property
     def launches(self) -> Iterator[Launch]:

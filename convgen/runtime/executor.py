@@ -4,11 +4,11 @@ import copy
 import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from convgen.ir.open_extents import with_extents
 from convgen.ir.shapes import Shape
 from convgen.ir.size import Size
 from convgen.nvrtc import Binary
-from convgen.program.records import Argument, Buffer, Divisor, Group, Pointer, Program, Region, Role
+from convgen.program.records import PACKING, Argument, Buffer, Divisor, Group, Pointer, Program, Region, Role
 from convgen.runtime.device import Device
 from convgen.runtime.extents import ExtentFinder, Extents
 from convgen.runtime.rows import Rows
@@ -43,16 +43,27 @@ Observer = Callable[[Group, Callable[[Region], Array]], None]
 class Executor:
     """A program whose kernels and weights are on a device, until nothing refers to it any more."""
 
-    def __init__(self, program: Program, binary: Binary, weights: PackedWeights, device: Device) -> None:
+    def __init__(
+        self,
+        program: Program,
+        binary: Binary,
+        weights: PackedWeights,
+        device: Device,
+        packer: Binary | None = None,
+    ) -> None:
+        """`packer` has the kernels that pack live weights. They follow the tensors' types and strides."""
         self.program, self.device = program, device
         self.extents = ExtentFinder(program)
-        self.edges = [region.start.buffer for region in (*program.inputs.values(), *program.outputs.values())]
+        self.edges = program.edges
         self._weights = {}
         self._dying = _by_last_group(program)
         self._owner: Executor | None = None  # of the kernels and weights, if not this one
         with ExitStack() as owned:
             self._module = device.load(binary)
             owned.callback(device.unload, self._module)
+            if packer:
+                self._packer = device.load(packer)
+                owned.callback(device.unload, self._packer)
             uploads: list[Upload] = []
             owned.callback(uploads.clear)  # only after a GPU's executor has waited for its queued work
             for buffer in program.buffers.values():
@@ -72,18 +83,22 @@ class Executor:
         sized._dying = _by_last_group(sized.program)
         return sized
 
-    def run_host(self, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[str, Array]:
-        """Host arrays in, and new host arrays out."""
+    def run_host(
+        self, inputs: Mapping[str, Array], observe: Observer | None = None, live: Sequence[Array] = ()
+    ) -> dict[str, Array]:
+        """Host arrays in, and new host arrays out. `live` has the bytes of each live weight."""
         if self._owner:
-            return self._owner.run_host(inputs, observe)
+            return self._owner.run_host(inputs, observe, live)
         program, device = self.program, self.device
         extents = self.extents.require({name: array.shape for name, array in inputs.items()})
         batch, values = extents.sizes[0], self.extents.values_of(extents)
         with ExitStack() as cleanup:
-            edges = {}
+            edges, weights = {}, dict(zip(self.edges[len(extents.shapes) :], live, strict=True))
             for name, sample_bytes in zip(self.edges, extents.sample_bytes, strict=True):
-                edges[name] = device.allocate(batch * sample_bytes)
+                edges[name] = device.allocate(weights[name].size if name in weights else batch * sample_bytes)
                 cleanup.callback(device.free, edges[name])
+            for name, data in weights.items():
+                device.write(edges[name], data)
             for name, region in program.inputs.items():
                 in_order = region.dtype.store(inputs[name]).transpose(program.layout.order(len(region.shape)))
                 device.write(
@@ -117,7 +132,7 @@ class Executor:
                 device.zero(chunk.addresses[buffer.name], buffer.size(batch=chunk.batch))
         for index, group in enumerate(self.program.groups):
             self.run_group(group, chunk, device.sm_count)
-            if observe:
+            if observe and group.family != PACKING:
                 observe(group, partial(self.read, chunk=chunk))
             for buffer in self._dying[index]:
                 device.retire(chunk.addresses[buffer.name], buffer.size(batch=chunk.batch))
@@ -126,9 +141,8 @@ class Executor:
         """Persistent kernels are launched as if the device had `sm_count` SMs."""
         for launch in group.launches:
             parameters = [self._encode(argument, chunk, sm_count) for argument in launch.arguments]
-            self.device.launch(
-                self._module, launch, launch.grid(batch=chunk.batch, sm_count=sm_count), parameters
-            )
+            blocks = launch.grid(batch=chunk.batch, sm_count=sm_count)
+            self.device.launch(self._module_of(group), launch, blocks, parameters)
 
     def read(self, region: Region, chunk: Chunk) -> Array:
         address, shape = self._locate(region, chunk)
@@ -144,6 +158,9 @@ class Executor:
         data = self.device.read_rows(address, rows)
         rows.tensor(data, region, shape)[...] = region.dtype.store(values)
         self.device.write_rows(address, rows, data)
+
+    def _module_of(self, group: Group) -> Any:
+        return self._packer if group.family == PACKING else self._module
 
     def _locate(self, region: Region, chunk: Chunk) -> tuple[int, Shape]:
         shape = region.shape if self.program.fixed_batch else (chunk.batch, *region.shape[1:])

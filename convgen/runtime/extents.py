@@ -17,7 +17,7 @@ class Extents(NamedTuple):
     # Of the inputs, and then the outputs.
     shapes: tuple[Shape, ...]
     strides: tuple[Shape, ...]  # in elements
-    sample_bytes: tuple[int, ...]
+    sample_bytes: tuple[int, ...]  # of every edge
 
 
 class ExtentFinder:
@@ -97,6 +97,6 @@ def _formulas_of(program: Program) -> Callable[..., Extents | None]:
         formulas.of(program.workspace),
         tuple_of(map(shape, edges)),
         tuple_of(map(strides, edges)),
-        tuple_of(formulas.of(program.buffers[edge.start.buffer].size.given(batch=1)) for edge in edges),
+        tuple_of(formulas.of(program.buffers[edge].size.given(batch=1)) for edge in program.edges),
     )
     return formulas.function(f"Extents{tuple_of(fields)}", Extents=Extents)

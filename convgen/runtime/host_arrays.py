@@ -8,6 +8,7 @@ import numpy as np
 
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array, DType
+from convgen.program.records import Strided
 
 
 def to_numpy(name: str, value: Any) -> Array:
@@ -27,6 +28,13 @@ def as_input(name: str, value: Any, dtype: DType) -> Array:
     if dtype.is_integer and array.dtype != dtype.numpy and (lost := dtype.store(array) != array).any():
         raise SpecError(f"{name} holds {array[lost][0]}, but the net takes {dtype}, which has no such value")
     return array
+
+
+def cells_of(array: Array) -> tuple[Array, Strided]:
+    """The bytes of a copy with no gaps, whose axes lie in the array's own order, and how they lie."""
+    dense = array.astype(array.dtype.newbyteorder("="), order="K")
+    strides = tuple(stride // dense.itemsize for stride in dense.strides)
+    return dense.ravel("K").view(np.uint8), Strided(dense.dtype.name, dense.shape, strides)
 
 
 def in_library_of(example: Any, array: Array) -> Any:

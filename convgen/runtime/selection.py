@@ -59,10 +59,12 @@ def compile_for(device: str, program: Program, source: str) -> Binary:
     return binary_for(gpu_named(device), program, source)
 
 
-def load_on(device: str, program: Program, binary: Binary, weights: PackedWeights) -> Executor:
+def load_on(
+    device: str, program: Program, binary: Binary, weights: PackedWeights, packer: Binary | None = None
+) -> Executor:
     if device == EMULATOR:
-        return Executor(program, binary, weights, EmulatedDevice(target_named(program.arch).sm_count))
-    return GpuExecutor(program, binary, weights, gpu_named(device))
+        return Executor(program, binary, weights, EmulatedDevice(target_named(program.arch).sm_count), packer)
+    return GpuExecutor(program, binary, weights, gpu_named(device), packer)
 
 
 @functools.cache

@@ -9,18 +9,20 @@ from typing import Any
 from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import Shape, ceil_div
+from convgen.program.records import Strided
 from convgen.runtime.extents import Extents
 from convgen.runtime.gpu import dlpack
 from convgen.runtime.gpu.dlpack import Form
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import Library, library_of
+from convgen.runtime.gpu.live import LiveWeights
 from convgen.runtime.gpu.streams import follow, handle_of
 
 ALIGNMENT = 16  # the widest access, and what a tensor map needs
 _REMEMBERED = 256
 
-# From the inputs' shapes and their GPU. It refuses names and shapes that the net does not take.
-ExecutorFinder = Callable[[dict[str, Shape], int], tuple[GpuExecutor, Extents]]
+# From the inputs' shapes, their GPU and any live weights. It refuses what the net does not take.
+ExecutorFinder = Callable[[dict[str, Shape], int, Mapping[str, Strided]], tuple[GpuExecutor, Extents]]
 
 
 class Calls:
@@ -42,6 +44,7 @@ class Calls:
         outs: Mapping[str, Any],
         stream: Any,
         find: ExecutorFinder,
+        weights: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         chosen = None if stream is None else handle_of(stream)
         arrays = [*inputs.values(), *outs.values()]
@@ -59,22 +62,29 @@ class Calls:
             addresses.append(address)
             forms.append(form)
 
-        key = (*inputs, *forms, *outs)
+        key: tuple[object, ...] = (*inputs, *forms, *outs)
+        live = LiveWeights(weights, library, forms[0][0], chosen) if weights else None
+        if live:
+            key += tuple(live.tensors.items())
+            addresses += live.addresses
+            capsules.append(live)
         call = self._known.get(key)
         if call is None:
             if len(self._known) >= _REMEMBERED:
                 with suppress(KeyError):  # another thread may have emptied it
                     self._known.popitem(last=False)
-            call = self._known[key] = _Call(list(inputs), list(outs), [Form(*form) for form in forms], find)
+            described, tensors = [Form(*form) for form in forms], live.tensors if live else {}
+            call = self._known[key] = _Call(list(inputs), list(outs), described, tensors, find)
 
         executor = call.executor
         current = library.current_stream(executor.gpu.ordinal)
         scratch: list[Any] = []
+        is_ordered = library.orders_reuse and not (live and live.uploads)
         if chosen is None or chosen == current:
             results, captured = call.run(library, arrays, addresses, current, scratch, library.knows_captures)
-            if library.orders_reuse and not captured:
+            if is_ordered and not captured:
                 return results
-            is_held = library.orders_reuse and library.knows_captures
+            is_held = is_ordered and library.knows_captures
         else:
             follow(executor.gpu, chosen, current)
             with library.using(chosen, executor.gpu.ordinal):
@@ -97,15 +107,22 @@ class _Edge:
 
 
 class _Call:
-    def __init__(self, inputs: list[str], outs: list[str], forms: list[Form], find: ExecutorFinder) -> None:
+    def __init__(
+        self,
+        inputs: list[str],
+        outs: list[str],
+        forms: list[Form],
+        live: Mapping[str, Strided],
+        find: ExecutorFinder,
+    ) -> None:
         if len(ordinals := {form.ordinal for form in forms}) > 1:
             raise SpecError(f"the arrays lie on the GPUs {sorted(ordinals)}; move them to one")
         shapes = {name: form.shape for name, form in zip(inputs, forms, strict=False)}
-        self.executor, self._extents = executor, extents = find(shapes, *ordinals)
+        self.executor, self._extents = executor, extents = find(shapes, ordinals.pop(), live)
         self._batch, program = extents.sizes[0], executor.program
         if outs and len(program.outputs) == 1:  # the plan for these shapes may call it otherwise
             outs = list(program.outputs)
-        wanted = zip(extents.shapes, extents.strides, extents.sample_bytes, strict=True)
+        wanted = zip(extents.shapes, extents.strides, extents.sample_bytes, strict=False)
 
         def next_edge(name: str, dtype: DType, given: int | None) -> _Edge:
             shape, strides, sample_bytes = next(wanted)
@@ -128,7 +145,10 @@ class _Call:
         scratch: list[Any],
         borrows: bool,
     ) -> tuple[dict[str, Any], bool]:
-        """The results, and whether the stream is capturing. `scratch` collects the temporary arrays."""
+        """The results, and whether the stream is capturing. `scratch` collects the temporary arrays.
+
+        `addresses` has those of the arrays, and then those of any live weights.
+        """
         like = arrays[0]
         edges: list[int] = []
         for edge in self._inputs:
@@ -149,6 +169,8 @@ class _Call:
                 if not edge.in_layout or self._overlaps_an_input(edge, address, edges) or address % ALIGNMENT:
                     staged[edge.name], address = library.empty(like, *edge.form)
             edges.append(address)
+
+        edges += addresses[len(arrays) :]
 
         def borrow(size: int) -> int:
             workspace, start = library.empty(like, (ceil_div(size, 4),), (1,), DType.INT32)

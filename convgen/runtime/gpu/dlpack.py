@@ -51,6 +51,7 @@ def read(capsule: object) -> tuple[int, tuple[int, int, Shape, Shape]]:
     return tensor.data + tensor.byte_offset, (tensor.device_id, tensor.dtype, shape, strides)
 
 
+@functools.cache
 def type_name(dtype: int) -> str:
     kind, bits, lanes = dtype & 0xFF, dtype >> 8 & 0xFF, dtype >> 16
     name = f"{_KINDS.get(kind, f'kind {kind} of ')}{bits}"

@@ -13,9 +13,9 @@ from convgen.runtime.gpu.tensor_maps import MapEncoder
 
 @dataclass(frozen=True)
 class EdgeUse:
-    """A pointer into one of the call's inputs or outputs."""
+    """A pointer into one of the call's arrays."""
 
-    edge: int  # counting the inputs, then the outputs
+    edge: int  # among the program's
     pointer: ctypes.c_uint64
     maps: list[MapEncoder]  # that start there
     steps: list[KernelStep]

@@ -6,7 +6,7 @@ from convgen.kernels.conv.banded import Banded
 from convgen.kernels.conv.depthwise import Depthwise
 from convgen.kernels.conv.depthwise_1d import Depthwise1d
 from convgen.kernels.conv.direct import Direct
-from convgen.kernels.conv.grouped import Grouped
+from convgen.kernels.conv.grouped.family import Grouped
 from convgen.kernels.conv.narrow.family import Narrow
 from convgen.kernels.conv.separable.family import Separable
 from convgen.kernels.conv.stem.family import Stem

@@ -5,7 +5,8 @@ import pytest
 
 import convgen
 from convgen.errors import SpecError
-from convgen.kernels.conv.grouped import Grouped, GroupedSchedule
+from convgen.kernels.conv.grouped.family import Grouped
+from convgen.kernels.conv.grouped.tile import GroupedSchedule
 from tests.kernels.support import seeds
 from tests.support import conv, layer, lowered, spec_of, verify
 

@@ -1,33 +1,24 @@
-"""Narrow groups on tensor cores: rows stream through shared memory, past weights that stay in registers."""
+"""What one block takes of a grouped layer, and how that lies on chip."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from math import gcd, inf, prod
+from math import gcd, prod
 
 from convgen.ir.conv import Conv
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape, ceil_div, larger, round_up, smaller
 from convgen.ir.weight import Weight
-from convgen.kernels.core import resident
-from convgen.kernels.core.cost import Usage, Work, occupancy
-from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
-from convgen.kernels.core.plain import mending_reads
+from convgen.kernels.core.cost import occupancy
+from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.resident import MOST_WEIGHT_REGISTERS
 from convgen.kernels.core.sizes import LINE, WARP, even_share, in_2d, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
-from convgen.kernels.core.tile_grid import TileGrid
-from convgen.kernels.core.traffic import cells_under
-from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
 
-WIDEST_GROUP = 24
 MOST_COLUMNS = 16  # the rows of one mma
 MOST_SUM_REGISTERS = 64
 OTHER_REGISTERS = 48
-STEP_INSTRUCTIONS = 50  # of a warp, for its copies, its barrier and its place in the tall image
-STEP_ROUND_TRIPS = 0.15  # its barrier, fragments, products and staging each wait for the one before
 
 
 @dataclass(frozen=True)
@@ -97,7 +88,7 @@ class GroupedTile:
 
     @cached_property
     def bundle_groups(self) -> int:
-        return max(8 // self.schedule.fold // max(_widths(self.task.op)), 1)
+        return max(8 // self.schedule.fold // max(group_widths(self.task.op)), 1)
 
     @cached_property
     def inputs(self) -> Side:
@@ -197,7 +188,7 @@ class GroupedTile:
 
     def matrices(self) -> Weight:
         """The weights as [warp, output channel, (bundle, tap along y), (tap along x, input channel)]."""
-        op, groups, (ins, outs) = self.task.op, self.bundle_groups, _widths(self.task.op)
+        op, groups, (ins, outs) = self.task.op, self.bundle_groups, group_widths(self.task.op)
         filters = op.weight.reshape(op.groups, -1).pad_to_multiple(0, groups * self.inputs.bundles)
         with_zeros = filters.reshape(-1, groups, filters.shape[1]).pad(1, 0, 1)
         blocks = with_zeros.take([a if a == b else groups for a, b in product(range(groups), repeat=2)], 1)
@@ -224,126 +215,5 @@ class GroupedTile:
         return Side(tensor, bundle, self.schedule.warps * self.schedule.bundles, WARP * self.schedule.warps)
 
 
-class Grouped(Family[Conv, GroupedSchedule]):
-    name = "grouped"
-    ops = (Conv,)
-    purpose = "narrow groups: each row is read once, and the weights stay in registers"
-
-    def declines(self, task: Task[Conv]) -> str | None:
-        op = task.op
-        if op.groups == 1 or max(_widths(op)) > WIDEST_GROUP:
-            return OtherKind(f"it takes several groups of at most {WIDEST_GROUP} channels")
-        if objection := resident.lacks_tensor_cores(task):
-            return objection
-        if op.window.rank > 2:
-            return "it takes one or two spatial axes"
-        if max(op.window.stride) > 2:
-            return "it takes strides 1 and 2"
-        if not GroupedTile(task, GroupedSchedule(1, 1, 1, 2)).fits:
-            return "the filter is too large, or too dilated, to stay on chip"
-        return None
-
-    def schedules(self, task: Task[Conv]) -> Sequence[GroupedSchedule]:
-        shapes = [*product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8), [1], [1])]
-        if _folds(task.op):
-            narrow = typical(task.output.sizes[-1]) <= MOST_COLUMNS
-            shapes += product((4, 8, 12, 2, 1), (2,), (2, 4, 6, 8), [2], (1, 2) if narrow else [1])
-        tiles = [
-            tile for shape in shapes if _is_useful(tile := GroupedTile(task, GroupedSchedule(1, *shape)))
-        ]
-        if task.op.depthwise:  # its own family takes narrow tiles, which here would have bank conflicts
-            tiles = [tile for tile in tiles if tile.channel_tiles == 1 or tile.inputs.bytes >= LINE] or tiles
-        return [replace(tile.schedule, rows=rows) for tile in tiles for rows in _row_counts(tile)]
-
-    def work(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Work]:
-        return [_work(GroupedTile(task, schedule))]
-
-    def plan(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Plan]:
-        tile = GroupedTile(task, schedule)
-        weights = resident.packed_filters(tile.matrices(), task.dtype)
-        mending = mending_reads(task, packs_zeros=tile.bundle_groups * schedule.fold > 1)
-        return [
-            Plan(
-                "conv/grouped",
-                task,
-                reads={"input": task.input, "weights": weights, **mending, **task.operands},
-                writes={"output": task.output},
-                grid=TileGrid(
-                    channel_tile=tile.channel_tiles,
-                    x_tile=tile.x_tiles,
-                    y_tile=(task.samples.tiles(schedule.abreast) * tile.period).tiles(schedule.rows),
-                ),
-                threads=WARP * schedule.warps,
-                shared_bytes=tile.shared_bytes,
-                blocks_per_sm=tile.blocks_per_sm,
-                values={
-                    "schedule": schedule,
-                    "tile": tile,
-                    "width": gcd(tile.outputs.bundle, task.op.out_channels, 2),
-                    "in_2d": in_2d,
-                },
-            )
-        ]
-
-
-def _widths(op: Conv) -> tuple[int, int]:
+def group_widths(op: Conv) -> tuple[int, int]:
     return op.in_channels // op.groups, op.out_channels // op.groups
-
-
-def _folds(op: Conv) -> bool:
-    """Whether pairs of pixels halve a bundle, and so nearly halve the products of a wide filter."""
-    window, (ins, outs) = op.window, _widths(op)
-    return (
-        ins == outs
-        and 4 % ins == 0
-        and window.kernel[-1] >= 5
-        and window.stride[-1] == window.dilation[-1] == 1
-    )
-
-
-def _is_useful(tile: GroupedTile) -> bool:
-    """Whether it fits, with a thread for each piece of a pixel, and no stage or half a block to spare."""
-    schedule = tile.schedule
-    return (
-        tile.fits
-        and tile.blocks_per_sm > 0
-        and all(side.threads % side.movers == 0 for side in (tile.inputs, tile.outputs))
-        and (schedule.bundles == 1 or max(tile.inputs.slot, tile.outputs.slot) == 8)
-        and (schedule.stages == 2 or tile.copies_async)
-        and tile.inputs.bundles // 2 * tile.bundle_groups < tile.task.op.groups
-    )
-
-
-def _row_counts(tile: GroupedTile) -> list[int]:
-    """Those that give each SM of the typical card a whole number of blocks."""
-    task, resident_blocks = tile.task, tile.blocks_per_sm
-    grids = (blocks * task.target.sm_count for blocks in (1, resident_blocks, 2 * resident_blocks))
-    runs = (max(grid // (typical(tile.x_tiles) * tile.channel_tiles), 1) for grid in grids)
-    return sorted({ceil_div(tile.tall_rows, count) for count in runs})
-
-
-def _work(tile: GroupedTile) -> Work:
-    task, schedule, window = tile.task, tile.schedule, tile.task.op.window
-    inputs, outputs, warps = tile.inputs, tile.outputs, schedule.warps
-    tiles = ceil_div(tile.tall_rows, schedule.rows) * tile.x_tiles * tile.channel_tiles
-    steps = schedule.rows + tile.live - 1
-    # Every row is read once, and those between two blocks again.
-    strip = (task.output.sizes[0], tile.pixels)[-window.rank :]
-    cells = task.batch * cells_under(window, task.input.sizes, task.output.sizes, strip) * task.input.channels
-    chunks = schedule.bundles * tile.stride[0] * tile.taps[1] * inputs.chunks
-    copied = schedule.abreast * tile.stride[0] * tile.in_columns
-    moves = (copied * inputs.movers + schedule.abreast * tile.columns * outputs.movers) / WARP
-    loop = Usage(
-        mma_flops=steps * warps * tile.weight_registers * MOST_COLUMNS * 8 * 16,
-        instructions=steps * (warps * (STEP_INSTRUCTIONS + (tile.weight_registers + chunks) / 2) + 8 * moves),
-        shared_bytes=steps
-        * (MOST_COLUMNS * (warps * chunks * 16 + 2 * outputs.bytes) + copied * inputs.bytes),
-        l2_bytes=cells * task.dtype.bytes / tiles * steps / schedule.rows,
-        round_trips=ring_trips(steps, schedule.stages, tile.stage_bytes),
-    )
-    finish = finishing(task, tiles, schedule.rows * MOST_COLUMNS, outputs.bundles * outputs.slot)
-    start = Usage(l2_bytes=tile.weight_registers * 4 * WARP * warps, round_trips=2)
-    run = inputs.bundles * inputs.bundle * task.dtype.bytes if tile.channel_tiles > 1 else inf
-    run = run if task.input.channel_stride == 1 else task.dtype.bytes
-    stretches = (start, loop.beside(finish), Usage(round_trips=steps * STEP_ROUND_TRIPS))
-    return Work(tiles, warps, tile.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)

@@ -174,8 +174,9 @@ class GroupedTile:
     @property
     def blocks_per_sm(self) -> int:
         # A second sample has addresses of its own, as has an operand beside a fold's bias.
-        crowded = self.schedule.abreast > 1 or (self.schedule.fold > 1 and len(self.task.operands) > 1)
-        registers = round_up(self.weight_registers + self.sum_registers + OTHER_REGISTERS + 24 * crowded, 8)
+        crowded = self.schedule.fold > 1 and len(self.task.operands) > 1
+        addresses = 24 if crowded else 8 * (self.schedule.abreast - 1)
+        registers = round_up(self.weight_registers + self.sum_registers + OTHER_REGISTERS + addresses, 8)
         return min(occupancy(self.task.target, WARP * self.schedule.warps, self.shared_bytes, registers), 8)
 
     @property

@@ -7,9 +7,9 @@ from convgen.kernels.conv.grouped.tile import MOST_COLUMNS, GroupedTile
 from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.traffic import cells_under
-from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
+from convgen.kernels.core.work import evaluating, finishing, memory_bytes, ring_trips
 
-STEP_INSTRUCTIONS = 50  # of a warp, for its copies, its barrier and its place in the tall image
+STEP_INSTRUCTIONS = 26  # of a warp, for its copies, its barrier and its place in the tall image
 STEP_ROUND_TRIPS = 0.15  # its barrier, fragments, products and staging each wait for the one before
 
 
@@ -32,7 +32,10 @@ def work_of(tile: GroupedTile) -> Work:
         l2_bytes=cells * task.dtype.bytes / tiles * steps / schedule.rows,
         round_trips=ring_trips(steps, schedule.stages, tile.stage_bytes),
     )
-    finish = finishing(task, tiles, schedule.rows * MOST_COLUMNS, outputs.bundles * outputs.slot)
+    pixels, channels = schedule.rows * MOST_COLUMNS, outputs.bundles * outputs.slot
+    # A pair of results is packed and staged by two instructions. Their stores are among the moves.
+    staging = evaluating(task, pixels * channels, beside=1).instructions
+    finish = finishing(task, tiles, pixels, channels)._replace(instructions=staging)
     start = Usage(l2_bytes=tile.weight_registers * 4 * WARP * warps, round_trips=2)
     run = inputs.bundles * inputs.bundle * task.dtype.bytes if tile.channel_tiles > 1 else inf
     run = run if task.input.channel_stride == 1 else task.dtype.bytes

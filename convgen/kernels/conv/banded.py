@@ -28,6 +28,8 @@ LARGEST_FILTER = 63
 BLOCK = 8  # a band is cut into squares of this side
 MOST_FRAGMENTS = 28  # of 16x8 sums, in one warp
 ZERO_ROWS = 8
+MOST_WARPS = 8  # so that two blocks share an SM, and one multiplies while the other loads or stores
+SKEW_BYTES = LINE // 2  # of the second eight planes, which so lie in the other banks
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class BandedSchedule(Schedule):
 
 @dataclass(frozen=True)
 class BandedTile:
-    """A block takes one tile of up to 16 channels, and each of its warps takes one channel."""
+    """A block takes one tile of up to 16 channels, and each of its warps takes one channel at a time."""
 
     task: Task[Conv]
     schedule: BandedSchedule
@@ -53,8 +55,12 @@ class BandedTile:
         return gcd(self.task.input.width, self.channels)
 
     @property
+    def warps(self) -> int:
+        return min(self.channels, MOST_WARPS)
+
+    @property
     def threads(self) -> int:
-        return WARP * self.channels
+        return WARP * self.warps
 
     @property
     def y_tiles(self) -> int:
@@ -122,7 +128,7 @@ class BandedTile:
 
     @property
     def shared_bytes(self) -> int:
-        return ZERO_ROWS * self.pitch + self.channels * self.plane_bytes
+        return ZERO_ROWS * self.pitch + self.channels * self.plane_bytes + SKEW_BYTES * (self.channels > 8)
 
     @property
     def first_tap(self) -> int:
@@ -183,8 +189,8 @@ class BandedTile:
             self.channels * n / WARP for n in (self.patch_rows * self.patch_columns, rows * columns)
         )
         load = Usage(
-            instructions=4 * patch + self.channels * 2 * START_INSTRUCTIONS,
-            shared_bytes=(patch * ceil_div(self.channels, 8) + self.patch_rows * self.patch_columns) * LINE,
+            instructions=4 * patch + self.warps * 2 * START_INSTRUCTIONS,
+            shared_bytes=(patch + self.patch_rows * self.patch_columns) * LINE,
             l2_bytes=2 * cells * task.input.channels / tiles,
         )
         multiply = Usage(
@@ -196,8 +202,8 @@ class BandedTile:
         gather = Usage(instructions=3 * sums, shared_bytes=2 * sums * LINE)
         finish = finishing(task, tiles, rows * columns, self.channels, self.channels).beside(gather)
         run = 2 * self.channels if channel_tiles > 1 else inf
-        stretches = (load, Usage(round_trips=3), multiply, finish)
-        return Work(tiles, self.channels, self.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)
+        stretches = (load, Usage(round_trips=3 * self.channels / self.warps), multiply, finish)
+        return Work(tiles, self.warps, self.blocks_per_sm, memory_bytes(task), stretches, run_bytes=run)
 
 
 class Banded(Family[Conv, BandedSchedule]):

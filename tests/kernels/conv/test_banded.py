@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import convgen
+from benchmarks.counts import count
 from benchmarks.layers import with_open_axes
 from convgen import SpecError
 from convgen.kernels.conv.banded import BandedSchedule
@@ -52,6 +53,18 @@ def test_a_tile_that_spans_only_the_typical_width(channels):
     spec = with_open_axes(spec_of([1, 16, 9, 22], banded(16, [3, 21], padding=[[1, 1], [9, 11]])))
     sizes = [{"height": 3, "width": width} for width in (1, 24, 25, 53)]
     verify(spec, schedule=BandedSchedule(16, 24, channels), sizes=sizes)
+
+
+def test_the_default_on_hopper_moves_whole_sectors():
+    counts = count(spec_of([64, 128, 56, 56], banded(128, 31, padding=15)), TARGETS["sm_90"])
+    assert counts.sector_use > 0.9 and not counts.conflicts and not counts.spill_bytes
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_warps_take_two_channels_in_turn(layout):
+    layers = banded(32, [5, 9], padding="same"), layer("add", "0", "input", activation="relu")
+    run = verify(spec_of([2, 32, 17, 19], *layers, layout=layout), schedule=BandedSchedule(16, 16, 16))
+    assert not run.counters[run.families.index("banded")].main_loop_bank_conflicts
 
 
 def test_a_nan_stays_under_its_windows():

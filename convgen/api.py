@@ -48,23 +48,13 @@ def compile(
     `arch` defaults to the GPU's, or sm_80 with none.
     `device` is "auto", "cuda", "cuda:1" or "emulator".
     """
-    read = partial(read_source, source, input_dtype=_input_type_names(input_dtype), sizes=sizes)
-    model = read(input, weights)
+    model = read_source(source, input, weights, _input_type_names(input_dtype), sizes)
     device = resolve_device(str(device).lower())
     target = default_target(device) if arch is None else target_named(arch)
-    return compile_model(model, dtype_name(dtype), _layout_name(layout), target, device, read)
+    return compile_model(model, dtype_name(dtype), _layout_name(layout), target, device)
 
 
-def compile_model(
-    model: Model,
-    dtype: str | None,
-    layout: str | None,
-    target: Target,
-    device: str,
-    read: Callable[[InputShapes], Model] | None = None,
-) -> Net:
-    """`read` reads the model's source, for a net that does so again when that changes."""
-
+def compile_model(model: Model, dtype: str | None, layout: str | None, target: Target, device: str) -> Net:
     def build(model: Model) -> Net:
         lower = partial(lower_model, model, dtype, target)
         compilation, distrusted = (lower(), ()) if device == EMULATOR else vetted(lower, gpu_named(device))
@@ -73,9 +63,9 @@ def compile_model(
         recompiler = _Recompiler(resized, graph.dtype, graph.layout, target, device, distrusted)
         provenance = Provenance(model.folder, model.is_generated, read_tuning(model.folder, graph.name))
         net = Net(compilation, device, checkpoint, specialiser=recompiler, provenance=provenance)
-        if not model.look or not read:
+        if not model.look or not model.reread:
             return net
-        afresh = replace(recompiler, read=read)
+        afresh = replace(recompiler, read=model.reread)
         return LiveNet(net, SourceWatch(model.look, afresh, model.look()))
 
     return without_overflowing_folds(build, model.with_layout(layout), dtype)

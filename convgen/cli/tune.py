@@ -1,4 +1,3 @@
-import time
 from typing import Annotated
 
 import typer
@@ -6,12 +5,11 @@ import typer
 from convgen.api import read_model
 from convgen.cli import options
 from convgen.cli.printing import print_json, print_table, printable, progress_bar
-from convgen.compiler.driver import lower_model, spec_of
-from convgen.compiler.lowering.lower import pieces_of
-from convgen.compiler.tuning import TaskKey, add_entry, key_of, read_for_update, tuning_path
+from convgen.compiler.driver import spec_of
+from convgen.compiler.tuning import read_for_update, tuning_path
 from convgen.errors import SpecError
-from convgen.measure.tune import Outcome, tunable, tune
-from convgen.measure.worker import Worker
+from convgen.measure.tune import Outcome
+from convgen.measure.tuning_run import TuningRun
 from convgen.program.target import target_named
 from convgen.runtime.gpu.fitting import target_for
 from convgen.runtime.selection import require_gpu
@@ -35,31 +33,13 @@ def command(
         raise SpecError(
             f"{source} has its schedules built in; tune the spec that it came from, and build again"
         )
-    graph = spec_of(model, dtype).graph
-    path = tuning_path(model.folder, graph.name)
+    path = tuning_path(model.folder, spec_of(model, dtype).graph.name)
     read_for_update(path)  # before any time is spent
     gpu = require_gpu(device, "tuning")
     target = target_named(arch) if arch else target_for(gpu)
     with progress_bar("compiling"):
-        in_use = lower_model(model, dtype, target).pieces
-        pieces = tunable([*pieces_of(graph, target), *pieces_of(graph, target, fusing="nearly"), *in_use])
-    outcomes, tried, deadline = list[Outcome](), set[TaskKey](), time.monotonic() + seconds
-    with Worker() as worker:
-        while pieces:
-            faulty = {kernel for outcome in outcomes for kernel in outcome.faulty}
-            search = tune(
-                pieces, gpu, deadline - time.monotonic(), worker, faulty, known=read_for_update(path)
-            )
-            with progress_bar("tuning", len(pieces)) as advance:
-                for outcome in search:
-                    outcomes.append(outcome)
-                    if outcome.entry:  # each time, so that an interrupted run keeps what it found
-                        add_entry(path, outcome.entry)
-                    advance(outcome)
-            # A group that is taken apart can leave room for a fusion that only an estimate speaks for.
-            tried |= {key_of(piece.task) for piece in pieces}
-            in_use = lower_model(model, dtype, target).pieces
-            pieces = [piece for piece in tunable(in_use) if key_of(piece.task) not in tried]
+        tuning = TuningRun(model, dtype, target)
+    outcomes = tuning.run(gpu, seconds, progress_bar)
 
     saved = any(outcome.entry for outcome in outcomes)
     if json:

@@ -20,6 +20,7 @@ class Model:
     # If its tables were worked out for one input shape: the same model, as it was read, for another.
     resized: "Callable[[InputShapes], Model] | None" = None
     look: Callable[[], object] | None = None  # if the net follows its source: changes whenever that does
+    reread: "Callable[[InputShapes], Model] | None" = None  # and then reads it as it has become
     is_generated: bool = False  # whether `folder` is one that `build` wrote
 
     def with_layout(self, layout: str | None) -> "Model":

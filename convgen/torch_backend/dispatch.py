@@ -14,53 +14,80 @@ from torch.utils import _pytree as pytree
 from convgen.errors import SpecError
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.tables import parse
-from convgen.frontends.torch.trace import trace
+from convgen.frontends.torch.autocast import OFF, present_autocast, under
+from convgen.frontends.torch.trace import Trace, trace
 from convgen.program.target import target_named
 from convgen.runtime.recent import Recent
 from convgen.runtime.selection import resolve_device
 from convgen.torch_backend.any_size import AnySizePlan
+from convgen.torch_backend.captured import Captured, can_be_captured
 from convgen.torch_backend.floats import with_first_floats
+from convgen.torch_backend.frozen import with_frozen_parts
 from convgen.torch_backend.open_axes import OpenGraph
-from convgen.torch_backend.partition import partition
+from convgen.torch_backend.partition import is_one_net, partition
 from convgen.torch_backend.placements import WHOLE_GRAPH, reason_in, record
 from convgen.torch_backend.precision import Rounding, rounding
 from convgen.torch_backend.segment import Options
 
 Run = Callable[..., Any]
 
+_NEEDS_GRADIENTS = "the call needs gradients; for inference, call it under torch.no_grad()"
+_MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True, "max_autotune": True},
+    "max-autotune-no-cudagraphs": {"max_autotune": True},
+}
 
-def backend(module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None) -> Run:
+
+def backend(
+    module: Any,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str = "default",
+) -> Run:
+    if mode not in _MODES:
+        raise SpecError(f"unknown mode {mode!r:.80}; choose from {', '.join(_MODES)}")
     with located("torch.compile's options"):
-        chosen = parse(Options, options or {})
+        chosen = parse(Options, {**_MODES[mode], **(options or {})})
         # Now, since a later failure only sends the ops to PyTorch.
         if chosen.device:
             resolve_device(chosen.device.lower())
         if chosen.arch:
             target_named(chosen.arch)
-    return with_first_floats(module, example_inputs, partial(_Dispatcher, options=chosen))
+    return with_first_floats(module, example_inputs, partial(_compiled, options=chosen))
+
+
+def _compiled(module: Any, example_inputs: Sequence[Any], options: Options) -> Run:
+    # Dynamo passes parameters and buffers as arguments, and marks them.
+    is_weight = [
+        isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+        for value in example_inputs
+    ]
+    on_cuda = any(getattr(value, "is_cuda", False) for value in example_inputs)
+    dispatcher = partial(_Dispatcher, on_cuda=on_cuda, options=options)
+    whole = dispatcher(module, is_weight)
+    if whole.needs_gradients(example_inputs) and (parts := with_frozen_parts(module, is_weight, dispatcher)):
+        record(["the rest of the graph"], "it needs gradients")
+        return parts
+    return whole
 
 
 class _Dispatcher:
-    def __init__(self, module: Any, example_inputs: Sequence[Any], options: Options) -> None:
-        self._module, self._options = module, options
-        # Dynamo passes parameters and buffers as arguments, and marks them.
-        self._is_weight = [
-            isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
-            for value in example_inputs
-        ]
+    def __init__(self, module: Any, is_weight: Sequence[bool], on_cuda: bool, options: Options) -> None:
+        self._module, self._is_weight, self._on_cuda, self._options = module, is_weight, on_cuda, options
         self._open = OpenGraph(module, self._is_weight)
         self._for_each_size: set[object] = set()  # the signatures for which no net takes any size
         switches = (node.args for node in module.graph.nodes if node.target is torch._C._set_grad_enabled)
         self._enables_grad = (True,) in switches
-        self._on_cuda = any(getattr(value, "is_cuda", False) for value in example_inputs)
         self._plans: dict[tuple[int, ...], tuple[Recent[Run], object]] = {}
         self._captured: set[Run] = set()  # a caller's CUDA graph may replay these at any time
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
-        reason = self._reason_to_stay(arguments)
+        reason = _NEEDS_GRADIENTS if self.needs_gradients(arguments) else ""
         rounds = rounding(self._options.tfloat32, self._on_cuda)
-        key = reason or (rounds, *map(_signature, arguments))
+        key = reason or (rounds, present_autocast(), *map(_signature, arguments))
         with self._lock:
             plans = self._plans_for(
                 list(compress(arguments, self._is_weight)) if self._options.frozen_weights else []
@@ -100,13 +127,9 @@ class _Dispatcher:
             return None
         return plans.add(plan, plan)
 
-    def _reason_to_stay(self, arguments: Sequence[Any]) -> str:
+    def needs_gradients(self, arguments: Sequence[Any]) -> bool:
         tracks = torch.is_grad_enabled() or self._enables_grad
-        if tracks and any(getattr(value, "requires_grad", False) for value in arguments):
-            return "the call needs gradients; for inference, call it under torch.no_grad()"
-        if torch._C._is_any_autocast_enabled():
-            return "autocast is on; convert the model with half() or bfloat16()"
-        return ""
+        return tracks and any(getattr(value, "requires_grad", False) for value in arguments)
 
     def _in_pytorch(self, reason: str) -> Run:
         record(WHOLE_GRAPH, reason)
@@ -121,21 +144,25 @@ class _Dispatcher:
 
     def _partitioned(self, arguments: Sequence[Any], rounds: Rounding) -> Run:
         traced = trace(self._module, arguments, {})
-        is_weight = [True] * len(traced.stored) + self._is_weight
+        is_weight = [*[True] * len(traced.stored), *self._is_weight]
         if not all(is_weight[position] for position in traced.changed):
             # Other arguments may share that memory, and the trace would not know.
             raise SpecError("it writes to one of its inputs")
         weights = [node for node, marked in zip(traced.placeholders, is_weight, strict=True) if marked]
-        partition(traced.module, weights, self._options, rounds)
+        captures = self._options.cuda_graphs and can_be_captured(traced)
+        with under(OFF):
+            partition(traced.module, weights, self._options, rounds)
+        run: Run = partial(_run_traced, traced)
+        run = under(OFF)(run) if present_autocast() else run
+        return Captured(run, self._is_weight) if captures and not is_one_net(traced.module) else run
 
-        def run(*arguments: Any) -> Any:
-            everything = (*traced.stored.values(), *arguments)
-            results = traced.module.forward(*everything)
-            for position, value in zip(traced.changed, results, strict=False):
-                everything[position].detach().copy_(value)
-            return pytree.tree_unflatten(results[len(traced.changed) :], traced.structure)
 
-        return run
+def _run_traced(traced: Trace, *arguments: Any) -> Any:
+    everything = (*traced.stored.values(), *arguments)
+    results = traced.module.forward(*everything)
+    for position, value in zip(traced.changed, results, strict=False):
+        everything[position].detach().copy_(value)
+    return pytree.tree_unflatten(results[len(traced.changed) :], traced.structure)
 
 
 def _signature(value: Any) -> object:

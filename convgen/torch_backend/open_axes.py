@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from convgen.frontends.torch.autocast import present_autocast
 from convgen.frontends.torch.symbols import OpenAxes
 from convgen.ir.size import BATCH
 
@@ -57,7 +58,7 @@ class OpenGraph:
             sizes = tuple(None if axis in axes else size for axis, size in enumerate(value.shape))
             return sizes, None if value.is_contiguous() else order_of(value), value.dtype, value.device
 
-        return tuple(of(*each) for each in enumerate(arguments))
+        return present_autocast(), *(of(*each) for each in enumerate(arguments))
 
     def of_tensors(self, arguments: Sequence[Any]) -> Any:
         """A module that reads the open sizes from its tensors. The other arguments stay as these are."""

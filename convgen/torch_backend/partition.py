@@ -63,6 +63,12 @@ def partition(module: Any, weights: Sequence[Any], options: Options, rounds: Rou
     module.recompile()
 
 
+def is_one_net(module: Any) -> bool:
+    """Whether a partitioned module does nothing else, views aside."""
+    calls = (node for node in module.graph.nodes if node.op.startswith("call"))
+    return sum(node.target is not operator.getitem and not _is_view(node) for node in calls) <= 1
+
+
 def _reason_to_stay(node: Any, constants: set[Any]) -> str:
     """Found by writing the op alone as a spec."""
     inputs = [source.meta.get("val") for source in _computed_inputs(node, constants)]

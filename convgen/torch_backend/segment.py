@@ -19,6 +19,9 @@ from convgen.frontends.torch.contents import Contents
 from convgen.frontends.torch.importer import AtenImporter, op_name, type_of
 from convgen.ir.shapes import Layout, Shape, strides_of
 from convgen.net.net import Net
+from convgen.program.target import target_named
+from convgen.runtime.selection import default_target, resolve_device
+from convgen.torch_backend.autotuning import autotuned
 from convgen.torch_backend.placements import reason_in, record
 
 Run = Callable[..., list[Any]]
@@ -30,6 +33,8 @@ class Options(Table):
     arch: str | None = None
     tfloat32: Flag | None = None  # default: as PyTorch's own settings say, on CUDA tensors
     frozen_weights: Flag = False  # a promise, which spares each call the comparison and its wait for the GPU
+    cuda_graphs: Flag = False
+    max_autotune: Flag = False
 
 
 class UntilWeightsChange(Generic[Built]):
@@ -105,12 +110,11 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
 
 
 def compile_for(input: Any, written: Written, layout: Layout, options: Options) -> Net:
-    return api.compile(
-        {**written.tables, "name": "segment", "layout": layout},
-        written.weights,
-        arch=options.arch,
-        device=options.device or (str(input.device) if input.is_cuda else "auto"),
-    )
+    model = api.read_model({**written.tables, "name": "segment", "layout": layout}, None, written.weights)
+    device = resolve_device((options.device or (str(input.device) if input.is_cuda else "auto")).lower())
+    target = target_named(options.arch) if options.arch else default_target(device)
+    model = autotuned(model, target, device) if options.max_autotune else model
+    return api.compile_model(model, None, None, target, device)
 
 
 def with_strides(result: Any, strides: Shape) -> Any:

@@ -37,7 +37,7 @@ def trials_of(compilation):
 
 
 def in_this_process(patch):
-    for user in ("cli.tune", "cli.bench", "measure.vetting"):
+    for user in ("measure.tuning_run", "cli.bench", "measure.vetting"):
         patch.setattr(f"convgen.{user}.Worker", SameProcess)
     patch.setattr("convgen.runtime.gpu.timing.ROUNDS", 1)
 

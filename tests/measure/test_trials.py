@@ -188,7 +188,7 @@ def test_the_tuner_rejects_a_wrong_candidate_however_fast():
 def test_tune_saves_the_fastest_and_compile_uses_it(tmp_path):
     path = written(tmp_path, GEMM)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("convgen.cli.tune.Worker", SameProcess)
+        patch.setattr("convgen.measure.tuning_run.Worker", SameProcess)
         patch.setattr(vetting, "Worker", SameProcess)
         # The model's choice is made the slower one: the stand-in's clock counts instructions.
         patch.setattr(
@@ -240,7 +240,7 @@ def test_attention_is_tuned_against_its_plain_kernel_and_compile_uses_the_entry(
     spec = {"name": "tiny", "inputs": inputs, "dtype": "bfloat16", "layers": [layer("attention", *inputs)]}
     path = written(tmp_path, spec)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("convgen.cli.tune.Worker", SameProcess)
+        patch.setattr("convgen.measure.tuning_run.Worker", SameProcess)
         patch.setattr(vetting, "Worker", SameProcess)
         patch.setattr("convgen.runtime.gpu.timing.ROUNDS", 1)
         done = CliRunner().invoke(
@@ -257,7 +257,7 @@ def test_a_net_with_named_sizes_meets_a_gpu_and_is_tuned_at_the_typical_ones(tmp
     path = written(tmp_path, with_open_axes(GEMM))
     unmet_gpu()
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
-        patch.setattr("convgen.cli.tune.Worker", SameProcess)
+        patch.setattr("convgen.measure.tuning_run.Worker", SameProcess)
         patch.setattr(vetting, "Worker", SameProcess)
         patch.setattr("convgen.runtime.gpu.timing.ROUNDS", 1)
         convgen.compile(path)

@@ -11,6 +11,8 @@ from torch.nn import functional as F  # noqa: E402
 from convgen.frontends.torch.importer import ROUNDS, op_name  # noqa: E402
 from convgen.ir.shapes import Layout  # noqa: E402
 from convgen.torch_backend import backend, placements, segment  # noqa: E402
+from convgen.torch_backend.captured import Captured  # noqa: E402
+from convgen.torch_backend.precision import Rounding  # noqa: E402
 
 FIRST, LAST = torch.contiguous_format, torch.channels_last
 
@@ -110,3 +112,19 @@ def test_a_setting_that_changes_between_calls_counts(nets):
     fast(*arguments)
     assert [tfloat32 for _, tfloat32 in nets] == [[True], [False]]
     assert cudnn.enabled and (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "is_captured"),
+    [
+        (lambda x, w: F.conv2d(x, w).lgamma(), True),
+        (lambda x, w: F.conv2d(x, w).relu(), False),  # one net
+        (lambda x, w: F.conv2d(x, w).nonzero(), False),  # it waits for a length
+        (lambda x, w: (F.conv2d(x, w).lgamma(), x[0]), False),  # a copy would be no view
+    ],
+)
+def test_which_plans_become_cuda_graphs(nets, function, is_captured):
+    arguments = fake(FIRST, FIRST)
+    plan = compiled(function, arguments, cuda_graphs=True)._plan(arguments, Rounding(False, False))
+    assert isinstance(plan, Captured) == is_captured

@@ -14,6 +14,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing.extents import BatchAxis
 from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
 from convgen.frontends.importing.writer import SpecWriter, Tensor
+from convgen.frontends.torch.autocast import OFF, under
 from convgen.frontends.torch.call import CONVERTERS, TAKE_SIZES, TRAINING, Call
 from convgen.frontends.torch.definitions import definition
 from convgen.frontends.torch.repeated import folds_for_one_sample
@@ -85,6 +86,7 @@ class AtenImporter:
         if key:
             self.writer.know(key, self.values[node])
 
+    @under(OFF)
     def run(self, nodes: Iterable[Any]) -> None:
         """Placeholders must have their values. One error names all the nodes that are refused."""
         calls = [node for node in nodes if node.op == "call_function"]

@@ -19,6 +19,7 @@ from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.model import InputShapes, Model, Sizes
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from, input_types
+from convgen.frontends.torch.autocast import Autocast, present_autocast, under
 from convgen.frontends.torch.eager import TRACING
 from convgen.frontends.torch.importer import DTYPES, AtenImporter, type_of
 from convgen.frontends.torch.sizes import TracedSizes
@@ -45,11 +46,21 @@ def read_module(
         types, inputs = input_types(input_dtype, shapes), Inputs.of(shapes, sizes)
         with TRACING:
             snapshot = Snapshot(module, _replacements(module, weights))
-        written = _written(snapshot, types, inputs)
+        written, autocast = _written(snapshot, types, inputs), present_autocast()
     warn_of_bounds(written, origin)
-    resized = _Resized(snapshot, types, origin, inputs, _fingerprint(written))
+    resized = _Resized(snapshot, types, origin, autocast, inputs, _fingerprint(written))
+    reread = functools.partial(_reread, module, autocast, input_dtype, sizes)
     look = functools.partial(look_at, module) if weights is None else None
-    return replace(_model(origin, bounded(written, inputs.batches)), resized=resized, look=look)
+    return replace(
+        _model(origin, bounded(written, inputs.batches)), resized=resized, look=look, reread=reread
+    )
+
+
+def _reread(
+    module: Any, autocast: Autocast, input_dtype: object, sizes: Sizes | None, input: InputShapes
+) -> Model:
+    with under(autocast):
+        return read_module(module, input, None, input_dtype, sizes)
 
 
 @dataclass(frozen=True)
@@ -59,11 +70,12 @@ class _Resized:
     snapshot: Snapshot
     types: dict[str, DType]  # of the inputs that do not have the weights'
     origin: str
-    inputs: Inputs  # this and the rest are of the first reading
+    autocast: Autocast  # this and the rest are of the first reading
+    inputs: Inputs
     fingerprint: bytes
 
     def __call__(self, input: InputShapes) -> Model:
-        with located(self.origin):
+        with located(self.origin), under(self.autocast):
             written = _written(
                 self.snapshot,
                 self.types,

@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from convgen.errors import SpecError
 from convgen.frontends.torch.aliasing import tells_view_from_copy
+from convgen.frontends.torch.autocast import present_autocast, under
 from convgen.frontends.torch.eager import as_in_eager
 from convgen.frontends.torch.symbols import OpenAxes, export_symbolic, guards_of, names_of, settled_guards
 
@@ -37,10 +38,11 @@ class Trace:
 
 
 def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], axes: OpenAxes = ()) -> Trace:
-    """Its shapes are static, but for the `axes`."""
+    """Its shapes are static, but for the `axes`. Under autocast, it holds each cast."""
     symbolic = any(axes)
     try:
-        with as_in_eager(), torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        quiet = warnings.catch_warnings(action="ignore", category=FutureWarning)
+        with as_in_eager(), torch.no_grad(), under(present_autocast()), quiet:
             if symbolic:
                 exported = export_symbolic(module, arguments, keywords, axes)
             else:

@@ -59,7 +59,7 @@ def probing_checkpoint(graph: Graph) -> Checkpoint:
             if isinstance(operand.source, Weight):
                 gains[operand.source] = (1, -1, 4, -4)
     for key, choices in {
-        s.key: choices for weight, choices in gains.items() for s in weight.sources()
+        s.key: choices for weight, choices in gains.items() for s in weight.sources() if not s.holds
     }.items():
         checkpoint[key] = checkpoint[key] * random.choice(
             np.array(choices, np.float32), checkpoint[key].shape

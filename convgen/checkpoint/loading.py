@@ -10,9 +10,9 @@ import numpy as np
 
 from convgen.checkpoint.formats import opened
 from convgen.errors import SpecError
-from convgen.ir.dtypes import Array
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape, show
-from convgen.ir.weight import Weight
+from convgen.ir.weight import SCALE, Weight
 from convgen.runtime.host_arrays import to_numpy
 
 Checkpoint = Mapping[str, Array]
@@ -22,6 +22,7 @@ WeightSource = Mapping[str, Any] | str | os.PathLike[str]
 _WRAPPER = ("module.", "_orig_mod.", "model.", "net.")
 _WRAPPERS = tuple("".join(parts) for count in range(4) for parts in product(_WRAPPER, repeat=count))
 _DEEPEST_NESTING = 3
+_ZERO_POINTS = ("zero_point", "weight_zero_point")
 
 
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
@@ -29,11 +30,16 @@ def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[
     with _found(source, wanted) as (origin, state, wrapper):
         if missing := [key for key in wanted if wrapper + key not in state]:
             spare = sorted(map(str, set(state) - {wrapper + key for key in wanted}))
+            last = missing[0].rpartition(".")[2]
             raise SpecError(
                 f"{origin}: missing {some_of(missing)}"
                 + (f"; unused there: {some_of(spare)}" if spare else "")
-                + ("; a layer with no bias needs bias = false" if missing[0].endswith(".bias") else "")
+                + (f"; a layer with none needs {last} = false" if last in _ZERO_POINTS else "")
+                + ("; a layer with no bias needs bias = false" if last == "bias" else "")
             )
+        for key, weight in wanted.items():
+            if key.endswith(".weight") and not weight.holds and f"{wrapper}{key}_scale" in state:
+                raise SpecError(f"{origin}: {key!r} has a scale beside it; give its layer a weight_dtype")
         return {key: _checked(origin, key, state[wrapper + key], weight) for key, weight in wanted.items()}
 
 
@@ -97,12 +103,25 @@ def _nested(whole: Mapping[Any, Any]) -> dict[tuple[str, ...], Mapping[Any, Any]
 
 def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:
     array = to_numpy(f"{origin}: {key!r}", tensor)
+    if wanted.holds and len(wanted.shape) < 2 and array.size == 1:  # one number serves every channel
+        array = np.broadcast_to(array.reshape(()), wanted.shape)
+    if wanted.holds and (fault := coding_fault(array, wanted.holds)):
+        raise SpecError(f"{origin}: {key!r} {fault}")
     if array.shape != wanted.shape:
         found, needed = (show(shape) or "a scalar" for shape in (array.shape, wanted.shape))
         raise SpecError(f"{origin}: {key!r} is {found}, but its layer needs {needed}")
     if array.dtype.kind in "iu" and (np.abs(array) > 2**53).any():
         raise SpecError(f"{origin}: {key!r} has an integer past 2**53, which a weight cannot hold")
     return array.copy()
+
+
+def coding_fault(array: Array, holds: str) -> str | None:
+    """What keeps an array from being a scale, or the numbers of an eight-bit type."""
+    if holds != SCALE:
+        return None if array.dtype == DType(holds).numpy else f"is {array.dtype}, but must be {holds}"
+    scales = DType.FLOAT32.store(array)
+    bad = scales[~(np.isfinite(scales) & (scales > 0))]
+    return f"holds {bad[0]}, but a scale must be positive and finite" if bad.size else None
 
 
 def some_of(keys: list[str]) -> str:

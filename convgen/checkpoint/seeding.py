@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from convgen.ir.dtypes import Array, DType
-from convgen.ir.weight import Weight
+from convgen.ir.weight import SCALE, Weight
 
 
 def seeded_checkpoint(wanted: Mapping[str, Weight], dtype: DType, seed: int = 0) -> dict[str, Array]:
@@ -15,6 +15,9 @@ def seeded_checkpoint(wanted: Mapping[str, Weight], dtype: DType, seed: int = 0)
     def draw(key: str, weight: Weight) -> Array:
         random = np.random.default_rng([seed, *hashlib.sha256(key.encode(errors="replace")).digest()[:8]])
         low, high = weight.numbers
-        return dtype.operand(low + (high - low) * random.random(weight.shape, np.float32))
+        values = np.asarray(low + (high - low) * random.random(weight.shape, np.float32))
+        if weight.holds == SCALE:
+            return values
+        return DType(weight.holds).store(np.floor(values)) if weight.holds else dtype.operand(values)
 
     return {key: draw(key, weight) for key, weight in wanted.items()}

@@ -64,10 +64,8 @@ def command(
     with progress_bar(doing, len(net.program.groups)) as advance:
         returned = net.run(arrays, progress=advance)
     results = returned if isinstance(returned, dict) else dict.fromkeys(kinds, returned)
-    # A .npy file has no name for bfloat16.
-    results = {
-        name: y.astype(np.float32) if y.dtype == DType.BFLOAT16.numpy else y for name, y in results.items()
-    }
+    # A .npy file has no name for bfloat16 or float8.
+    results = {name: y.astype(np.float32) if y.dtype.kind == "V" else y for name, y in results.items()}
 
     if output:
         write_whole(output, _encoded(output, net, results, kinds, picture, names))

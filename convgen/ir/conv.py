@@ -1,10 +1,11 @@
 """Ops that multiply by a matrix of weights, and batch norm, which folds into them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import prod
 from typing import Literal
 
 from convgen.errors import SpecError
+from convgen.ir.dtypes import DType
 from convgen.ir.op import Op
 from convgen.ir.shapes import Shape, most, show
 from convgen.ir.weight import Weight
@@ -13,10 +14,30 @@ from convgen.ir.window import Window
 PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 
 
-@dataclass(frozen=True)
-class Conv(Op):
-    mixes_channels = True
+@dataclass(frozen=True, kw_only=True)
+class _Product(Op):
+    """In eight bits, its result is the sum of (x - its zero point) * (weight - its zero point).
+
+    Padding adds nothing to that. A sum of integers is exact in int32, and is converted to float32 once.
+    """
+
     reads_any_type = False
+    weight_dtype: DType | None = None  # if it multiplies in eight bits
+    input_zero_point: Weight | None = None  # [1]
+    weight_zero_point: Weight | None = None  # [out channels]
+
+    @property
+    def in_eight_bits(self) -> bool:
+        return self.weight_dtype is not None
+
+    def along_channels(self, numbers: Weight, rank: int) -> Weight:
+        """One number for each output channel, at the output's rank."""
+        return numbers.reshape(1, -1, *[1] * (rank - 2))
+
+
+@dataclass(frozen=True)
+class Conv(_Product):
+    mixes_channels = True
     window: Window
     groups: int
     weight: Weight  # [out channels, in channels / groups, *kernel]
@@ -50,7 +71,7 @@ class Conv(Op):
         return prod(output) * prod(self.weight.shape[1:])
 
     def output_bias(self, rank: int) -> Weight | None:
-        return self.bias and self.bias.reshape(1, -1, *[1] * (rank - 2))
+        return self.bias and self.along_channels(self.bias, rank)
 
     def __str__(self) -> str:
         mode = "" if self.padding_mode == "zeros" else f" ({self.padding_mode})"
@@ -58,7 +79,7 @@ class Conv(Op):
 
 
 @dataclass(frozen=True)
-class ConvTranspose(Op):
+class ConvTranspose(_Product):
     """Input cell i adds to output cell i * stride + tap * dilation - padding before.
 
     The window's padding crops the result. It is negative where cells are added, so it covers
@@ -66,7 +87,6 @@ class ConvTranspose(Op):
     """
 
     mixes_channels = True
-    reads_any_type = False
     window: Window
     groups: int
     weight: Weight  # [in channels, out channels / groups, *kernel]
@@ -93,20 +113,29 @@ class ConvTranspose(Op):
         return prod(inputs[0]) * prod(self.weight.shape[1:])
 
     def output_bias(self, rank: int) -> Weight | None:
-        return self.bias and self.bias.reshape(1, -1, *[1] * (rank - 2))
+        return self.bias and self.along_channels(self.bias, rank)
 
     def __str__(self) -> str:
         return f"conv_transpose {self.window}" + (f", {self.groups} groups" if self.groups > 1 else "")
 
 
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(_Product):
     """Acts on the last axis, as in PyTorch."""
 
-    reads_any_type = False
     weight: Weight  # [out features, in features]
     bias: Weight | None
     algorithm: str = "auto"
+
+    @property
+    def out_channels(self) -> int:
+        return self.weight.shape[0]
+
+    def as_conv(self, spatial_rank: int) -> Conv:
+        """The pointwise convolution that does the same to axis 1."""
+        window = Window.pointwise(spatial_rank)
+        weight = self.weight.reshape(*self.weight.shape, *window.kernel)
+        return Conv(window, 1, **{**{f.name: getattr(self, f.name) for f in fields(self)}, "weight": weight})
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return (*inputs[0][:-1], self.weight.shape[0])
@@ -115,7 +144,13 @@ class Linear(Op):
         return prod(output) * self.weight.shape[1]
 
     def output_bias(self, rank: int) -> Weight | None:
-        return self.bias and self.bias.reshape(*[1] * (rank - 1), -1)
+        return self.bias and self.along_channels(self.bias, rank)
+
+    def along_channels(self, numbers: Weight, rank: int) -> Weight:
+        return numbers.reshape(*[1] * (rank - 1), -1)
+
+
+Product = Conv | ConvTranspose | Linear
 
 
 @dataclass(frozen=True)

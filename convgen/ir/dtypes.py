@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
+LARGEST_FLOAT8 = 448.0
 
 
 class DType(StrEnum):
@@ -15,6 +16,7 @@ class DType(StrEnum):
     TFLOAT32 = "tfloat32"  # stored as float32; only a matrix product rounds its operands
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    FLOAT8_E4M3FN = "float8_e4m3fn"  # it has no infinity
     UINT8 = "uint8"
     INT8 = "int8"
     INT32 = "int32"
@@ -44,6 +46,11 @@ class DType(StrEnum):
         return self.numpy.kind in "biu"
 
     @property
+    def saturates(self) -> bool:
+        """Whether a number past its range becomes the nearest in it. No kernel skips such a rounding."""
+        return self.is_integer or self is DType.FLOAT8_E4M3FN
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer type."""
         if self is DType.BOOL:
@@ -52,6 +59,8 @@ class DType(StrEnum):
 
     def holds(self, other: "DType") -> bool:
         """Whether every value of the other type is one of this type too."""
+        if other is DType.FLOAT8_E4M3FN or self is DType.FLOAT8_E4M3FN:
+            return other in (self, DType.BOOL) or not self.saturates
         if not other.is_integer:
             return self.numpy in (other.numpy, np.float32)
         if not self.is_integer:
@@ -62,6 +71,8 @@ class DType(StrEnum):
         """Values as a tensor of this type holds them. An integer truncates and saturates, and a NaN is 0."""
         array = np.asarray(values)
         with np.errstate(over="ignore", invalid="ignore"):
+            if self is DType.FLOAT8_E4M3FN and array.dtype != self.numpy:
+                array = np.asarray(np.clip(array.astype(np.float32), -LARGEST_FLOAT8, LARGEST_FLOAT8))
             if array.dtype == self.numpy or self.numpy.kind not in "iu":
                 return array.astype(self.numpy, copy=False)
             if array.dtype.kind not in "iu":
@@ -84,6 +95,7 @@ _STORAGE: dict[DType, tuple[np.dtype[Any], str]] = {
     DType.TFLOAT32: (np.dtype(np.float32), "float"),
     DType.FLOAT16: (np.dtype(np.float16), "f16"),
     DType.BFLOAT16: (np.dtype(ml_dtypes.bfloat16), "bf16"),
+    DType.FLOAT8_E4M3FN: (np.dtype(ml_dtypes.float8_e4m3fn), "e4m3"),
     DType.UINT8: (np.dtype(np.uint8), "u8"),
     DType.INT8: (np.dtype(np.int8), "i8"),
     DType.INT32: (np.dtype(np.int32), "int"),
@@ -91,6 +103,7 @@ _STORAGE: dict[DType, tuple[np.dtype[Any], str]] = {
     DType.BOOL: (np.dtype(np.bool_), "bool"),
 }
 
-FLOATS = tuple(dtype for dtype in DType if not dtype.is_integer)
+FLOATS = tuple(dtype for dtype in DType if not dtype.saturates)
+EIGHT_BITS = (DType.INT8, DType.UINT8, DType.FLOAT8_E4M3FN)
 # Kernels compute in float32, which holds these exactly.
 WITHIN_FLOAT32 = tuple(dtype for dtype in DType if DType.FLOAT32.holds(dtype))

@@ -31,6 +31,9 @@ HYPERBOLIC = tuple(f"{name}h" for name in TRIGONOMETRIC)
 # They work on int64, which a float becomes as in a cast.
 BITWISE = tuple(f"bitwise_{name}" for name in ("and", "or", "xor", "left_shift", "right_shift"))
 
+# Only passes make these: the nearest float8, and a `round` that need be right only for small numbers.
+OF_PASSES = ("round_float8", "round_small")
+
 # Each has a formula in CUDA and a rule in the oracle. Activations are made of them.
 PRIMITIVES = {
     **dict.fromkeys((*ARITHMETIC, *DIVISIONS, "pow", "atan2", "hypot", "copysign"), ("a", "b")),
@@ -38,6 +41,7 @@ PRIMITIVES = {
     **dict.fromkeys(("neg", "not", "abs", "sign", *ROUNDINGS, "sqrt", "rsqrt"), ("x",)),
     **dict.fromkeys(("exp", "expm1", *LOGARITHMS, "erf", "erfc"), ("x",)),
     **dict.fromkeys((*TRIGONOMETRIC, *HYPERBOLIC), ("x",)),
+    **dict.fromkeys(OF_PASSES, ("x",)),
     "where": ("condition", "a", "b"),
     "prelu": ("x", "slope"),
 }

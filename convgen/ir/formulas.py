@@ -15,7 +15,19 @@ import numpy as np
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.ir.activations import ACTIVATIONS
-from convgen.ir.expr import BITWISE, CONDITIONS, DIVISIONS, PRIMITIVES, Call, Expr, Number, Variable, X, call
+from convgen.ir.expr import (
+    BITWISE,
+    CONDITIONS,
+    DIVISIONS,
+    OF_PASSES,
+    PRIMITIVES,
+    Call,
+    Expr,
+    Number,
+    Variable,
+    X,
+    call,
+)
 
 _OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.USub: "neg"},
@@ -34,7 +46,7 @@ _TESTS = {
     "isinf": call("eq", call("abs", X), inf),
     "isfinite": call("lt", call("abs", X), inf),
 }
-_UNNAMED = {*_OPERATORS.values()} - {*DIVISIONS, "pow"}
+_UNNAMED = {*_OPERATORS.values(), *OF_PASSES} - {*DIVISIONS, "pow"}
 FUNCTIONS = tuple(name for name in {**PRIMITIVES, **_TESTS, **ACTIVATIONS} if name not in _UNNAMED)
 
 _ON_NUMBERS = {

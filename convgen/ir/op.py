@@ -25,6 +25,11 @@ class Op(ABC):
         """The type of its result, in a layer of that type."""
         return asked
 
+    @property
+    def in_eight_bits(self) -> bool:
+        """Whether it is a product of eight-bit operands. Its result may then have any type."""
+        return False
+
     def operand_type(self, place: int) -> DType | None:
         """That in which it multiplies an input, where the op names one apart from its result's."""
         return None

@@ -27,7 +27,7 @@ def _fault(graph: Graph, node: Node) -> str | None:
     # A rule may say that two open extents are equal, and the node then has the simpler one.
     if typical(node.op.output_shape(*(graph[name].shape for name in node.inputs))) != typical(node.shape):
         return "has a shape that its op does not give"
-    if not node.op.reads_any_type and any(
+    if not (node.op.reads_any_type or node.op.in_eight_bits) and any(
         graph[name].dtype.numpy != node.dtype.numpy for name in node.inputs
     ):
         return "has an input of another type, which its op cannot read"

@@ -14,6 +14,8 @@ import numpy as np
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import Shape, round_up
 
+SCALE = "scale"
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -22,11 +24,12 @@ class Weight:
     operands: tuple["Weight", ...] = ()
     numbers: tuple[int | float, ...] = ()
     key: str = ""
+    holds: str = ""  # if not just any numbers: those of an eight-bit type, or a SCALE's, positive and finite
 
     @staticmethod
-    def stored(key: str, shape: Shape, low: float, high: float) -> "Weight":
+    def stored(key: str, shape: Shape, low: float, high: float, holds: str = "") -> "Weight":
         """A tensor of the checkpoint. Seeded stand-ins for it are drawn from [low, high)."""
-        return Weight("stored", shape, numbers=(low, high), key=key)
+        return Weight("stored", shape, numbers=(low, high), key=key, holds=holds)
 
     @staticmethod
     def full(shape: Shape, value: float) -> "Weight":

@@ -23,9 +23,11 @@ from convgen.ir.expr import (
     call,
 )
 from convgen.ir.formulas import defined, parameters_of
+from convgen.ir.quantization import is_scale
 from convgen.oracle import choices
 from convgen.oracle.comparison import Expected
 from convgen.oracle.integers import on_bits
+from convgen.oracle.quantization import rescale
 from convgen.oracle.rule import Context, Result
 from convgen.oracle.specials import doubts, each_with_each, settled, turnouts
 from convgen.oracle.steps import CURVES, activate, angle, combine, divide_whole, length, power
@@ -66,6 +68,8 @@ def apply(
             rule, arguments = partial(activate, name, numbers), arguments[:1]
         elif name in COMPARISONS and part.arguments[0] == part.arguments[1]:
             rule, arguments = partial(choices.with_itself, name), arguments[:1]
+        elif name in ("mul", "div") and is_scale(part.arguments[1]):
+            rule = partial(rescale, name)
         elif name in _RULES:
             rule = partial(_RULES[name])
         else:

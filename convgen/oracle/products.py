@@ -8,6 +8,7 @@ import numpy as np
 
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear
 from convgen.ir.dtypes import Array, DType
+from convgen.ir.quantization import stored_parts
 from convgen.ir.resampling import Upsample
 from convgen.ir.weight import Weight
 from convgen.oracle.comparison import NAN, Expected
@@ -25,6 +26,9 @@ from convgen.oracle.rounding import (
 )
 from convgen.oracle.rule import Context, Result, rule
 from convgen.oracle.specials import overflows
+
+# Hopper's tensor cores keep about 14 bits of a float8 sum, for as long as it stays in them.
+SHORT_SUMS = 2.0**-12
 
 
 @rule.register
@@ -134,9 +138,24 @@ def _weighted_sum(
     shift = np.zeros(1) if bias is None else context.weight(bias).reshape(per_channel)
     value = apply(x.value, weight) + shift
 
+    def sum_of_integers(relative: float) -> Array:
+        """Exact, until it becomes a float32 and meets scales that were folded. In floats, up to 2^24."""
+        total = 3 * EPS * np.abs(value)
+        if x.bound.any():
+            total += (1 + relative) * apply(x.bound, np.abs(weight))
+        if context.rewrites_weights:
+            sizes = apply(x.size, np.abs(weight))
+            total += relative * sizes * (sizes > 2**24)
+        return np.asarray(total)
+
     def bound() -> Array | Expected:
         relative = summation(weight.shape[0] * weight.shape[3]) + 2 * EPS
-        packing = _packing_error(context, weight, channel_axis)
+        stored = _stored_type(context)
+        if stored is DType.FLOAT8_E4M3FN:
+            relative += SHORT_SUMS
+        elif stored and np.array_equal(x.value, np.clip(np.rint(x.value), -255, 255)):
+            return sum_of_integers(relative)
+        packing = np.zeros(()) if stored else _packing_error(context, weight, channel_axis)
         held, drift = np.abs(weight) + packing, input_error(x, context.node.dtype)
         total = apply(np.abs(x.value), packing + relative * held) + relative * np.abs(shift)
         if drift.any():
@@ -154,6 +173,12 @@ def _weighted_sum(
         return Expected(value, total, also=also if _sums_weights(context) else also * ~np.isnan(value))
 
     return value, bound
+
+
+def _stored_type(context: Context) -> DType | None:
+    """If it multiplies eight-bit numbers, before any scale."""
+    parts = stored_parts(next(context.node.op.weights()))
+    return DType(parts[0].holds) if parts else None
 
 
 def _sums_weights(context: Context) -> bool:

@@ -12,11 +12,14 @@ from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Constant, Elementwise
+from convgen.ir.pooling import AvgPool
+from convgen.ir.reductions import Mean
 from convgen.ir.resampling import Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
 from convgen.oracle.comparison import Expected
 from convgen.oracle.expressions import apply
 from convgen.oracle.integers import as_float, as_integer
+from convgen.oracle.quantization import as_float8, off_center_error
 from convgen.oracle.rounding import half_step, largest, stored_error
 from convgen.oracle.rule import Context, rule
 from convgen.oracle.specials import all_together, settled, turnouts
@@ -96,6 +99,8 @@ def _compute(context: Context, values: Mapping[str, Expected], bounded: bool) ->
     run = partial(rule, node.op, context)
     inputs = [(stored if node.op.reads_integers else values)[name] for name in node.inputs]
     x = settled(run, inputs, _other_inputs(context, inputs)) if bounded else Expected.exactly(run(*inputs)[0])
+    if bounded and isinstance(node.op, Mean | AvgPool):
+        x = replace(x, bound=x.bound + off_center_error(context))
     return apply(node.epilogue, x, context, values, bounded)
 
 
@@ -116,7 +121,7 @@ def _on_integers(graph: Graph, node: Node) -> bool:
 
 def _cast(x: Expected, node: Node, graph: Graph) -> Expected:
     """With no bounds, only integers and what a cast gives are rounded."""
-    if node.dtype.is_integer or graph.is_cast(node):
+    if node.dtype.saturates or graph.is_cast(node):
         return Expected.exactly(_widened(node, node.dtype.store(x.value)))
     return x
 
@@ -125,6 +130,8 @@ def _stored(x: Expected, node: Node, graph: Graph) -> Expected:
     """Allow for one rounding to the node's dtype."""
     if node.dtype.is_integer:
         return as_integer(x, node.dtype)
+    if node.dtype.saturates:
+        return as_float8(x)
     moves = not node.epilogue and isinstance(node.op, View | Concat | Constant | Elementwise)
     if moves and all(node.dtype.holds(graph[name].dtype) for name in node.inputs):
         return replace(x, largest=largest(node.dtype))

@@ -25,6 +25,7 @@ class Features:
     mma_k16: bool = False  # the m16n8k16 shape
     bfloat16: bool = False  # conversions to it, and mma on it
     tfloat32: bool = False  # likewise
+    float8: bool = False  # likewise
     paired_conversion: bool = False  # two floats to two 16-bit numbers, in one instruction
     nan_min_max: bool = False  # min.NaN and max.NaN
     reserved_shared_bytes: int = 0  # that the system keeps for each resident block
@@ -43,8 +44,9 @@ AMPERE = Features(
     nan_min_max=True,
     reserved_shared_bytes=1024,
 )
-HOPPER = replace(AMPERE, dependent_launch=True, wgmma=True, own_instruction_set=True)
-BLACKWELL = replace(AMPERE, dependent_launch=True)
+ADA = replace(AMPERE, float8=True)
+HOPPER = replace(ADA, dependent_launch=True, wgmma=True, own_instruction_set=True)
+BLACKWELL = replace(ADA, dependent_launch=True)
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ TARGETS = {
         Target(80, AMPERE, 99 * KB, 164 * KB, 2048, "A100", 108, 312, 19.5, 2039),
         Target(86, AMPERE, 99 * KB, 100 * KB, 1536, "RTX 3090", 82, 71, 35.6, 936),
         Target(87, AMPERE, 163 * KB, 164 * KB, 1536, "Jetson AGX Orin", 16, 43, 5.3, 205),
-        Target(89, AMPERE, 99 * KB, 100 * KB, 1536, "RTX 4090", 128, 165, 82.6, 1008),
+        Target(89, ADA, 99 * KB, 100 * KB, 1536, "RTX 4090", 128, 165, 82.6, 1008),
         Target(90, HOPPER, 227 * KB, 228 * KB, 2048, "H100", 132, 989, 67, 3350),
         Target(100, BLACKWELL, 227 * KB, 228 * KB, 2048, "B200", 148, 2250, 75, 8000),
         Target(120, BLACKWELL, 99 * KB, 100 * KB, 1536, "RTX 5090", 170, 210, 105, 1792),

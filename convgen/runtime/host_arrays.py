@@ -3,12 +3,14 @@
 import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array, DType
 from convgen.program.records import Strided
+
+# These types pass between NumPy and PyTorch as their bits.
+_NOT_NUMPYS = {"bfloat16": "int16", "float8_e4m3fn": "uint8"}
 
 
 def to_numpy(name: str, value: Any) -> Array:
@@ -42,8 +44,8 @@ def in_library_of(example: Any, array: Array) -> Any:
     if not _is_torch(example):
         return array
     torch = sys.modules["torch"]
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(example.device)
+    if bits := _NOT_NUMPYS.get(array.dtype.name):
+        return torch.from_numpy(array.view(bits)).view(getattr(torch, array.dtype.name)).to(example.device)
     return torch.from_numpy(array).to(example.device)
 
 
@@ -68,8 +70,8 @@ def _on_host(value: Any) -> Array:
     if not _is_torch(value):
         return np.asarray(value)
     tensor, torch = value.detach().cpu(), sys.modules["torch"]
-    if tensor.dtype == torch.bfloat16:
-        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+    if bits := _NOT_NUMPYS.get(name := str(tensor.dtype).removeprefix("torch.")):
+        return np.asarray(tensor.view(getattr(torch, bits)).numpy().view(DType(name).numpy))
     return np.asarray(tensor.numpy(force=True))
 
 

@@ -52,6 +52,13 @@ def choose(task: Task[Any], distrusted: Collection[str] = ()) -> Choice:
     return Choice(best.family, best.schedule, "; ".join([best.family.purpose, *margin, *passed_over]))
 
 
+def has_fast_kernel(task: Task[Any]) -> bool:
+    """For a product in eight bits. `direct` counts only where the spec asks for it."""
+    unwanted = ("direct", *(family.name for family in FAMILIES if family.only_by_name))
+    by_name = _algorithm(task) != "auto"
+    return any(not f.declines(task) for f in _eligible(task) if by_name or f.name not in unwanted)
+
+
 def fused_kernels(family: str) -> str:
     """What a family's fused kernels are called. They can be distrusted while its others are not."""
     return f"fused {family}"
@@ -89,6 +96,8 @@ def why_not_offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -
         return f"there is no family {family!r:.80} for this op"
     if task.is_fused and named not in families_fusing(task.kinds):
         return f"{family} does not fuse such layers"
+    if task.in_eight_bits and not named.eight_bits:
+        return f"{family} does not multiply in eight bits"
     if named not in _eligible(task):
         return f"the spec asks for {_algorithm(task)}"
     if objection := named.declines(task):
@@ -114,6 +123,10 @@ def _defaults(schedule: Schedule) -> dict[str, Any]:
 
 
 def _eligible(task: Task[Any]) -> list[Family[Any, Any]]:
+    return [family for family in _allowed(task) if family.eight_bits or not task.in_eight_bits]
+
+
+def _allowed(task: Task[Any]) -> list[Family[Any, Any]]:
     families = [family for family in FAMILIES if isinstance(task.op, family.ops)]
     if task.is_fused:
         fusing = (each for each in families_fusing(task.kinds) if each in families)

@@ -21,6 +21,7 @@ from convgen.errors import SpecError
 from convgen.ir.conv import Linear
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
+from convgen.ir.quantization import quantizes
 from convgen.ir.reductions import GroupNorm, Moments
 from convgen.ir.views import Concat, View
 from convgen.kernels.core.task import Task
@@ -150,7 +151,7 @@ class Grouper:
         if (
             not isinstance(node.op, Elementwise)
             or isinstance(reader.op, Elementwise)
-            or node.dtype.is_integer
+            or (node.dtype.saturates and not (reader.op.in_eight_bits and quantizes(node)))
         ):
             return False
         is_own_input = reader.inputs[0] == node.name and graph.uses[node.name] == 1

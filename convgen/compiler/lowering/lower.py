@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
-from convgen.compiler.lowering.aliases import with_aliases
 from convgen.compiler.lowering.buffers import Buffers
 from convgen.compiler.lowering.choice import Choice, Chooser, choose
+from convgen.compiler.lowering.eight_bits import rewritten_for, why_in_floats
 from convgen.compiler.lowering.grouping import Fusing, Grouper, Piece
 from convgen.compiler.lowering.placement import before_view, place
 from convgen.compiler.lowering.rules import without_implied_rules
 from convgen.compiler.lowering.source import Kernels
-from convgen.compiler.passes.pipeline import ALL_PASSES, Pass, run_passes
+from convgen.compiler.passes.pipeline import ALL_PASSES, Pass
 from convgen.emit.text import HOST_GUARD, cuda_text
 from convgen.errors import SpecError
 from convgen.frontends.spec.build import Spec
@@ -60,7 +60,7 @@ def lower(
     passes: tuple[Pass, ...] = ALL_PASSES,
     fusing: Fusing = "cheapest",
 ) -> Compilation:
-    graph = with_aliases(run_passes(spec.graph, passes))
+    graph = rewritten_for(target, spec.graph, passes)
     lowering = _Lowering(graph, target, chooser, [node.name for node in graph.inputs], graph.outputs)
     pieces = Grouper(graph, lowering.tensors, target).pieces(chooser, fusing)
     program, device_code = lowering.result(pieces)
@@ -71,7 +71,7 @@ def pieces_of(
     graph: Graph, target: Target, program: Program | None = None, fusing: Fusing = "cheapest"
 ) -> tuple[Piece, ...]:
     """With no text written. A `program` that was made from this graph says how its nodes are grouped."""
-    rewritten = with_aliases(run_passes(graph, ALL_PASSES))
+    rewritten = rewritten_for(target, graph, ALL_PASSES)
     grouper = Grouper(rewritten, place(rewritten), target)
     if program:
         return grouper.ending_at({group.name for group in program.groups})
@@ -144,6 +144,7 @@ class _Lowering:
             raise SpecError(f"layer {(*piece.layers, node.name)[0]!r}: {error}") from None
         holds, result = self._original(node, self.tensors[node.name])
         also = (self._original(each, self.tensors[each.name]) for each in others)
+        notes = dict.fromkeys(filter(None, (why_in_floats(each, self.target) for each in piece.nodes)))
         return Group(
             name=node.name,
             layers=piece.layers,
@@ -152,7 +153,7 @@ class _Lowering:
             rewrites_weights=any(each.rewrites_weights for each in piece.nodes),
             family=choice.family.name,
             schedule=asdict(choice.schedule),
-            reason=choice.reason,
+            reason="; ".join([choice.reason, *notes]),
             launches=tuple(map(self._launch, choice.family.plan(task, choice.schedule))),
             result=self._region(result),
             also={name: self._region(tensor) for name, tensor in also},

@@ -41,6 +41,7 @@ class Kernels:
         dtypes = {task.dtype for task in tasks} | {
             t.dtype for task in tasks for t in (*task.tensors, task.output)
         }
+        dtypes |= {task.op.weight_dtype for task in tasks if task.op.in_eight_bits}
         epilogues = [(task.epilogue, task.output.dtype) for task in tasks]
         epilogues += [(task.prologue.expr, task.dtype) for task in tasks if task.prologue]
         epilogues += [(task.op.scores, DType.FLOAT32) for task in tasks if isinstance(task.op, Attention)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from convgen.ir.conv import Conv, Linear
+from convgen.ir.conv import Linear
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Graph, Node
@@ -13,7 +13,6 @@ from convgen.ir.op import Elementwise
 from convgen.ir.reductions import LayerNorm
 from convgen.ir.size import BATCH, Size
 from convgen.ir.weight import Weight
-from convgen.ir.window import Window
 from convgen.kernels.core.task import Load, Prologue, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
@@ -45,7 +44,7 @@ def task_of(
     prologue = None
     if before:
         expr = _with_loads(before.epilogue, before, tensors, f"{prefix}input_")
-        prologue = Prologue(expr, before.dtype if op.reads_any_type else node.dtype)
+        prologue = Prologue(expr, before.dtype if op.reads_any_type or op.in_eight_bits else node.dtype)
     bias = op.output_bias(len(node.shape))
     epilogue = node.epilogue if bias is None else call("add", X, Operand(bias)).then(node.epilogue)
     task = Task(
@@ -63,9 +62,7 @@ def task_of(
     if not isinstance(op, Linear):
         return task
     task = task.with_channel_axis(len(node.shape) - 1)
-    window = Window.pointwise(len(task.output.sizes))
-    weight = op.weight.reshape(*op.weight.shape, *window.kernel)
-    return replace(task, op=Conv(window, 1, weight, op.bias, algorithm=op.algorithm))
+    return replace(task, op=op.as_conv(len(task.output.sizes)))
 
 
 def _with_loads(epilogue: Expr, node: Node, tensors: Mapping[str, Tensor], prefix: str) -> Expr:

@@ -11,7 +11,7 @@ from operator import mul
 import numpy as np
 
 from convgen.compiler.passes.drop_dead_layers import drop_dead_layers
-from convgen.ir.conv import Conv, ConvTranspose, Linear
+from convgen.ir.conv import Conv, ConvTranspose, Linear, Product
 from convgen.ir.dtypes import Array
 from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node
@@ -19,7 +19,6 @@ from convgen.ir.shapes import is_open
 from convgen.ir.views import Concat, Reshape, Slice, Transpose, View
 from convgen.ir.weight import Weight
 
-Product = Conv | ConvTranspose | Linear
 # Past these, a weight's recipe and the search for it would grow too long.
 MOST_CHANNELS, MOST_STEPS = 2**14, 2**8
 
@@ -115,11 +114,12 @@ def _into_producer(graph: Graph, nodes: dict[str, Node], node: Node, picks: _Pic
         elif nodes[operand.source].shape[1] != 1:
             return None
     weight = op.weight.take(channels, 1 if isinstance(op, ConvTranspose) else 0)
+    bias, zero_point = (each and each.take(channels, 0) for each in (op.bias, op.weight_zero_point))
     steps = sorted(picks.steps, key=graph.positions.__getitem__)
     return replace(
         producer,
         name=node.name,
-        op=replace(op, weight=weight, bias=op.bias and op.bias.take(channels, 0)),
+        op=replace(op, weight=weight, bias=bias, weight_zero_point=zero_point),
         shape=node.shape,
         epilogue=producer.epilogue.substitute(operands),
         layers=(*producer.layers, *(layer for name in steps for layer in graph[name].layers)),

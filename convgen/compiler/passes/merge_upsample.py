@@ -61,7 +61,14 @@ def _can_merge(conv: Conv, factors: Shape) -> bool:
     axes = zip(factors, window.kernel, window.dilation, strict=True)
     dense = all(factor == 1 or taps == 1 or dilation <= factor for factor, taps, dilation in axes)
     plain = conv.groups == max(window.stride) == 1 and conv.padding_mode == "zeros"
-    return dense and plain and max(factors) <= LARGEST_FACTOR and conv.algorithm in ("auto", "implicit_gemm")
+    whole = any(source.holds for source in conv.weight.sources())  # sums of those would be rounded
+    return (
+        dense
+        and plain
+        and not whole
+        and max(factors) <= LARGEST_FACTOR
+        and conv.algorithm in ("auto", "implicit_gemm")
+    )
 
 
 def _transposed(conv: Conv, factors: Shape) -> ConvTranspose:

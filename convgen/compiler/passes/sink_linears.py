@@ -7,13 +7,12 @@ from dataclasses import replace
 from functools import cache
 
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
-from convgen.ir.conv import Conv, Linear
+from convgen.ir.conv import Linear
 from convgen.ir.expr import Expr, Operand
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.op import Elementwise
 from convgen.ir.views import Transpose
 from convgen.ir.weight import Weight
-from convgen.ir.window import Window
 
 MOST_SPATIAL_AXES = 3
 
@@ -56,12 +55,10 @@ def _sunk(graph: Graph, nodes: dict[str, Node], view: Node, op: Transpose) -> No
         )
         for each in linear.epilogue.leaves(Operand)
     }
-    window = Window.pointwise(len(view.shape) - 2)
-    weight = linear.op.weight.reshape(*linear.op.weight.shape, *window.kernel)
     return replace(
         linear,
         name=view.name,
-        op=Conv(window, 1, weight, linear.op.bias, algorithm=linear.op.algorithm),
+        op=linear.op.as_conv(len(view.shape) - 2),
         inputs=(transposed(linear.inputs[0]),),
         shape=view.shape,
         epilogue=linear.epilogue.substitute(operands),

@@ -24,5 +24,5 @@ def _is_shortcut(graph: Graph, node: Node) -> bool:
         isinstance(node.op, Conv | Linear)
         and graph.uses[node.name] == 1
         and not node.operands
-        and all(call.function == "add" for call in node.epilogue.calls)
+        and (node.op.in_eight_bits or all(call.function == "add" for call in node.epilogue.calls))
     )

@@ -50,6 +50,8 @@ class TaskData(BaseModel, frozen=True, extra="forbid"):
     padding_mode: str
     groups: int
     algorithm: str | None = None
+    weight_dtype: str | None = None  # in eight bits
+    zero_points: tuple[Literal["input", "weight"], ...] | None = None
     input: TensorData
     output: TensorData
     epilogue: tuple[StepData, ...]
@@ -195,6 +197,10 @@ def _matrices(task: Task[Matmul | Attention]) -> MatricesData:
 
 def _convolution(task: Task[Conv | ConvTranspose]) -> TaskData:
     op, window = task.op, task.op.window
+    zero_points: dict[Literal["input", "weight"], Weight | None] = {
+        "input": op.input_zero_point,
+        "weight": op.weight_zero_point,
+    }
     return TaskData(
         op="conv" if isinstance(op, Conv) else "conv_transpose",
         kernel_size=window.kernel,
@@ -204,6 +210,8 @@ def _convolution(task: Task[Conv | ConvTranspose]) -> TaskData:
         padding_mode=op.padding_mode if isinstance(op, Conv) else "zeros",
         groups=op.groups,
         algorithm=op.algorithm,
+        weight_dtype=op.weight_dtype,
+        zero_points=tuple(name for name, recipe in zero_points.items() if recipe) or None,
         input=_tensor(task.input),
         output=_tensor(task.output),
         epilogue=_all_steps(task.epilogue),

@@ -8,9 +8,11 @@ from pydantic import Field
 
 from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
+from convgen.frontends.spec.quantization import add_quantized_product
 from convgen.frontends.spec.tables import BadKey, Finite, Flag, Keyword, Natural, OneOrMore, Positive
 from convgen.frontends.spec.windows import WrittenPadding, window_of
-from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode
+from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode, Product
+from convgen.ir.dtypes import DType
 from convgen.ir.graph import Node
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape, larger, show
@@ -23,6 +25,18 @@ class _Weighted(Layer):
 
     bias: Flag = True
     algorithm: Keyword[str] = "auto"
+    weight_dtype: Keyword[DType] | None = None
+    weight_zero_point: Flag | None = None
+
+    def operands(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
+        return () if self.weight_dtype else sources
+
+    def _add(self, scope: Scope, op: Product) -> Node:
+        if self.weight_dtype:
+            return add_quantized_product(scope, op, self.weight_dtype, self.weight_zero_point)
+        if self.weight_zero_point:
+            raise BadKey("weight_zero_point", "only a weight of eight bits has one; add weight_dtype")
+        return scope.add(op, scope.input)
 
     def _weights(
         self, scope: Scope, shape: Shape, outputs: int, terms: int, phases: int = 1
@@ -68,7 +82,7 @@ class ConvLayer(_Convolution):
         shape = (self.out_channels, scope.shape[1] // self.groups, *window.kernel)
         weight, bias = self._weights(scope, shape, self.out_channels, prod(shape[1:]))
         mode = self.padding_mode if any(map(any, window.padding)) else "zeros"
-        return scope.add(Conv(window, self.groups, weight, bias, mode, self.algorithm), scope.input)
+        return self._add(scope, Conv(window, self.groups, weight, bias, mode, self.algorithm))
 
 
 class ConvTransposeLayer(_Convolution):
@@ -88,7 +102,7 @@ class ConvTransposeLayer(_Convolution):
         terms = shape[0] // self.groups * window.taps
         weight, bias = self._weights(scope, shape, self.out_channels, terms, prod(window.stride))
         op = ConvTranspose(replace(window, padding=crop), self.groups, weight, bias, self.algorithm)
-        return scope.add(op, scope.input)
+        return self._add(scope, op)
 
 
 class LinearLayer(_Weighted):
@@ -102,7 +116,7 @@ class LinearLayer(_Weighted):
         if self.in_features not in (None, features):
             raise BadKey("in_features", f"the input's last axis is {features}; write that, or flatten first")
         weight, bias = self._weights(scope, (self.out_features, features), self.out_features, features)
-        return scope.add(Linear(weight, bias, self.algorithm), scope.input)
+        return self._add(scope, Linear(weight, bias, self.algorithm))
 
 
 class BatchNormLayer(Layer):

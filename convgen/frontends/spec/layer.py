@@ -99,7 +99,7 @@ class Scope:
             raise BadKey(key, "name at least one axis, and each only once")
         return found
 
-    def weight(self, suffix: str, shape: Shape, low: float, high: float) -> Weight:
+    def weight(self, suffix: str, shape: Shape, low: float, high: float, holds: str = "") -> Weight:
         key = f"{self.weight_prefix}.{suffix}"
         if any(map(is_open, shape)):
             raise SpecError(
@@ -111,7 +111,7 @@ class Scope:
             )
         if (earlier := self.draft.weight_shapes.setdefault(key, shape)) != shape:
             raise BadKey("weights", f"{key!r} is {show(earlier)} in another layer, but {show(shape)} here")
-        return Weight.stored(key, shape, low, high)
+        return Weight.stored(key, shape, low, high, holds)
 
     def add(self, op: Op, *inputs: Node, epilogue: Expr = X, name: str | None = None) -> Node:
         """Add the layer's own node, or with `name` another that belongs to it."""

@@ -8,10 +8,12 @@ from collections.abc import Container
 from math import inf, isfinite
 
 from convgen.ir.conv import BatchNorm
+from convgen.ir.conv import Product as Weighted
 from convgen.ir.expr import CONDITIONS, EXPONENTIALS, LOGARITHMS, POLES, Call, Number, Operand, Variable
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.pooling import AvgPool, MaxPool
+from convgen.ir.quantization import quantizes, stored_parts
 from convgen.ir.reductions import Cumsum, Maximum, Mean, Minimum, Product, Reduction, Sum, Variance
 from convgen.ir.resampling import Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
@@ -25,6 +27,7 @@ _LEAST_FACTOR, _LARGEST_TERM = 1 / 16, 256
 def widened(graph: Graph, typed: Container[str]) -> set[str]:
     """The `typed` layers say what type they give, and keep it."""
     free = _read_only_by_arithmetic(graph, typed)
+    unstored = _only_quantized(graph)
     wide: set[str] = set()
     riding: set[str] = set()
     degrees: dict[str, float] = {}
@@ -34,7 +37,9 @@ def widened(graph: Graph, typed: Container[str]) -> set[str]:
         rides = not (is_step or _moves(node) or isinstance(node.op, Input | Constant)) or (
             is_step and any(name in riding and graph[name].shape == node.shape for name in node.reads)
         )
-        if node.name in free and (degree > 1 or isinstance(node.op, Mean) or (is_step and not rides)):
+        if is_step and node.name in free and node.name in unstored:
+            wide.add(node.name)
+        elif node.name in free and (degree > 1 or isinstance(node.op, Mean) or (is_step and not rides)):
             # The other parts of a concat would have to be converted, which only a square is worth.
             if degree > 1 or not any(isinstance(r.op, Concat) for r in _readers(graph, node)):
                 wide.add(node.name)
@@ -58,6 +63,19 @@ def _read_only_by_arithmetic(graph: Graph, typed: Container[str]) -> set[str]:
         ):
             found.add(node.name)
     return found
+
+
+def _only_quantized(graph: Graph) -> set[str]:
+    """The nodes on the way from an eight-bit product to a `quantize`, which share its kernel."""
+    before, after = set[str](), set[str]()
+    for node in reversed(list(graph)):
+        if all(quantizes(reader) or reader.name in before for reader in _readers(graph, node)):
+            before |= {node.name} if _is_step(node) else set()
+    for node in graph:
+        sums = isinstance(node.op, Weighted) and stored_parts(node.op.weight)
+        if sums or (node.name in before and not after.isdisjoint(node.reads)):
+            after.add(node.name)
+    return after
 
 
 def _degree(node: Node, degrees: dict[str, float]) -> float:

@@ -6,7 +6,7 @@ from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
-from convgen.kernels.core.plain import plain_weights
+from convgen.kernels.core.plain import plain_weights, zero_points
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
@@ -18,6 +18,7 @@ class Direct(FixedFamily[Conv | ConvTranspose]):
     name = "direct"
     ops = (Conv, ConvTranspose)
     purpose = "takes every layer"
+    eight_bits = True
     fuses = "elementwise conv(_transpose)?"
 
     def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
@@ -28,7 +29,12 @@ class Direct(FixedFamily[Conv | ConvTranspose]):
             Plan(
                 "conv/direct",
                 task,
-                reads={"input": task.input, "weights": plain_weights(task), **task.reads},
+                reads={
+                    "input": task.input,
+                    "weights": plain_weights(task),
+                    **zero_points(task),
+                    **task.reads,
+                },
                 writes={"output": task.output},
                 grid=(task.rows * task.op.out_channels).tiles(THREADS),
                 threads=THREADS,

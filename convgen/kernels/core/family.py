@@ -79,6 +79,7 @@ class Family(ABC, Generic[OpT, ScheduleT]):
     purpose: ClassVar[str]  # why it is chosen, for `explain`
     only_by_name: ClassVar[bool] = False  # `auto` leaves it out
     stands_in: ClassVar[bool] = False  # it is chosen only where no other family bids
+    eight_bits: ClassVar[bool] = False  # it also meets tasks that are `in_eight_bits`
     # The fused tasks that it may take: a regular expression over `Task.kinds`. `declines` has the last word.
     fuses: ClassVar[str] = ""
 

@@ -110,6 +110,11 @@ class Task(Generic[OpT]):
         return bool(self.prologue or self.later)
 
     @property
+    def in_eight_bits(self) -> bool:
+        """Whether any stage is a product of eight-bit operands."""
+        return any(stage.op.in_eight_bits for stage in (self, *self.later))
+
+    @property
     def kinds(self) -> str:
         """Of its ops in order, as in "elementwise conv conv". A prologue counts as the first."""
         return " ".join(f"{'elementwise ' * bool(stage.prologue)}{stage.op.kind}" for stage in self.stages)

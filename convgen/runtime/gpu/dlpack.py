@@ -9,7 +9,8 @@ from convgen.ir.dtypes import DType
 from convgen.ir.shapes import Shape, strides_of
 
 CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # DLDataTypeCode
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}  # DLDataTypeCode
+_NAMES = {(6, 8): "bool", (10, 8): "float8_e4m3fn"}  # by kind and bits
 
 
 class _DLTensor(ctypes.Structure):
@@ -55,7 +56,7 @@ def read(capsule: object) -> tuple[int, tuple[int, int, Shape, Shape]]:
 def type_name(dtype: int) -> str:
     kind, bits, lanes = dtype & 0xFF, dtype >> 8 & 0xFF, dtype >> 16
     name = f"{_KINDS.get(kind, f'kind {kind} of ')}{bits}"
-    return ("bool" if name == "bool8" else name) + f"x{lanes}" * (lanes != 1)
+    return _NAMES.get((kind, bits), name) + f"x{lanes}" * (lanes != 1)
 
 
 @functools.cache

@@ -2,39 +2,24 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from typing import Any
 
 import numpy as np
 
 from convgen.ir.conv import Conv
-from convgen.ir.dtypes import Array, DType
+from convgen.ir.dtypes import Array
 from convgen.ir.shapes import ceil_div
-from convgen.ir.size import Size
-from convgen.kernels.core.tensor import Scratch
-from convgen.kernels.core.tile_grid import PersistentGrid
+from convgen.kernels.core.stream_k import MOST_UNITS, Sharing
+from convgen.kernels.core.task import Task
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
-from convgen.program.records import persistent_grid
 
-MOST_UNITS = 1024  # of one tile, so that their products with a count of blocks fit 32 bits
 LEAST_SKIPPED = 0.03  # of all steps, for the kernel to look for them
 MOST_WAVES = 64  # that are followed tile by tile. More of them even out
 
 
-class SharedGrid(PersistentGrid):
-    """With up to `splits` blocks for each tile."""
-
-    def __init__(self, splits: int, **axes: Size | int) -> None:
-        super().__init__(1, **axes)
-        self._splits = splits
-
-    @property
-    def blocks(self) -> Size:
-        return persistent_grid(Size.of(prod(self._axes.values())) * self._splits, 1)
-
-
 @dataclass(frozen=True)
-class Division:
-    """At the spec's batch and typical sizes, on the target's typical card."""
+class Division(Sharing):
+    """Its tiles may differ in length."""
 
     product: WgmmaProblem  # in plain ints
     tile_rows: int
@@ -42,13 +27,17 @@ class Division:
     tile_depth: int
     most_splits: int
 
+    @property
+    def task(self) -> Task[Any]:
+        return self.product.task
+
     @cached_property
     def row_tiles(self) -> int:
-        return ceil_div(self.product.task.batch * self.product.pixels, self.tile_rows)
+        return ceil_div(self.task.batch * self.product.pixels, self.tile_rows)
 
     @cached_property
     def channel_tiles(self) -> int:
-        return ceil_div(self.product.task.op.out_channels, self.tile_channels)
+        return ceil_div(self.task.op.out_channels, self.tile_channels)
 
     @cached_property
     def tiles(self) -> int:
@@ -65,44 +54,14 @@ class Division:
 
     @cached_property
     def units(self) -> int:
-        """A shared tile is cut into so many. At any call, each has a step or more."""
+        """At any call, each has a step or more."""
         windows = [phase.window for phase in self.product.phases]
         fewest_taps = min(window.taps // (window.kernel[0] if self.skips else 1) for window in windows)
         return min(self._all_steps * fewest_taps // sum(window.taps for window in windows), MOST_UNITS)
 
     @property
-    def splits(self) -> int:
-        return min(self.most_splits, self.units)
-
-    @cached_property
-    def blocks(self) -> int:
-        return min(self.tiles * self.splits, self.product.task.target.sm_count)
-
-    @cached_property
-    def shared_tiles(self) -> int:
-        """Those of a last wave that is not full, and of the wave before it."""
-        left_over = self.tiles % self.blocks if self.most_splits > 1 else 0
-        return left_over and min(self.tiles, self.blocks + left_over)
-
-    @property
-    def stored_parts(self) -> int:
-        """A block that comes last to a tile stores nothing, if the others have long been done with it."""
-        cuts = self.blocks - gcd(self.blocks, self.shared_tiles)
-        return cuts + (self.tiles if self.tiles < self.blocks else 0)
-
-    @property
-    def room(self) -> int:
-        """For each sample, the blocks that the workspace lets share tiles."""
-        return ceil_div(self.blocks, self.product.task.samples(batch=self.product.task.batch))
-
-    @property
-    def scratch(self) -> dict[str, Scratch]:
-        """A block leaves up to two parts, and each of its consumers has a counter."""
-        sums = self.tile_rows * self.tile_channels
-        return {
-            "parts": Scratch("parts", DType.FLOAT32, 2 * self.room * sums, used=self.stored_parts * sums),
-            "arrivals": Scratch("arrivals", DType.INT32, 2 * self.room, zeroed=True),
-        }
+    def sums(self) -> int:
+        return self.tile_rows * self.tile_channels
 
     @cached_property
     def shift(self) -> int:
@@ -136,7 +95,7 @@ class Division:
     def _lengths(self) -> Array:
         """The steps of each tile."""
         if self.skips:
-            steps = self._live_taps(self.row_tiles) * self._all_steps // self.product.task.op.window.kernel[0]
+            steps = self._live_taps(self.row_tiles) * self._all_steps // self.task.op.window.kernel[0]
             return np.repeat(steps, self.channel_tiles)
         taps = np.array([phase.window.taps for phase in self.product.phases])
         row_tile, phase = np.divmod(np.arange(self.tiles) // self.channel_tiles, len(taps))
@@ -150,15 +109,15 @@ class Division:
 
     @cached_property
     def _live_share(self) -> float:
-        (source, *others), op = self.product.sources, self.product.task.op
+        (source, *others), op = self.product.sources, self.task.op
         if others or not isinstance(op, Conv) or op.window.kernel[0] == 1 or not source.reads_padding:
             return 1
-        followed = min(self.row_tiles, MOST_WAVES * self.product.task.target.sm_count)
+        followed = min(self.row_tiles, MOST_WAVES * self.task.target.sm_count)
         return float(self._live_taps(followed).mean()) / op.window.kernel[0]
 
     def _live_taps(self, row_tiles: int) -> Array:
         """On the outermost axis. A tile that spans samples has every position of that."""
-        task, pixels, plane = self.product.task, self.product.pixels, self.product.plane_pixels
+        task, pixels, plane = self.task, self.product.pixels, self.product.plane_pixels
         window, rows = task.op.window, np.arange(row_tiles) * self.tile_rows
         top = rows % pixels
         bottom = top + np.minimum(self.tile_rows, task.batch * pixels - rows) - 1

@@ -8,6 +8,7 @@ from convgen.ir.dtypes import DType
 from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.core.statistics import STATISTICS, cannot_summarise, producer_of
+from convgen.kernels.core.stream_k import SharedGrid
 from convgen.kernels.core.task import Prologue, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import (
@@ -21,7 +22,6 @@ from convgen.kernels.core.tensor_maps import (
 )
 from convgen.kernels.core.tile_grid import several
 from convgen.kernels.gemm.shortcut import summed
-from convgen.kernels.gemm.wgmma.division import SharedGrid
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem, problem_of
 from convgen.kernels.gemm.wgmma.source import Source
 from convgen.kernels.gemm.wgmma.tiling import (

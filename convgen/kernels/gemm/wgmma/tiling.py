@@ -9,6 +9,7 @@ from convgen.ir.dtypes import DType
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.split_sums import useful_splits
+from convgen.kernels.core.stream_k import filling_splits
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.work import per_task
 from convgen.kernels.gemm.wgmma.division import Division
@@ -24,9 +25,6 @@ MOST_WITH_PROLOGUE = 192  # of those, for its sums, and the prologue's fragments
 STAGES = range(3, 9)
 BARRIER_BYTES = KB
 LEAST_STAGING = 16 * KB  # for one consumer
-# Sharing is worth an estimate if the mean SM would idle for so many steps, and for this share of its work.
-LEAST_IDLE_STEPS, LEAST_IDLE = 3, 0.04
-MOST_SHARERS = 4  # of a tile, in uneven parts
 
 
 @dataclass(frozen=True)
@@ -122,11 +120,7 @@ def _splits(product: WgmmaProblem, shape: WgmmaSchedule) -> list[int]:
     target, division = product.task.target, division_of(product, shape)
     steps = product.steps(shape.tile_depth) // len(product.phases)
     found = set(useful_splits(target, division.tiles, steps) if shape.ping_pong else [1])
-    idle, filling = -division.tiles % target.sm_count, max(ceil_div(target.sm_count, division.tiles), 2)
-    wasteful = idle * steps >= LEAST_IDLE_STEPS * target.sm_count and idle >= LEAST_IDLE * division.tiles
-    if wasteful and filling <= MOST_SHARERS:
-        found.add(filling)
-    return sorted(found)
+    return sorted(found.union(filling_splits(target, division.tiles, steps)))
 
 
 def _fits_registers(product: WgmmaProblem, tiling: WgmmaSchedule, blocks: int) -> bool:

@@ -4,8 +4,7 @@ from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import IDLE, Usage, Work
 from convgen.kernels.core.sizes import LINE, WARP
 from convgen.kernels.core.traffic import bytes_of
-from convgen.kernels.core.work import BYTES_PER_TRIP, finishing, memory_bytes, ring_trips
-from convgen.kernels.gemm.wgmma.division import Division
+from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
 from convgen.kernels.gemm.wgmma.tiling import BLOCK_ROWS, CONSUMERS, WgmmaSchedule, division_of, footprint
 
@@ -33,27 +32,17 @@ def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> list[Work]:
         finish = finish.beside(statistics.usage(round(rows * endings), channels, 8, strips), unstored)
     # A slab with no free slot waits for a store, and then for its residual.
     stalls = Usage(round_trips=endings * (space.slabs - space.slots) * (1.5 if product.residual else 0.5))
-    part_bytes = 4 * rows * channels
-    moved = 2 * division.stored_parts * part_bytes / tiles
     work = Work(
         tiles,
         warps=4 if tiling.ping_pong else 4 * CONSUMERS,
         tiles_per_sm=together,
         memory_bytes=memory_bytes(product.producer) + (statistics.bytes if statistics else 0),
-        stretches=(loop, finish, stalls, Usage(instructions=moved / 4 / WARP, l2_bytes=moved)),
+        stretches=(loop, finish, stalls, division.moving_parts(tiles)),
         # The producer runs ahead, so only the first loads and the last epilogue are waited for.
         setup=Usage(instructions=finish.instructions / endings * (together - 1), round_trips=2),
-        last_trips=_join_trips(division, part_bytes),
+        last_trips=division.last_trips,
     )
     return [work, statistics.work] if statistics else [work]
-
-
-def _join_trips(division: Division, part_bytes: int) -> float:
-    """The last to arrive counts itself in, and reads more parts than its share."""
-    if not division.shared_tiles:
-        return 0
-    surplus = division.stored_parts * max(1 / division.shared_tiles - 1 / division.blocks, 0)
-    return 3 + surplus * part_bytes / BYTES_PER_TRIP
 
 
 def _prologue_usage(product: WgmmaProblem, tiling: WgmmaSchedule, steps: float) -> Usage:

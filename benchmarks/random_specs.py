@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import (
     random_chains,
+    random_gradients,
     random_indices,
     random_patches,
     random_pools,
@@ -348,3 +349,4 @@ ALL += random_sums.MAKERS
 ALL += random_pools.MAKERS
 ALL += [random_patches.patched] * 2
 ALL += random_indices.MAKERS
+ALL += random_gradients.MAKERS

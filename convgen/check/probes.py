@@ -106,7 +106,10 @@ def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Di
         *(prod(node.shape[1:]) for node in nodes),
         *(program.buffers[name].size(batch=1) // graph[group.holds].dtype.bytes for name in group.buffers),
     )
-    multiply_adds = sum(graph.multiply_adds(node) // node.shape[0] for node in layers)
+    multiply_adds = sum(
+        graph.multiply_adds(node) // graph[node.inputs[0] if node.op.sums_batch else node.name].shape[0]
+        for node in layers
+    )
     affordable = min(MOST_MULTIPLY_ADDS // max(multiply_adds, 1), MOST_ELEMENTS // elements)
     desired = min(
         max(EVERY_KIND + len(mixture.rims), ENOUGH_RESULTS // prod(graph[group.holds].shape[1:])),

@@ -71,7 +71,7 @@ class _Stand:
         self._filled: set[Region] = set()
 
     def samples(self, probe: Probe) -> int:
-        return self._samples(self._known.graph[probe.group.holds])
+        return self._samples(next(iter(probe.sources), self._known.graph[probe.group.holds]))
 
     def run(self, probe: Probe) -> GroupReport:
         group, executor = probe.group, self._executor
@@ -109,7 +109,7 @@ class _Stand:
         return holed
 
     def _samples(self, node: Node) -> int:
-        return node.shape[0] if self._program.fixed_batch else self._diet.batch
+        return self._diet.batch if self._known.graph.follows_batch(node.name) else node.shape[0]
 
     def _drawn(self, node: Node) -> Array:
         graph, diet, count = self._known.graph, self._diet, self._samples(node)

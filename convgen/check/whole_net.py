@@ -24,8 +24,7 @@ Judge = Callable[[Known, Group, Array], GroupReport]
 
 def require_memory(graph: Graph, batch: int) -> None:
     """The system would sooner kill the process than refuse it the memory."""
-    first = 0 if graph.fixed_batch else 1
-    largest = max(prod(node.shape[first:]) for node in graph) * (1 if graph.fixed_batch else batch)
+    largest = max(prod(n.shape[1:]) * (batch if graph.follows_batch(n.name) else n.shape[0]) for n in graph)
     needed, present = _BYTES_AN_ELEMENT * largest, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:
         raise SpecError(

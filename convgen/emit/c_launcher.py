@@ -19,6 +19,7 @@ from convgen.program.records import (
     Region,
     Role,
     TensorMap,
+    per_sample,
 )
 from convgen.program.shorthand import Shorthand
 from convgen.program.target import target_named
@@ -34,7 +35,7 @@ def header_text(program: Program) -> str:
 
 def shape_text(program: Program, region: Region) -> str:
     """For a comment."""
-    extents = map(str, (region.shape[0] if program.fixed_batch else BATCH, *region.shape[1:]))
+    extents = map(str, (BATCH if program.follows_batch(region) else region.shape[0], *region.shape[1:]))
     return " x ".join(text if text.isdigit() or text.isidentifier() else f"({text})" for text in extents)
 
 
@@ -164,14 +165,17 @@ class _HostOfNamedSizes(_Host):
         return str(size) if Size.of(size).is_constant else f"{c_type}({self.expression(size)})"
 
     def at_batch(self, size: Size, batch: str) -> str:
-        return f"{batch} * {self.short.factor(size // BATCH)}"
+        carried = size.given(batch=0)
+        return f"{batch} * {self.short.factor(per_sample(size))}" + f" + {carried}" * bool(carried)
 
     def per_sample(self, size: Size) -> str:
-        return self._text(size // BATCH)
+        return self._text(per_sample(size))
 
     def own_axes(self, edge: _Edge) -> list[str]:
-        """All but the batch, unless that is fixed."""
-        return [self.expression(size) for size in edge.region.shape[not self.program.fixed_batch :]]
+        """All but the batch, where that is open."""
+        return [
+            self.expression(size) for size in edge.region.shape[self.program.follows_batch(edge.region) :]
+        ]
 
     def _text(self, size: Size) -> str:
         return self.short(size)
@@ -187,9 +191,9 @@ class _HostOfNamedSizes(_Host):
         for rule in program.sizes.all_rules:
             yield from (rule.left, rule.right)
         yield Size.of(program.max_batch)
-        yield from (size // BATCH for size in (program.workspace, program.zeroed))
+        yield from map(per_sample, (program.workspace, program.zeroed))
         for edge in self.edges:
-            yield edge.bytes // BATCH
+            yield per_sample(edge.bytes)
             yield from map(Size.of, edge.region.shape if edge.written else ())
         yield from (launch.grid for launch in program.launches)
         for argument in self._arguments:
@@ -201,7 +205,7 @@ class _HostOfNamedSizes(_Host):
             return [*self._sizes_in(argument.base), *argument.sizes, *argument.strides, *corners]
         if isinstance(argument, Pointer):
             start = self.program.buffers[argument.buffer].offset
-            return [start if start.is_constant else start // BATCH, argument.offset]
+            return [start if start.is_constant else per_sample(start), argument.offset]
         return [argument.divisor if isinstance(argument, Divisor) else argument]
 
 

@@ -119,6 +119,8 @@ def _summary(first: Array, last: Array, jump: float) -> tuple[int, float, float]
 def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
     """None if each output mixes the whole of that axis of the node's `place`-th read, or the axis is lost."""
     op = node.op.pool if isinstance(node.op, MaxIndices) else node.op
+    if op.sums_batch:
+        return None
     if place >= len(node.inputs):
         return _Link(axis) if source[axis] == node.shape[axis] else None
     match op:

@@ -13,7 +13,7 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.export import version_1
 from convgen.export.geometry import Geometry
-from convgen.ir.named_sizes import SM_COUNT, NamedSize
+from convgen.ir.named_sizes import CHUNK_START, SM_COUNT, NamedSize
 from convgen.ir.open_extents import with_extents
 from convgen.ir.size import BATCH, Size
 from convgen.ir.size_parsing import parse_size
@@ -79,7 +79,7 @@ def _shorthand_of(program: Program) -> Shorthand | None:
 
 def _size_reader(program: dict[str, Any], shorthand: dict[str, str]) -> Callable[[str], Size]:
     named = (NamedSize(**each).size for each in program.get("sizes", {}).get("names", []))
-    known = {str(size): size for size in (BATCH, SM_COUNT, *named)}
+    known = {str(size): size for size in (BATCH, SM_COUNT, CHUNK_START, *named)}
     for name, text in dict(shorthand).items():
         known[name] = parse_size(text, known)
     return cache(lambda text: parse_size(text, known))

@@ -82,6 +82,19 @@ class Graph:
         return self.inputs[0].shape[0]
 
     @cached_property
+    def unbatched(self) -> set[str]:
+        """The sums over an open batch, and all that follows from them. Their shapes are final."""
+        found = set[str]()
+        for node in () if self.fixed_batch else self:
+            if node.op.sums_batch or not found.isdisjoint(node.reads):
+                found.add(node.name)
+        return found
+
+    def follows_batch(self, name: str) -> bool:
+        """Whether the node's first axis is the batch of a call."""
+        return not (self.fixed_batch or name in self.unbatched)
+
+    @cached_property
     def positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.nodes)}
 

@@ -17,6 +17,7 @@ Values = Mapping[str, int]  # one for each named size
 Relation = Literal["==", ">=", "<="]
 
 SM_COUNT = Size.named("sm_count", least=1)  # of the GPU that runs the net
+CHUNK_START = Size.named("chunk_start")  # the samples of a call that earlier chunks took
 _STEPS_TRIED = 1024  # to either side, in the search for a size that works
 
 

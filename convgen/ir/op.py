@@ -16,6 +16,7 @@ class Op(ABC):
     mixes_channels: ClassVar[bool] = False  # a convolution of some kind, which is fastest channels-last
     reads_any_type: ClassVar[bool] = True  # or else its inputs have the type of its result
     reads_integers: ClassVar[bool] = False  # as they are, where other ops round them to float32
+    sums_batch: ClassVar[bool] = False  # then its result has no batch axis
 
     @abstractmethod
     def output_shape(self, *inputs: Shape) -> Shape:

@@ -17,6 +17,8 @@ from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.gemm.matmul import PlainMatmul, TensorCoreMatmul
 from convgen.kernels.gemm.pointwise_pair import PointwisePair
 from convgen.kernels.gemm.wgmma.family import Wgmma
+from convgen.kernels.gradients.bias import BiasGrad
+from convgen.kernels.gradients.plain import PlainWeightGrad
 from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling, Upsampling
 from convgen.kernels.ops.detection import Decoding, Suppression
 from convgen.kernels.ops.elementwise import Integers, Map
@@ -40,6 +42,9 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Im2col(),
     Separable(),
     PointwisePair(),
+    # Gradients.
+    PlainWeightGrad(),
+    BiasGrad(),
     # Everything else.
     TiledTranspose(),
     Map(),

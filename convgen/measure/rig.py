@@ -51,7 +51,7 @@ class Rig(ExitStack):
         return [
             Result(
                 edges[region.start.buffer] + region.start.offset,
-                region.shape if program.fixed_batch else (self._batch, *region.shape[1:]),
+                program.shape_of(region, self._batch),
                 region.strides,
                 region.dtype,
             )

@@ -8,6 +8,7 @@ from typing import Any
 from convgen.compiler.lowering.grouping import Piece
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import JUMPS, PARTIAL, POLES, Call, Number
+from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.matmul import Attention, Matmul
 from convgen.kernels.core.task import Task
 
@@ -52,7 +53,7 @@ def _of_operands(task: Task[Any]) -> float:
     if isinstance(task.op, Attention):
         roundings = 4 + 2 * sqrt(task.typical.inputs[1].shape[-2])
     else:
-        roundings = isinstance(task.op, Matmul) and task.dtype is DType.TFLOAT32
+        roundings = isinstance(task.op, Matmul | ConvWeightGrad) and task.dtype is DType.TFLOAT32
     return roundings * _ROUNDING.get(task.dtype, 0)
 
 

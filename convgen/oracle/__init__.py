@@ -4,7 +4,17 @@ It reads the spec's graph before any pass, and does its own index arithmetic.
 """
 
 # Importing a file of ops registers their rules.
-from convgen.oracle import detection, indexing, matmul, pooling, products, rearranging, reductions, resampling  # noqa: F401
+from convgen.oracle import (  # noqa: F401
+    detection,
+    gradients,
+    indexing,
+    matmul,
+    pooling,
+    products,
+    rearranging,
+    reductions,
+    resampling,
+)
 from convgen.oracle.comparison import Comparison, Expected, compare
 from convgen.oracle.reductions import scales_and_shifts
 from convgen.oracle.walk import evaluate, expect, rearranged

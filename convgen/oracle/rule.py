@@ -32,7 +32,11 @@ class Context:
     @property
     def shape(self) -> Shape:
         """Of the node's result, at the batch of the given arrays."""
-        return self.node.shape if self.graph.fixed_batch else (self.batch, *self.node.shape[1:])
+        return (
+            (self.batch, *self.node.shape[1:])
+            if self.graph.follows_batch(self.node.name)
+            else self.node.shape
+        )
 
     def limit(self, largest: float = LARGEST_FLOAT32) -> float:
         """Past this, a number on the way to the result may become an infinity."""

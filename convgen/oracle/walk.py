@@ -70,7 +70,7 @@ def _walk(
             if uses[source] == 1:
                 pending.append(source)
 
-    batch = len(next(iter(known.values())))
+    batch = next((len(value) for name, value in known.items() if name not in graph.unbatched), 1)
     values: dict[str, Expected] = {}
     with np.errstate(all="ignore"):
         for node in (graph[name] for name in sorted(uses, key=graph.positions.__getitem__)):

@@ -12,8 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 from convgen.ir.dtypes import DType
 from convgen.ir.named_sizes import NO_NAMES, SM_COUNT, NamedSizes, StoredExtent, StoredSize, Values
 from convgen.ir.open_extents import with_extents
-from convgen.ir.shapes import UNBOUNDED, Layout, Range, Shape, is_open
-from convgen.ir.size import Size, maximum, minimum
+from convgen.ir.shapes import UNBOUNDED, Layout, Range, Shape, is_open, round_up
+from convgen.ir.size import BATCH, Size, maximum, minimum
 from convgen.ir.weight import Weight
 
 ALIGNMENT = 256
@@ -25,6 +25,11 @@ StoredShape = tuple[StoredExtent, ...]
 def persistent_grid(tiles: Size, blocks_per_sm: int) -> Size:
     """No more blocks than the GPU holds at once. Each takes tile after tile."""
     return minimum(tiles, SM_COUNT * blocks_per_sm)
+
+
+def per_sample(size: Size) -> Size:
+    """Of a size or an offset in memory, the bytes that each sample adds."""
+    return (size - size.given(batch=0)) // BATCH
 
 
 @dataclass(frozen=True)
@@ -104,8 +109,15 @@ class Role(StrEnum):
     OUTPUT = "output"
     WEIGHTS = "weights"
     WORKSPACE = "workspace"
+    CARRIED = (
+        "carried"  # the head of the workspace, which lasts from chunk to chunk and is as large for any batch
+    )
     ZEROED = "zeroed"  # a part of the workspace that every run clears first
     LIVE = "live"  # a tensor of weights that comes with each call. It has a size of 0, so no chunk moves it
+
+    @property
+    def is_in_workspace(self) -> bool:
+        return self in (Role.WORKSPACE, Role.CARRIED, Role.ZEROED)
 
 
 @dataclass(frozen=True)
@@ -125,6 +137,7 @@ class Region:
     shape: StoredShape
     strides: StoredShape  # in elements
     dtype: DType
+    batched: bool = True  # or else it is summed over an open batch, and its shape is final
 
 
 @dataclass(frozen=True)
@@ -272,6 +285,17 @@ class Program:
             return shape == wanted
         return shape[1:] == wanted[1:] and (shape[0] in self.batches or not shape[0])
 
+    def follows_batch(self, region: Region) -> bool:
+        return region.batched and not self.fixed_batch
+
+    def shape_of(self, region: Region, batch: int) -> Shape:
+        return (batch, *region.shape[1:]) if self.follows_batch(region) else region.shape
+
+    @cached_property
+    def sums_batch(self) -> bool:
+        """Then it refuses a batch of 0, at which nothing would run to fill such an output."""
+        return not all(region.batched for region in self.outputs.values())
+
     @property
     def launch_batch(self) -> int:
         """The batch that the first launches see when the net runs at the spec's."""
@@ -287,12 +311,17 @@ class Program:
         if self.slots_end:
             return self.slots_end
         ends = dict.fromkeys(b.offset + b.size for b in self.buffers.values() if b.role is Role.WORKSPACE)
-        return reduce(maximum, ends) if ends else self.zeroed
+        return reduce(maximum, ends) if ends else self.zeroed + self.carried_bytes
+
+    @cached_property
+    def carried_bytes(self) -> int:
+        return round_up(int(self._end_of_last(Role.CARRIED)), ALIGNMENT)
 
     @cached_property
     def zeroed(self) -> Size:
-        """How much of the workspace, from its start, is cleared before each chunk."""
-        return self._end_of_last(Role.ZEROED)
+        """How much of the workspace, after what is carried, is cleared before each chunk."""
+        end = self._end_of_last(Role.ZEROED)
+        return end and end - self.carried_bytes
 
     def workspace_bytes(self, batch: int) -> int:
         return self.workspace(batch=min(batch, self.max_batch))

@@ -9,9 +9,9 @@ from functools import cache
 from itertools import count, pairwise
 
 from convgen.ir.shapes import is_open
-from convgen.ir.size import BATCH, Size
+from convgen.ir.size import Size
 from convgen.ir.size_parts import Parts, is_of_named_sizes, leads_with_minus, parts_of
-from convgen.program.records import Program, Role
+from convgen.program.records import Program, Role, per_sample
 
 _ONE_TERM = ("", "min", "max", "ceil_div")
 
@@ -28,7 +28,7 @@ class Shorthand:
         self._uses = Counter[Size]()
 
         buffers = (buffer for buffer in program.buffers.values() if buffer.role is Role.WORKSPACE)
-        starts = [offset // BATCH for offset in dict.fromkeys(buffer.offset for buffer in buffers)]
+        starts = [per_sample(offset) for offset in dict.fromkeys(buffer.offset for buffer in buffers)]
         starts.sort(key=lambda start: int(start.typical))
         # A slot starts where the one before it ends.
         self._sums = {b: Parts("+", (a, b - a)) for a, b in pairwise(starts) if a}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from convgen.emulator import Counters, Machine
 from convgen.ir.dtypes import Array
 from convgen.nvrtc import Binary
-from convgen.program.records import Launch, Pointer, Program, Role, TensorMap
+from convgen.program.records import Launch, Pointer, Program, TensorMap
 from convgen.runtime.rows import Rows
 
 
@@ -50,7 +50,7 @@ class EmulatedDevice:
         addresses = {
             buffer.name: self.allocate(buffer.size(batch=batch))
             for buffer in program.buffers.values()
-            if buffer.role in (Role.WORKSPACE, Role.ZEROED)
+            if buffer.role.is_in_workspace
         }
         try:
             yield addresses

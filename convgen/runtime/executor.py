@@ -18,7 +18,18 @@ from convgen.ir.open_extents import with_extents
 from convgen.ir.shapes import Shape
 from convgen.ir.size import Size
 from convgen.nvrtc import Binary
-from convgen.program.records import PACKING, Argument, Buffer, Divisor, Group, Pointer, Program, Region, Role
+from convgen.program.records import (
+    PACKING,
+    Argument,
+    Buffer,
+    Divisor,
+    Group,
+    Pointer,
+    Program,
+    Region,
+    Role,
+    per_sample,
+)
 from convgen.runtime.device import Device
 from convgen.runtime.extents import ExtentFinder, Extents
 from convgen.runtime.rows import Rows
@@ -31,6 +42,7 @@ class Chunk:
 
     batch: int
     addresses: Mapping[str, int]
+    start: int = 0  # the samples that earlier chunks took
 
 
 # In one piece, or by buffer. Executors that are given the same array for a buffer share it on the device.
@@ -94,8 +106,8 @@ class Executor:
         batch, values = extents.sizes[0], self.extents.values_of(extents)
         with ExitStack() as cleanup:
             edges, weights = {}, dict(zip(self.edges[len(extents.shapes) :], live, strict=True))
-            for name, sample_bytes in zip(self.edges, extents.sample_bytes, strict=True):
-                edges[name] = device.allocate(weights[name].size if name in weights else batch * sample_bytes)
+            for name, size in zip(self.edges, extents.bytes, strict=True):
+                edges[name] = device.allocate(weights[name].size if name in weights else size)
                 cleanup.callback(device.free, edges[name])
             for name, data in weights.items():
                 device.write(edges[name], data)
@@ -121,9 +133,10 @@ class Executor:
         program = self.program
         for first in range(0, batch, program.max_batch):
             moved = {
-                name: address + program.buffers[name].size(batch=first) for name, address in edges.items()
+                name: address + per_sample(program.buffers[name].size)() * first
+                for name, address in edges.items()
             }
-            yield Chunk(min(batch - first, program.max_batch), {**self._weights, **workspace, **moved})
+            yield Chunk(min(batch - first, program.max_batch), {**self._weights, **workspace, **moved}, first)
 
     def run_chunk(self, chunk: Chunk, observe: Observer | None = None) -> None:
         device = self.device
@@ -163,12 +176,12 @@ class Executor:
         return self._packer if group.family == PACKING else self._module
 
     def _locate(self, region: Region, chunk: Chunk) -> tuple[int, Shape]:
-        shape = region.shape if self.program.fixed_batch else (chunk.batch, *region.shape[1:])
+        shape = self.program.shape_of(region, chunk.batch)
         return chunk.addresses[region.start.buffer] + region.start.offset, shape
 
     def _encode(self, argument: Argument, chunk: Chunk, sm_count: int) -> bytes:
         if isinstance(argument, Size):
-            return struct.pack("<i", argument(batch=chunk.batch, sm_count=sm_count))
+            return struct.pack("<i", argument(batch=chunk.batch, sm_count=sm_count, chunk_start=chunk.start))
         if isinstance(argument, Divisor):
             return struct.pack(
                 "<iII", *Divisor.fields(argument.divisor(batch=chunk.batch, sm_count=sm_count))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convgen.errors import SpecError
 from convgen.ir.named_sizes import Values
 from convgen.ir.shapes import Shape, is_open, strides_of
-from convgen.program.records import Program, Region
+from convgen.program.records import Program, Region, per_sample
 from convgen.runtime.formulas import Formulas, tuple_of
 
 
@@ -17,7 +17,9 @@ class Extents(NamedTuple):
     # Of the inputs, and then the outputs.
     shapes: tuple[Shape, ...]
     strides: tuple[Shape, ...]  # in elements
-    sample_bytes: tuple[int, ...]  # of every edge
+    # Of every edge.
+    bytes: tuple[int, ...]
+    sample_bytes: tuple[int, ...]  # 0 for a sum over the batch
 
 
 class ExtentFinder:
@@ -57,9 +59,10 @@ class ExtentFinder:
         # The slow way says what is wrong.
         program = self._program.at(self._program.sizes_in(shapes))
         batch = (*next(iter(shapes.values())), 1)[0]
+        if program.sums_batch and not batch:
+            raise SpecError(f"{program.name} sums over the batch, so it needs one sample or more")
         for name, region in program.inputs.items():
-            wanted = region.shape if program.fixed_batch else (batch, *region.shape[1:])
-            if shapes[name] != wanted:
+            if shapes[name] != (wanted := program.shape_of(region, batch)):
                 raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
         raise AssertionError(f"{program.name} takes {shapes} after all")
 
@@ -71,6 +74,8 @@ def _formulas_of(program: Program) -> Callable[..., Extents | None]:
     """It gives None for sizes that break a promise or a rule."""
     formulas = Formulas()
     sizes = [batch := formulas.parameter()]
+    if program.sums_batch:
+        formulas.require(batch)
     for each in program.sizes:
         sizes.append(value := formulas.parameter())
         formulas.define(each.name, value)
@@ -85,18 +90,24 @@ def _formulas_of(program: Program) -> Callable[..., Extents | None]:
 
     def shape(region: Region) -> str:
         axes = list(map(formulas.of, region.shape))
-        return tuple_of(axes if program.fixed_batch else [batch, *axes[1:]])
+        return tuple_of([batch, *axes[1:]] if program.follows_batch(region) else axes)
 
     def strides(region: Region) -> str:
         return tuple_of(map(formulas.of, strides_of(region.shape, program.layout.order(len(region.shape)))))
 
     edges = (*program.inputs.values(), *program.outputs.values())
+    buffers = [program.buffers[edge].size for edge in program.edges]
+    steps = [formulas.of(per_sample(size)) for size in buffers]
     fields = (
         tuple_of(sizes),
         max_batch,
         formulas.of(program.workspace),
         tuple_of(map(shape, edges)),
         tuple_of(map(strides, edges)),
-        tuple_of(formulas.of(program.buffers[edge].size.given(batch=1)) for edge in program.edges),
+        tuple_of(
+            str(size) if size.is_constant else f"{batch} * {step}"
+            for size, step in zip(buffers, steps, strict=True)
+        ),
+        tuple_of(steps),
     )
     return formulas.function(f"Extents{tuple_of(fields)}", Extents=Extents)

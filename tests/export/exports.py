@@ -116,7 +116,11 @@ def assert_same_work(export, batch, sm_count=132):
     for step in export.python_work(batch, sm_count):
         if step[0] == "zero":
             cleared = cleared or next(actual)
-            assert cleared == ("zero", export.pointers[-1], export.program.zeroed_bytes(batch))
+            assert cleared == (
+                "zero",
+                export.pointers[-1] + export.program.carried_bytes,
+                export.program.zeroed_bytes(batch),
+            )
             assert cleared[1] <= step[1] <= step[1] + step[2] <= cleared[1] + cleared[2]
         else:
             assert next(actual) == step

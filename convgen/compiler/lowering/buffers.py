@@ -22,7 +22,8 @@ class _Entry:
     name: str
     role: Role
     dtype: DType
-    elements: int  # for each sample; of weights, or with a fixed batch, in all
+    elements: int  # with a fixed batch, in all
+    per_sample: bool
     first_group: int
     last_group: int
 
@@ -53,13 +54,11 @@ class Buffers:
         if isinstance(storage, Packed):
             name = self._touch(storage, Role.WEIGHTS, storage.dtype, storage.recipe.size)
         elif isinstance(storage, Scratch):
-            elements = storage.elements_per_sample * samples
-            role = Role.ZEROED if storage.zeroed else Role.WORKSPACE
-            name = self._touch((self.group, storage), role, storage.dtype, elements)
+            role = Role.CARRIED if storage.carried else Role.ZEROED if storage.zeroed else Role.WORKSPACE
+            name = self._touch((self.group, storage), role, storage.dtype, storage.elements(samples))
         else:
-            name = self._touch(
-                storage, Role.WORKSPACE, self._tensors[storage].dtype, self._elements_of(storage)
-            )
+            role = Role.CARRIED if storage in self._graph.unbatched else Role.WORKSPACE
+            name = self._touch(storage, role, self._tensors[storage].dtype, self._elements_of(storage))
         return Pointer(name, memory.offset * memory.dtype.bytes if isinstance(memory, Tensor) else 0)
 
     def weights(self) -> dict[str, Packed]:
@@ -83,7 +82,7 @@ class Buffers:
     def lay_out(self) -> tuple[dict[str, Buffer], Size | None]:
         """Each buffer, and the end of the last slot where the workspace has slots."""
         offsets: dict[str, int] = {}
-        ends = {Role.WEIGHTS: 0, Role.ZEROED: 0}
+        ends = {Role.WEIGHTS: 0, Role.CARRIED: 0, Role.ZEROED: 0}
         for entry in self._entries.values():
             if entry.role in ends:
                 offsets[entry.name] = ends[entry.role]
@@ -97,25 +96,27 @@ class Buffers:
         offsets |= {name: ends[Role.ZEROED] + offset for name, offset in shared.items()}
 
         def buffer(entry: _Entry) -> Buffer:
-            copies = Size.of(1) if entry.role is Role.WEIGHTS else BATCH
+            copies = BATCH if entry.per_sample else Size.of(1)
             size, offset = copies * in_net_sizes(entry.bytes), copies * offsets.get(entry.name, 0)
-            return Buffer(entry.name, entry.role, size, offset, entry.last_group)
+            start = ends[Role.CARRIED] if entry.role in (Role.ZEROED, Role.WORKSPACE) else 0
+            return Buffer(entry.name, entry.role, size, offset + start, entry.last_group)
 
         buffers = {entry.name: buffer(entry) for entry in self._entries.values()}
-        return buffers, None if end is None else BATCH * (ends[Role.ZEROED] + end)
+        return buffers, None if end is None else BATCH * (ends[Role.ZEROED] + end) + ends[Role.CARRIED]
 
     def _largest(self) -> int:
-        return largest_of(
-            entry.elements for entry in self._entries.values() if entry.role is not Role.WEIGHTS
-        )
+        return largest_of([entry.elements for entry in self._entries.values() if entry.per_sample] or [1])
 
     def _elements_of(self, node: str) -> int:
         tensor = self._tensors[node]
-        return tensor.strides[0] * (tensor.shape[0] if self._graph.fixed_batch else 1)
+        return tensor.strides[0] * (1 if self._graph.follows_batch(node) else tensor.shape[0])
 
     def _touch(self, key: object, role: Role, dtype: DType, elements: int) -> str:
         if key not in self._entries:
             name = f"{role}{len(self._entries)}"
-            self._entries[key] = _Entry(name, role, dtype, extent(elements), self.group, self.group)
+            per_sample = role not in (Role.WEIGHTS, Role.CARRIED) and key not in self._graph.unbatched
+            self._entries[key] = _Entry(
+                name, role, dtype, extent(elements), per_sample, self.group, self.group
+            )
         self._entries[key].last_group = self.group
         return self._entries[key].name

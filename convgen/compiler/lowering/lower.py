@@ -200,7 +200,8 @@ class _Lowering:
         return _in_net_sizes(self.buffers.pointer(parameter, samples))
 
     def _region(self, tensor: Tensor) -> Region:
-        return _in_net_sizes(Region(self.buffers.pointer(tensor), tensor.shape, tensor.strides, tensor.dtype))
+        start, batched = self.buffers.pointer(tensor), tensor.storage not in self.graph.unbatched
+        return _in_net_sizes(Region(start, tensor.shape, tensor.strides, tensor.dtype, batched))
 
 
 def _in_net_sizes(record: T) -> T:

@@ -47,12 +47,13 @@ def task_of(
         prologue = Prologue(expr, before.dtype if op.reads_any_type or op.in_eight_bits else node.dtype)
     bias = op.output_bias(len(node.shape))
     epilogue = node.epilogue if bias is None else call("add", X, Operand(bias)).then(node.epilogue)
+    samples = graph[node.inputs[0]] if op.sums_batch else node
     task = Task(
         op,
         inputs,
         tensors[node.name].named(f"{prefix}output"),
         _with_loads(epilogue, node, tensors, prefix),
-        Size.of(node.shape[0]) if graph.fixed_batch else BATCH,
+        BATCH if graph.follows_batch(samples.name) else Size.of(samples.shape[0]),
         target,
         prologue,
         prefix=prefix,

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from convgen.ir.conv import Conv, ConvTranspose, Linear
 from convgen.ir.expr import Operand
+from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.op import Constant, Elementwise, Input
@@ -54,9 +55,10 @@ class _Layouts:
                 return replace(node, order=self._concat_order(node, axis))
         source = self.nodes[node.inputs[0]]
         whole = [self.nodes[name] for name in node.operands if self.nodes[name].shape == node.shape]
-        reads = self._read_order(node, source) or source.order
+        ordered = [self.nodes[name] for name in _ordered_inputs(node)]
         writes = self._write_order(node, source, whole)
-        inputs = (self._in_order(source, reads), *node.inputs[1:])
+        inputs = tuple(self._in_order(each, self._read_order(node, each) or each.order) for each in ordered)
+        inputs += node.inputs[len(inputs) :]
         epilogue = node.epilogue.substitute(
             {Operand(n.name): Operand(self._in_order(n, writes)) for n in whole}
         )
@@ -93,7 +95,7 @@ class _Layouts:
         return not isinstance(whole.op, Input | Constant) and (whole is part or not whole.op.mixes_channels)
 
     def _read_order(self, node: Node, source: Node) -> Order | None:
-        """That in which a node needs its first input, if it cares."""
+        """That in which a node needs one of its `_ordered_inputs`, if it cares."""
         if isinstance(node.op, Linear):
             return _row_major(source)
         if _follows_input(node) or most(source.shape[1]) <= FEW_CHANNELS:
@@ -102,6 +104,8 @@ class _Layouts:
 
     def _write_order(self, node: Node, source: Node, operands: list[Node]) -> Order:
         op, rank = node.op, len(node.shape)
+        if op.sums_batch:
+            return self.wanted[node.name] or _row_major(node)
         if isinstance(op, Collapse) and len(source.shape) != rank:
             kept = [axis for axis in range(len(source.shape)) if axis not in op.axes]
             return tuple(kept.index(axis) for axis in source.order if axis in kept)
@@ -130,7 +134,7 @@ class _Layouts:
         for reader in map(self.graph.__getitem__, self.graph.flow.successors(node.name)):
             if isinstance(reader.op, View):
                 orders.add((order := self.wanted[reader.name]) and self._source_order(reader, order))
-            elif reader.inputs[:1] == (node.name,):
+            elif node.name in _ordered_inputs(reader):
                 orders.add(self._read_order(reader, node))
         orders.discard(None)
         return orders.pop() if len(orders) == 1 else None
@@ -170,6 +174,10 @@ class _Layouts:
 
     def _edge_order(self, node: Node) -> Order:
         return self.graph.layout.order(len(node.shape))
+
+
+def _ordered_inputs(node: Node) -> tuple[str, ...]:
+    return node.inputs if isinstance(node.op, ConvWeightGrad) else node.inputs[:1]
 
 
 def _row_major(node: Node) -> Order:

@@ -114,7 +114,7 @@ class _Fusion:
     def _node_of(self, source: str | Weight, scoring: Node) -> Node:
         if isinstance(source, str):
             return self.nodes[source]
-        batch = 1 if self.graph.fixed_batch else self.graph.batch
+        batch = self.graph.batch if self.graph.follows_batch(scoring.name) else 1
         return self._add(
             f"{scoring.name}:mask", Constant(batch, source.reshape(*source.shape[1:])), DType.FLOAT32
         )

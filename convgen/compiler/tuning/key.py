@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from convgen.ir import expr
 from convgen.ir.conv import Conv, ConvTranspose
+from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.shapes import Shape
 from convgen.ir.weight import Weight
@@ -21,7 +22,7 @@ from convgen.ir.window import Padding
 from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 
-TUNED_OPS = (Conv, ConvTranspose, Matmul, Attention)
+TUNED_OPS = (Conv, ConvTranspose, ConvWeightGrad, Matmul, Attention)
 # JSON has no word for a number that is not finite.
 Number = float | Literal["inf", "-inf", "nan"]
 
@@ -42,7 +43,7 @@ class StepData(BaseModel, frozen=True, extra="forbid"):
 
 
 class TaskData(BaseModel, frozen=True, extra="forbid"):
-    op: Literal["conv", "conv_transpose"]
+    op: Literal["conv", "conv_transpose", "conv_weight_grad"]
     kernel_size: Shape
     stride: Shape
     dilation: Shape
@@ -53,6 +54,7 @@ class TaskData(BaseModel, frozen=True, extra="forbid"):
     weight_dtype: str | None = None  # in eight bits
     zero_points: tuple[Literal["input", "weight"], ...] | None = None
     input: TensorData
+    dy: TensorData | None = None  # the second input of a weight's gradient
     output: TensorData
     epilogue: tuple[StepData, ...]
 
@@ -195,24 +197,29 @@ def _matrices(task: Task[Matmul | Attention]) -> MatricesData:
     )
 
 
-def _convolution(task: Task[Conv | ConvTranspose]) -> TaskData:
+def _convolution(task: Task[Conv | ConvTranspose | ConvWeightGrad]) -> TaskData:
     op, window = task.op, task.op.window
     zero_points: dict[Literal["input", "weight"], Weight | None] = {
         "input": op.input_zero_point,
         "weight": op.weight_zero_point,
     }
     return TaskData(
-        op="conv" if isinstance(op, Conv) else "conv_transpose",
+        op="conv"
+        if isinstance(op, Conv)
+        else "conv_transpose"
+        if isinstance(op, ConvTranspose)
+        else "conv_weight_grad",
         kernel_size=window.kernel,
         stride=window.stride,
         dilation=window.dilation,
         padding=window.padding,
-        padding_mode=op.padding_mode if isinstance(op, Conv) else "zeros",
+        padding_mode="zeros" if isinstance(op, ConvTranspose) else op.padding_mode,
         groups=op.groups,
         algorithm=op.algorithm,
         weight_dtype=op.weight_dtype,
         zero_points=tuple(name for name, recipe in zero_points.items() if recipe) or None,
         input=_tensor(task.input),
+        dy=_tensor(task.inputs[1]) if isinstance(op, ConvWeightGrad) else None,
         output=_tensor(task.output),
         epilogue=_all_steps(task.epilogue),
     )

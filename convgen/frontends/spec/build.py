@@ -175,6 +175,8 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
         draft.nodes[name] = replace(node, epilogue=node.epilogue.then(activation))
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)
+    if name in draft.unbatched:
+        draft.unbatched.add(inner_name)
     draft.nodes[inner_name] = inner = replace(draft.nodes.pop(name), name=inner_name, layers=(inner_name,))
     return replace(scope, dtype=result).add(Elementwise(node.shape), inner, epilogue=activation)
 

@@ -26,7 +26,7 @@ from convgen.ir.shapes import Layout
 # A name becomes a folder, a Python module and the prefix of C symbols.
 _IDENTIFIER = re.compile(rf"[A-Za-z][A-Za-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}")
 _SIZE_NAME = re.compile(rf"[a-z][a-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}")
-_RESERVED_SIZE_NAMES = ("batch", "sm_count", "ceil_div", "min", "max")
+_RESERVED_SIZE_NAMES = ("batch", "sm_count", "chunk_start", "ceil_div", "min", "max")
 
 
 def identifier_from(text: str) -> str:

@@ -38,6 +38,7 @@ class Draft:
     wide: Collection[str] = ()  # the layers that give float32, though they name no type
     narrow: Mapping[str, DType] = field(default_factory=dict)  # each layer's type, had none been widened
     boxes: set[str] = field(default_factory=set)  # boxes, and the layers that take their type
+    unbatched: set[str] = field(default_factory=set)  # as in `Graph.unbatched`
     sizes: dict[str, int] = field(default_factory=dict)  # what each named size stands for
     rules: list[Rule] = field(default_factory=list)
     equals: dict[Size, int] = field(default_factory=dict)  # open extents that a rule ties to simpler ones
@@ -119,10 +120,10 @@ class Scope:
         if name in self.draft.nodes:
             raise BadKey("name", f"{name!r} is taken; give each layer a name of its own")
         shape = self.draft.simplest(op.output_shape(*(self.draft.simplest(node.shape) for node in inputs)))
-        if (
-            len(shape) > limits.RANK
-            or least(prod(shape[not self.draft.fixed_batch :])) > limits.LAUNCH_ELEMENTS
-        ):
+        is_whole = (
+            self.draft.fixed_batch or op.sums_batch or any(n.name in self.draft.unbatched for n in inputs)
+        )
+        if len(shape) > limits.RANK or least(prod(shape[not is_whole :])) > limits.LAUNCH_ELEMENTS:
             raise SpecError(
                 f"the result is {show(shape)}; the limits are {limits.RANK} axes and "
                 f"{limits.LAUNCH_ELEMENTS:,} elements in one sample"
@@ -133,7 +134,20 @@ class Scope:
         dtype = op.output_dtype(self.dtype)
         node = Node(name, op, tuple(node.name for node in inputs), shape, dtype, epilogue, layers=(name,))
         self.draft.nodes[name] = node
+        if not self.draft.fixed_batch:
+            self._note_if_unbatched(node)
         return node
+
+    def _note_if_unbatched(self, node: Node) -> None:
+        """A sum is whole only after a batch's last chunk, so no sample can be computed from it."""
+        sums = self.draft.unbatched.intersection(node.reads)
+        if sums and (len(sums) < len(set(node.reads)) or any(map(is_open, node.shape))):
+            raise SpecError(
+                f"{min(sums)!r} is summed over the batch, so it cannot meet a batch or a named size; "
+                "set fixed_batch = true"
+            )
+        if sums or node.op.sums_batch:
+            self.draft.unbatched.add(node.name)
 
     def require(self, left: int, relation: Relation, right: int, why: str) -> bool:
         """Whether it holds at the typical sizes. If a call decides it, calls are held to it.

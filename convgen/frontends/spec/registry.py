@@ -5,6 +5,7 @@ from convgen.frontends.spec import (
     convolutions,
     counting,
     detection,
+    gradients,
     indexing,
     matmul,
     pooling,
@@ -18,6 +19,8 @@ from convgen.frontends.spec.layer import Layer
 LAYERS: dict[str, type[Layer]] = {
     "conv": convolutions.ConvLayer,
     "conv_transpose": convolutions.ConvTransposeLayer,
+    "conv_weight_grad": gradients.ConvWeightGradLayer,
+    "conv_bias_grad": gradients.ConvBiasGradLayer,
     "linear": convolutions.LinearLayer,
     "matmul": matmul.MatmulLayer,
     "attention": matmul.AttentionLayer,

@@ -148,7 +148,7 @@ class Task(Generic[OpT]):
     @property
     def batch(self) -> int:
         """The spec's batch. It may choose the schedule, but the kernel must be right for any."""
-        return self.output.shape[0]
+        return (self.input if self.op.sums_batch else self.output).shape[0]
 
     @property
     def rows(self) -> Size:

@@ -26,6 +26,12 @@ class Scratch:
     elements_per_sample: int
     zeroed: bool = False
     used: int | None = None  # elements in all, at the spec's batch, where some are only there in case
+    carried: bool = (
+        False  # from a batch's first chunk to its last. Its elements are then those of all samples
+    )
+
+    def elements(self, samples: int) -> int:
+        return self.elements_per_sample * (1 if self.carried else samples)
 
 
 @dataclass(frozen=True)

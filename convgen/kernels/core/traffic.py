@@ -48,7 +48,7 @@ def memory_of(plan: "Plan") -> list[Tensor]:
     for name, parameter in (*plan.reads.items(), *plan.writes.items()):
         memory = parameter.base if isinstance(parameter, TensorMap) else parameter
         if isinstance(memory, Packed | Scratch):
-            cells = memory.recipe.size if isinstance(memory, Packed) else memory.elements_per_sample * samples
+            cells = memory.recipe.size if isinstance(memory, Packed) else memory.elements(samples)
             if isinstance(memory, Scratch) and memory.used is not None:
                 cells = memory.used
             memory = Tensor(memory, (cells,), memory.dtype, (1,))

@@ -17,6 +17,7 @@ from convgen.ir.conv import BatchNorm, Linear
 from convgen.ir.detection import PREDICTION_FIELDS, Nms, NmsIndices, YoloDecode
 from convgen.ir.dtypes import Array
 from convgen.ir.expr import Call, Number, Operand, X
+from convgen.ir.gradients import ConvBiasGrad, ConvWeightGrad
 from convgen.ir.integers import IntegerMap
 from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.op import Arange, Constant, Elementwise, Op
@@ -60,6 +61,8 @@ def operation(op: Op, at: Context) -> Function:
             return lambda x: torch.group_norm(x, op.groups, affine[0], affine[1], op.eps)
         case Matmul():
             return lambda left, right: left @ right
+        case ConvBiasGrad():
+            return lambda dy: dy.sum((0, *range(2, dy.ndim)))
         case Mean():
             return lambda x: x.mean(op.axes, op.keepdim)
         case Softmax(axes=(axis,)):
@@ -103,6 +106,24 @@ def _taking(cells: dict[int, Array], at: Context) -> Function:
         return x
 
     return take
+
+
+@operation.register
+def _conv_weight_grad(op: ConvWeightGrad, at: Context) -> Function:
+    window, (x_shape, dy_shape) = op.window, at.inputs
+    gradient = getattr(torch.nn.grad, f"conv{window.rank}d_weight")
+    is_plain = op.padding_mode == "zeros" and all(before == after for before, after in window.padding)
+    if is_plain and window.positions(x_shape[2:]) == dy_shape[2:]:
+        return lambda x, dy: gradient(
+            x, at.shape, dy, window.stride, window.before, window.dilation, op.groups
+        )
+    amounts = [amount for side in reversed(window.padding) for amount in side]
+    mode = "constant" if op.padding_mode == "zeros" else op.padding_mode
+    axes = zip(dy_shape[2:], window.stride, window.reach, strict=True)
+    read = (..., *(slice((cells - 1) * stride + reach) for cells, stride, reach in axes))
+    return lambda x, dy: gradient(
+        F.pad(x, amounts, mode)[read], at.shape, dy, window.stride, 0, window.dilation, op.groups
+    )
 
 
 @operation.register

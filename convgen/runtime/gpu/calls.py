@@ -122,13 +122,13 @@ class _Call:
         self._batch, program = extents.sizes[0], executor.program
         if outs and len(program.outputs) == 1:  # the plan for these shapes may call it otherwise
             outs = list(program.outputs)
-        wanted = zip(extents.shapes, extents.strides, extents.sample_bytes, strict=False)
+        wanted = zip(extents.shapes, extents.strides, extents.bytes, strict=False)
 
         def next_edge(name: str, dtype: DType, given: int | None) -> _Edge:
-            shape, strides, sample_bytes = next(wanted)
+            shape, strides, size = next(wanted)
             is_input = given is not None and given < len(inputs)
             in_layout = given is not None and _in_layout(name, forms[given], shape, strides, dtype, is_input)
-            return _Edge(name, (shape, strides, dtype), self._batch * sample_bytes, given, in_layout)
+            return _Edge(name, (shape, strides, dtype), size, given, in_layout)
 
         self._inputs = [next_edge(name, x.dtype, inputs.index(name)) for name, x in program.inputs.items()]
         self._outputs = [

@@ -11,7 +11,7 @@ import numpy as np
 from convgen.errors import DeviceError, Error
 from convgen.ir.dtypes import Array
 from convgen.nvrtc import Binary
-from convgen.program.records import Launch, Pointer, Program, Role, TensorMap
+from convgen.program.records import Launch, Pointer, Program, TensorMap
 from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.driver import call, cuda
 from convgen.runtime.gpu.steps import KernelStep
@@ -184,5 +184,5 @@ def open_gpu(ordinal: int) -> Gpu:
 
 
 def workspace_addresses(program: Program, batch: int, start: int) -> dict[str, int]:
-    buffers = (b for b in program.buffers.values() if b.role in (Role.WORKSPACE, Role.ZEROED))
+    buffers = (b for b in program.buffers.values() if b.role.is_in_workspace)
     return {buffer.name: start + buffer.offset(batch=min(batch, program.max_batch)) for buffer in buffers}

@@ -78,13 +78,13 @@ class GpuExecutor(Executor):
 
     def run_edges(self, edges: Mapping[str, int], extents: Extents, observe: Observer | None) -> None:
         """An observer sees the groups one at a time. The results still come from the path that calls take."""
-        if not (batch := extents.sizes[0]):
+        if not extents.sizes[0]:
             return
         addresses = [edges[name] for name in self.edges]
         if observe:
             super().run_edges(edges, extents, observe)
             for index in range(len(self.program.inputs), len(addresses)):
-                self.gpu.retire(addresses[index], batch * extents.sample_bytes[index])
+                self.gpu.retire(addresses[index], extents.bytes[index])
         self.launch(self.gpu.stream, extents, addresses)
         self.gpu.wait()
 
@@ -117,4 +117,4 @@ def _chunks(extents: Extents, edges: Sequence[int]) -> Iterator[tuple[list[int],
     batch, *named = extents.sizes
     for first in range(0, batch, extents.max_batch):
         moved = [start + first * size for start, size in zip(edges, extents.sample_bytes, strict=True)]
-        yield moved, (min(batch - first, extents.max_batch), *named)
+        yield moved, (min(batch - first, extents.max_batch), *named, first)

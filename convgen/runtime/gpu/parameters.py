@@ -27,7 +27,7 @@ Place = int | MapPlace  # an int counts bytes into the block
 
 
 class ParameterLayout:
-    """`fill(block, workspace, *edges, batch, *sizes)` also gives the launches' grids, and the bytes to clear.
+    """`fill(block, workspace, *edges, batch, *sizes, chunk_start)` also gives the grids, and what to clear.
 
     `edges` and `weights` name the buffers of the inputs and outputs, and give the addresses of the weights'.
     """
@@ -39,7 +39,7 @@ class ParameterLayout:
         self._formulas = formulas = Formulas()
         block, self._workspace = formulas.parameter(), formulas.parameter()
         self._edges = {name: formulas.parameter() for name in edges}
-        for name in ("batch", *program.sizes.typical):
+        for name in ("batch", *program.sizes.typical, "chunk_start"):
             formulas.define(name, formulas.parameter())
         formulas.define("sm_count", str(sm_count))
 
@@ -52,7 +52,7 @@ class ParameterLayout:
         pack = struct.Struct("".join(f"{form}0Q" for form, _ in self._records)).pack_into
         formulas.let(f"pack{tuple_of([block, '0', *(text for _, texts in self._records for text in texts)])}")
         grids = tuple_of(formulas.of(launch.grid) for launch in program.launches)
-        result = f"{grids}, {formulas.of(program.zeroed)}"
+        result = f"{grids}, {program.carried_bytes}, {formulas.of(program.zeroed)}"
         self.fill = formulas.function(result, pack=pack, fields=Divisor.fields)
 
     def _place_of(self, argument: Argument) -> Place:

@@ -46,14 +46,14 @@ class Script:
         self._clearing: list[ClearStep] = []
 
     def fill(self, workspace: int, edges: Sequence[int], sizes: Sequence[int]) -> "Script":
-        """`sizes` has the chunk's batch, and then each named size."""
-        grids, zeroed = self._layout.fill(self._block, workspace, *edges, *sizes)
+        """`sizes` has the chunk's batch, each named size, and the chunk's start."""
+        grids, carried, zeroed = self._layout.fill(self._block, workspace, *edges, *sizes)
         for step, blocks in zip(self._kernels, grids, strict=True):
             step.config.gridDimX = blocks
         for encoder in self._stale:
             encoder.encode()
         self._stale = self._changing
-        self._clearing = [ClearStep(workspace, zeroed)] if zeroed else []
+        self._clearing = [ClearStep(workspace + carried, zeroed)] if zeroed else []
         return self
 
     def enqueue(self, stream: int) -> None:

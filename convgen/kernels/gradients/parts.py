@@ -1,0 +1,111 @@
+"""What every kernel that sums over the batch ends with.
+
+Blocks divide the sum into a fixed number of splits, and each stores its *part* in float32. A second launch
+adds the parts in order, and applies the epilogue. A batch's later chunks add to the earlier ones' parts.
+"""
+
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import Any
+
+from convgen.ir.dtypes import DType
+from convgen.ir.named_sizes import CHUNK_START
+from convgen.ir.shapes import Order, Shape, ceil_div, strides_of
+from convgen.ir.size import Size
+from convgen.kernels.core.cost import Usage, Work, occupancy
+from convgen.kernels.core.family import Parameter, Plan
+from convgen.kernels.core.sizes import WARP, power_of_two_above
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tensor import Scratch
+from convgen.kernels.core.traffic import bytes_of
+from convgen.kernels.core.work import START_INSTRUCTIONS, evaluating
+
+THREADS = 256
+LOADS_AT_ONCE = 8  # of one thread
+# The orders in which a part may hold a filter's [output, input, tap].
+INPUTS_INNERMOST: Order = (0, 2, 1)
+OUTPUTS_INNERMOST: Order = (2, 1, 0)
+
+
+@dataclass(frozen=True)
+class Parts:
+    task: Task[Any]
+    splits: int
+    order: Order = INPUTS_INNERMOST
+
+    @property
+    def shape(self) -> Shape:
+        output = self.task.output
+        return output.shape[0], output.channels, output.pixels
+
+    @property
+    def cells(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def strides(self) -> Shape:
+        return strides_of(self.shape, self.order)
+
+    @property
+    def bytes(self) -> int:
+        return self.splits * self.cells * 4
+
+    @property
+    def writes(self) -> dict[str, Parameter]:
+        """The parameters of the kernel that fills them."""
+        is_chunked = not self.task.samples.is_constant
+        return {"parts": self._scratch, "chunk_start": CHUNK_START if is_chunked else Size.of(0)}
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(
+            "gradients/add_parts",
+            self.task,
+            reads={"parts": self._scratch, **self.task.operands},
+            writes={"output": self.task.output},
+            grid=Size.of(self._blocks),
+            threads=THREADS,
+            values={"parts": self, "order": self._walk, "width": self._width, "shares": self._shares},
+        )
+
+    @property
+    def work(self) -> Work:
+        """The parts are still in L2."""
+        loads, output = ceil_div(self.splits, self._shares), bytes_of(self.task.output)
+        usage = Usage(
+            instructions=THREADS / WARP * (START_INSTRUCTIONS + loads * (self._width + 1)),
+            l2_bytes=(self.bytes + output) / self._blocks,
+            round_trips=ceil_div(loads, LOADS_AT_ONCE) / 2,
+        ).beside(evaluating(self.task, self.cells / self._blocks, 3))
+        return Work(
+            self._blocks, THREADS // WARP, occupancy(self.task.target, THREADS, 0, 48), output, (usage,)
+        )
+
+    @property
+    def _scratch(self) -> Scratch:
+        return Scratch("parts", DType.FLOAT32, self.splits * self.cells, carried=True)
+
+    @property
+    def _walk(self) -> Order:
+        """The order in which threads take cells: that of the parts, or of the output if that is as much."""
+        taps_innermost = self.task.output.channel_stride != 1
+        return (0, 1, 2) if taps_innermost and self.splits <= 2 else self.order
+
+    @property
+    def _width(self) -> int:
+        return gcd(4, self.shape[1]) if self._walk == self.order == INPUTS_INNERMOST else 1
+
+    @property
+    def _shares(self) -> int:
+        """The threads that divide one cell's parts, where a thread for each cell would leave the GPU idle."""
+        spare = self.task.target.sm_count * 4 * THREADS * self._width // self.cells
+        return power_of_two_above(max(min(spare, self.splits // 4, WARP), 1))
+
+    @property
+    def _blocks(self) -> int:
+        return ceil_div(self.cells // self._width, THREADS // self._shares)
+
+
+def filling_splits(task: Task[Any], tiles: int, blocks_per_sm: int, most: int) -> int:
+    """So many that the GPU holds all the tiles' blocks at once."""
+    return max(min(task.target.sm_count * blocks_per_sm // tiles, most), 1)

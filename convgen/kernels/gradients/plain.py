@@ -1,0 +1,57 @@
+"""A thread for each weight and split. It takes every weight's gradient, and is the one to read first."""
+
+from collections.abc import Sequence
+from math import prod
+
+from convgen.ir.gradients import ConvWeightGrad
+from convgen.ir.shapes import ceil_div
+from convgen.kernels.core.cost import Usage, Work, occupancy
+from convgen.kernels.core.family import FixedFamily, Plan, Schedule
+from convgen.kernels.core.sizes import WARP
+from convgen.kernels.core.task import Task
+from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.work import memory_bytes
+from convgen.kernels.gradients.parts import Parts, filling_splits
+
+THREADS = 256
+FEWEST_ROWS = 32  # for one split
+
+
+class PlainWeightGrad(FixedFamily[ConvWeightGrad]):
+    name = "wgrad_plain"
+    ops = (ConvWeightGrad,)
+    purpose = "takes every weight's gradient"
+    stands_in = True
+
+    def plan(self, task: Task[ConvWeightGrad], schedule: Schedule) -> Sequence[Plan]:
+        parts = _parts(task)
+        grid = TileGrid(tile=_tiles(task), split=parts.splits)
+        reads = {"input": task.inputs[0], "dy": task.inputs[1]}
+        return [
+            Plan("gradients/wgrad_plain", task, reads, parts.writes, grid, THREADS, values={"parts": parts}),
+            parts.plan,
+        ]
+
+    def work(self, task: Task[ConvWeightGrad], schedule: Schedule) -> Sequence[Work]:
+        parts, warps = _parts(task), THREADS // WARP
+        rows = _rows(task) / parts.splits
+        loop = Usage(
+            instructions=warps * rows * 30,
+            shared_bytes=THREADS * rows * 2 * 4,
+            l2_bytes=THREADS * (rows * task.dtype.bytes + 4),
+            round_trips=rows / 4,
+        )
+        together = occupancy(task.target, THREADS, 0, 32)
+        return [Work(_tiles(task) * parts.splits, warps, together, memory_bytes(task), (loop,)), parts.work]
+
+
+def _tiles(task: Task[ConvWeightGrad]) -> int:
+    return ceil_div(prod(task.output.shape), THREADS)
+
+
+def _rows(task: Task[ConvWeightGrad]) -> int:
+    return task.batch * task.typical.inputs[1].pixels
+
+
+def _parts(task: Task[ConvWeightGrad]) -> Parts:
+    return Parts(task, filling_splits(task, _tiles(task), 8, _rows(task) // FEWEST_ROWS))

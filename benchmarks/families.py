@@ -179,6 +179,10 @@ SAMPLES = [
         "unpool", [2, 8, 7, 9], [{"op": "max_pool", "kernel_size": 2}, {"op": "max_unpool", "indices": "0"}]
     ),
     Sample("upsample", [2, 8, 5, 6], [{"op": "upsample", "mode": "bilinear", "scale_factor": 1.5}]),
+    Sample("nearest", [2, 8, 5, 6], [{"op": "upsample", "size": [7, 9]}]),
+    Sample("antialias", [2, 8, 11, 9], [{"op": "upsample", "mode": "cubic", "size": 4, "antialias": True}]),
+    Sample("adaptive_pool", [2, 8, 7, 9], [{"op": "adaptive_avg_pool", "output_size": [3, 4]}]),
+    Sample("grid_sample", [2, 8, 5, 2], [{"op": "grid_sample", "from": ["input", "input"]}]),
     Sample("pad", [2, 3, 5, 6], [{"op": "pad", "padding": 1, "mode": "reflect"}], layout="channels_first"),
     Sample(
         "arange", [2, 9], [{"op": "arange", "start": -3, "stop": 6}, {"op": "add", "from": ["input", "0"]}]

@@ -11,6 +11,7 @@ from benchmarks import (
     random_indices,
     random_patches,
     random_pools,
+    random_resampling,
     random_statistics,
     random_sums,
     random_views,
@@ -347,6 +348,7 @@ ALL += random_statistics.MAKERS
 ALL += random_views.MAKERS
 ALL += random_sums.MAKERS
 ALL += random_pools.MAKERS
+ALL += random_resampling.MAKERS
 ALL += [random_patches.patched] * 2
 ALL += random_indices.MAKERS
 ALL += random_gradients.MAKERS

@@ -19,9 +19,9 @@ from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.indexing import Argsort, Gather, MaxIndices, Scatter
 from convgen.ir.matmul import Attention, Matmul
-from convgen.ir.pooling import MaxUnpool, Pool
+from convgen.ir.pooling import AdaptivePool, MaxUnpool, Pool
 from convgen.ir.reductions import Collapse, Reduction
-from convgen.ir.resampling import AxisMap, Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import RADII, AxisMap, GridSample, Pad, PixelShuffle, Upsample
 from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 
@@ -116,6 +116,12 @@ def _summary(first: Array, last: Array, jump: float) -> tuple[int, float, float]
     return int((last - first).max()) + 1, jump, float((first[lead] + last[lead]) / 2 - lead * jump)
 
 
+def _spanning(axis: int, line: AxisMap, *shifts: int) -> _Link:
+    """Each output reads from the cell under one shifted position to that under another."""
+    ends = [replace(line, start=line.start + shift) for shift in shifts]
+    return _Link(axis, line.jump, lambda i: np.hstack([end.cells(i) for end in ends]))
+
+
 def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
     """None if each output mixes the whole of that axis of the node's `place`-th read, or the axis is lost."""
     op = node.op.pool if isinstance(node.op, MaxIndices) else node.op
@@ -138,10 +144,15 @@ def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
             )
         case Upsample(mode, _, maps) if axis > 1:
             m = maps[axis - 2]
-            if mode == "nearest" or not isinstance(m, AxisMap):
+            if mode == "nearest" or not isinstance(m, AxisMap) or m.keeps_cells:
                 return _Link(axis, m.jump, m.cells)
-            upper = replace(m, start=m.start + m.divisor - 1)
-            return _Link(axis, m.jump, lambda i: np.hstack([m.cells(i), upper.cells(i)]))
+            reach = RADII[mode] * m.width
+            return _spanning(axis, m, -reach + m.divisor, reach - 1)
+        case AdaptivePool(_, sizes) if axis > 1:
+            m = AxisMap(source[axis], 0, sizes[axis - 2], sizes[axis - 2])
+            return _spanning(axis, m, 0, m.step - 1)
+        case GridSample() if axis > 1 or place > 0:
+            return _Link(axis + 1) if place > 0 and axis < len(source) - 1 else None
         case PixelShuffle(factor):
             return _Link(axis, Fraction(1, factor), lambda i: i // factor)
         case Pad(padding):

@@ -1,6 +1,7 @@
 """Ops that slide a window over each channel alone."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
@@ -45,6 +46,21 @@ class MaxPool(Pool):
 @dataclass(frozen=True)
 class AvgPool(Pool):
     count_include_pad: bool
+
+
+@dataclass(frozen=True)
+class AdaptivePool(Op):
+    """Output i of n folds the cells, of m, from floor(i * m / n) to before ceil((i + 1) * m / n)."""
+
+    fold: Literal["avg", "max"]
+    sizes: Shape
+    is_long: bool  # those products need 64 bits
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return (*inputs[0][:2], *self.sizes)
+
+    def __str__(self) -> str:
+        return f"adaptive_{self.fold}_pool"
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,26 @@ from convgen.errors import SpecError
 from convgen.ir.dtypes import Array
 from convgen.ir.op import Op
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import Shape, most, show
+from convgen.ir.shapes import Shape, broadcast, most, show
 from convgen.ir.window import Padding
 
 PadMode = Literal["constant", "reflect", "replicate", "circular"]
+Interpolation = Literal["nearest", "linear", "cubic"]
+Outside = Literal["zeros", "border", "reflection"]
+
+# How many cells each filter reaches to either side of a position.
+RADII = {"linear": 1, "cubic": 2}
+CUBIC_COEFFICIENT = -0.75
 
 
 @dataclass(frozen=True)
 class AxisMap:
-    """Output cell i lies at exactly (i * step + start) / divisor in the input, clamped to its ends."""
+    """Output cell i lies at exactly (i * step + start) / divisor in the input."""
 
     step: int
     start: int
     divisor: int
+    width: int  # a filter is stretched width / divisor times, which is more than once only to antialias
 
     @property
     def jump(self) -> Fraction:
@@ -30,7 +37,7 @@ class AxisMap:
 
     @property
     def keeps_cells(self) -> bool:
-        return self.step == self.divisor and self.start == 0
+        return self.step == self.divisor == self.width and self.start == 0
 
     def cells(self, outputs: Array) -> Array:
         """At or before their positions, and not clamped."""
@@ -93,22 +100,71 @@ class FloatMap:
 
 
 @dataclass(frozen=True)
-class Upsample(Op):
-    """`nearest` takes the cell at or before each position, and `linear` blends that cell with the next.
+class Crop:
+    """An output whose position lies outside the input, on any axis, is `fill`."""
 
-    There is no blending past the last cell, or along an axis that keeps its cells, so no NaN comes of it.
+    maps: tuple[AxisMap, ...]  # before any rounding
+    fill: float
+
+
+@dataclass(frozen=True)
+class Upsample(Op):
+    """`nearest` takes the cell at or before each position. The other modes blend along each axis in turn.
+
+    Their taps are the cells c with -reach < c - position <= reach, where reach is the filter's stretched
+    radius. There is no blending along an axis that keeps its cells, so no NaN comes of it.
     """
 
-    mode: Literal["nearest", "linear"]
+    mode: Interpolation
     sizes: Shape
     maps: tuple[AxisMap | FloatMap, ...]  # only `nearest` has the second kind
     is_long: bool = False  # its positions need 64 bits
+    antialias: bool = False
+    excludes_outside: bool = False  # or else a tap past an end reads the cell at that end
+    coefficient: float = CUBIC_COEFFICIENT
+    crop: Crop | None = None
+
+    @property
+    def clamps_positions(self) -> bool:
+        """Then it moves each position into the input, and has no tap past the last cell."""
+        return self.mode != "cubic" and not self.antialias
+
+    @property
+    def normalises(self) -> bool:
+        """Whether it divides by the sum of its weights, which is otherwise 1."""
+        return self.antialias or (self.excludes_outside and self.mode == "cubic")
 
     def output_shape(self, *inputs: Shape) -> Shape:
         return (*inputs[0][:2], *self.sizes)
 
     def __str__(self) -> str:
-        return f"upsample {self.mode}"
+        return f"upsample {self.mode}" + ", antialiased" * self.antialias
+
+
+@dataclass(frozen=True)
+class GridSample(Op):
+    """Its first input at the points in its second, whose last axis has x, y and z, each from -1 to 1.
+
+    A coordinate g lies at (g + 1) * scale - shift, with each step rounded to float32, as in the frameworks.
+    """
+
+    mode: Interpolation
+    outside: Outside
+    align_corners: bool
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        source, grid = inputs
+        if len(grid) != len(source) or grid[-1] != len(source) - 2:
+            raise SpecError(
+                f"the grid is {show(grid)}; for an input of {show(source)}, it needs {len(source)} axes, "
+                f"with {len(source) - 2} coordinates on the last"
+            )
+        if source[0] != grid[0] and 1 not in (source[0], grid[0]):
+            raise SpecError(f"the grid has {grid[0]} samples, but the input has {source[0]}")
+        return (*broadcast(source[:1], grid[:1]), source[1], *grid[1:-1])
+
+    def __str__(self) -> str:
+        return f"grid_sample {self.mode}, {self.outside}" + ", align_corners" * self.align_corners
 
 
 @dataclass(frozen=True)

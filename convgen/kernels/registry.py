@@ -19,11 +19,12 @@ from convgen.kernels.gemm.pointwise_pair import PointwisePair
 from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.gradients.bias import BiasGrad
 from convgen.kernels.gradients.plain import PlainWeightGrad
-from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling, Upsampling
+from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling
 from convgen.kernels.ops.detection import Decoding, Suppression
 from convgen.kernels.ops.elementwise import Integers, Map
 from convgen.kernels.ops.indexing import Gathering, OneHotting, PoolIndexing, Scattering
 from convgen.kernels.ops.reduce import Reduce
+from convgen.kernels.ops.resampling import AdaptivePooling, GridSampling, Upsampling
 from convgen.kernels.ops.scan import Scan
 from convgen.kernels.ops.sorting import Sorting
 from convgen.kernels.ops.transpose import TiledTranspose
@@ -53,6 +54,8 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Pooling(),
     Unpooling(),
     Upsampling(),
+    AdaptivePooling(),
+    GridSampling(),
     Padding(),
     Counting(),
     Scan(),

@@ -3,37 +3,53 @@
 import numpy as np
 
 from convgen.ir.dtypes import Array
-from convgen.ir.resampling import FloatMap, Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import Crop, FloatMap, Pad, PixelShuffle, Upsample
+from convgen.ir.shapes import Shape
 from convgen.ir.window import Padding
+from convgen.oracle.blending import blended
 from convgen.oracle.comparison import Expected
-from convgen.oracle.rounding import EPS, TINY
 from convgen.oracle.rule import Context, Result, exact, moved, rule
 
 
 @rule.register
 def _upsample(op: Upsample, context: Context, x: Expected) -> Result:
+    value, bound = _nearest(op, x) if op.mode == "nearest" else blended(op, context, x)
+    if op.crop is None:
+        return value, bound
+    outside = outside_of(op.crop, x.value.shape[2:], op.sizes)
+    is_whole = value.dtype.kind in "biu"
+    fill = context.node.dtype.store(op.crop.fill).astype(np.int64) if is_whole else op.crop.fill
+    filled, fill_error = (
+        np.where(outside, fill, value),
+        0 if is_whole else context.parameter(op.crop.fill).bound,
+    )
+
+    def filled_bound() -> Expected:
+        inner = found if isinstance(found := bound(), Expected) else Expected(value, found)
+        return Expected(filled, np.where(outside, fill_error, inner.bound), also=inner.also * ~outside)
+
+    return filled, filled_bound
+
+
+def outside_of(crop: Crop, sources: Shape, sizes: Shape) -> Array:
+    outside = np.zeros((), bool)
+    for line, source, size in zip(crop.maps, sources, sizes, strict=True):
+        positions = np.arange(size) * line.step + line.start
+        outside = np.logical_or.outer(outside, (positions < 0) | (positions > (source - 1) * line.divisor))
+    return outside
+
+
+def _nearest(op: Upsample, x: Expected) -> Result:
     def resample(array: Array) -> Array:
         for axis, (size, line) in enumerate(zip(op.sizes, op.maps, strict=True), start=2):
-            last = array.shape[axis] - 1
             if isinstance(line, FloatMap):
-                array = array.take(_rounded_cells(line, size).clip(0, last), axis)
-                continue
-            positions = np.clip(np.arange(size) * line.step + line.start, 0, last * line.divisor)
-            cells, rest = np.divmod(positions, line.divisor)
-            if op.mode == "nearest" or (line.step, line.start) == (line.divisor, 0):
-                array = array.take(cells, axis)
+                cells = _rounded_cells(line, size)
             else:
-                along = (-1, *[1] * (array.ndim - axis - 1))
-                share, has_next = (rest / line.divisor).reshape(along), (cells < last).reshape(along)
-                following = np.where(has_next, array.take(cells + 1, axis, mode="clip"), 0)
-                array = array.take(cells, axis) * (1 - share) + following * share
+                cells = (np.arange(size) * line.step + line.start) // line.divisor
+            array = array.take(cells, axis, mode="clip")
         return array
 
-    if op.mode == "nearest":
-        return moved(resample, x)
-    # Each axis adds the roundings of a weight and of a product, and doubles the terms of the sum.
-    relative = (4 * len(op.sizes) + 2 ** len(op.sizes)) * EPS
-    return resample(x.value), lambda: resample(x.bound + relative * x.size) + TINY
+    return moved(resample, x)
 
 
 def _rounded_cells(line: FloatMap, size: int) -> Array:

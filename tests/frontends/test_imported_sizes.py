@@ -115,7 +115,7 @@ TRACEABLE = {
     "same": (same, everywhere),
     "squeezed": (lambda m, x: x.squeeze(2), lambda h, w: h > 1),
     "fraction": (lambda m, x: x[:, :, : int(x.shape[2] * 0.7)], lambda h, w: h > 1),
-    "blocks": (lambda m, x: F.adaptive_avg_pool2d(x, 2), even),
+    "blocks": (lambda m, x: F.adaptive_avg_pool2d(x, 2), everywhere),
     "chunks": (lambda m, x: torch.cat(x.chunk(2, 2)[::-1], 2), lambda h, w: h > 1),
     "repeated": (lambda m, x: x[:, :, :1].repeat(1, 1, x.shape[2], 2), everywhere),
     "mixing": (lambda m, x: x - x.mean(0) + x.new_zeros(x.shape[2:]), everywhere),

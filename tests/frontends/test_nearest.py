@@ -14,7 +14,8 @@ from tests.frontends.graphs import evaluate, model_of, onnx, onnxruntime, random
 
 PAIRS = list(itertools.product(range(1, 129), repeat=2))
 FACTORS = [0.3, 0.6, 0.7, 0.9, 1.1, 1.2, 1.3, 1.7, 2.3, 3.0, 3.3, 7.0, 1 / 3, 4 / 3, 88 / 26, 41.0]
-CONVENTIONS = list(itertools.product(typing.get_args(Coordinates), typing.get_args(Rounding)))
+COORDINATES = [each for each in typing.get_args(Coordinates) if not each.startswith("tf_")]
+CONVENTIONS = list(itertools.product(COORDINATES, typing.get_args(Rounding)))
 DEFAULTS = [("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")]  # PyTorch's export's, and ONNX's
 
 

@@ -28,7 +28,8 @@ def conv_model(signature=PICTURE):
 
 
 def test_one_error_names_every_unsupported_node_and_attribute():
-    body = """[first] a = RandomNormalLike(x)  [grow] b = Resize<mode="cubic", antialias=1>(a, "", scales)
+    body = """[first] a = RandomNormalLike(x)
+              [grow] b = Resize<mode="sinc", nearest_mode="up">(a, "", scales)
               [dynamic] c = Conv(b, x)  [mine] d = local.Custom(c)
               s = Shape(d)  t = Abs(s)  e = Reshape(d, t)  [odd] f = Relu<slope=1.0>(e)
               [again] y = RandomNormalLike(f)"""
@@ -36,8 +37,8 @@ def test_one_error_names_every_unsupported_node_and_attribute():
         read_source(model_of(PICTURE, body, 19, scales=[1.0, 1.0, 2.0, 2.0]))
     assert str(caught.value).splitlines()[1:-1] == [
         "  'RandomNormalLike': this op is not supported (at 'first', 'again')",
-        "  'Resize': mode = 'cubic' is not supported (at 'grow')",
-        "  'Resize': antialias = 1 is not supported (at 'grow')",
+        "  'Resize': mode = 'sinc' is not supported (at 'grow')",
+        "  'Resize': nearest_mode = 'up' is not supported (at 'grow')",
         "  'Conv': its input W must be a constant; if it is a graph input, give it in weights= "
         "(at 'dynamic')",
         "  'local.Custom': this op is not supported (at 'mine')",

@@ -38,7 +38,6 @@ def test_a_slice_of_the_node_tests(cases):
     for name in QUICK.split():
         outcome = run_case(by_name[f"test_{name}"])
         assert outcome.kind == "passed", f"{name}: {outcome.detail}"
-    assert "cubic" in run_case(by_name["test_resize_upsample_scales_cubic"]).detail
 
 
 @pytest.mark.slow

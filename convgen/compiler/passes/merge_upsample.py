@@ -40,7 +40,7 @@ def merge_upsample(graph: Graph) -> Graph:
 
 def _whole_factors(graph: Graph, node: Node) -> Shape | None:
     """How often the node repeats each cell on each axis, if that is all that it does."""
-    if not isinstance(node.op, Upsample) or node.op.mode != "nearest" or node.epilogue:
+    if not isinstance(node.op, Upsample) or node.op.mode != "nearest" or node.op.crop or node.epilogue:
         return None
     if len(node.layers) > 1 or graph[node.inputs[0]].dtype.numpy != node.dtype.numpy:  # it holds a cast
         return None

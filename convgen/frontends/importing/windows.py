@@ -1,4 +1,4 @@
-"""Padding, pooling and resampling."""
+"""Padding and pooling."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from convgen.frontends.importing.rearranging import sliced
 from convgen.frontends.importing.writer import Positions, SpecWriter, Table, Tensor, Value
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import open_extents, with_extents
-from convgen.ir.shapes import Shape, ceil_div, extent, is_open, larger, least, smaller
+from convgen.ir.shapes import Shape, ceil_div, extent, larger, least, smaller
 from convgen.ir.window import Padding, Window
 
 T = TypeVar("T")
@@ -112,24 +112,3 @@ def max_unpool(writer: SpecWriter, x: Value, indices: Value, sizes: Shape, count
     return scatter(writer, zeros, {counted_from: indices.reshape(flat)}, x.reshape(flat), "replace").reshape(
         shape
     )
-
-
-def upsample(
-    writer: SpecWriter, x: Value, mode: str, sizes: Shape, scales: Sequence[float] | None, **keys: Any
-) -> Tensor:
-    """`scales`, where given, place the cells. They may differ from the ratio of the sizes."""
-    if scales is None:
-        return writer.layer(
-            "upsample",
-            writer.held(x),
-            mode=mode,
-            size=per_axis(tuple(map(writer.symbols.unbatched, sizes))),
-            **keys,
-        )
-    if mode == "linear":  # the sizes may have been worked out in float32, where 10 x 0.7 is 7
-        axes = zip(scales, x.shape[2:], sizes, strict=True)
-        scales = [
-            scale if is_open(old) or scale * old >= new else new / old * (1 + 2**-40)
-            for scale, old, new in axes
-        ]
-    return writer.layer("upsample", writer.held(x), mode=mode, scale_factor=per_axis(scales), **keys)

@@ -9,6 +9,7 @@ from convgen.frontends.onnx import (  # noqa: F401
     norms,
     products,
     rearranging,
+    resampling,
     windows,
 )
 from convgen.frontends.onnx.model import read_onnx

@@ -9,7 +9,7 @@ import onnx
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import Extents, at_batch
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
 from convgen.ir.dtypes import Array
 
 
@@ -37,6 +37,11 @@ class Node:
     @property
     def values(self) -> list[Value]:
         return [value for value in self.inputs if value is not None]
+
+    @property
+    def axes(self) -> list[int]:
+        """Those that it names, counted from the front, or else all."""
+        return [axis_of(axis, self.x.ndim) for axis in self.get("axes") or range(self.x.ndim)]
 
     def value(self, position: int) -> Value:
         value = self.inputs[position]

@@ -1,35 +1,24 @@
-"""ONNX's pooling, padding and resizing."""
+"""ONNX's pooling and padding."""
 
-import math
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from math import prod
-
-import numpy as np
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import windows
 from convgen.frontends.importing.elementwise import formula
-from convgen.frontends.importing.extents import batch_axis, per_sample
-from convgen.frontends.importing.reals import Real, combined
-from convgen.frontends.importing.symbols import NeedsFixedBatch, magnitude
-from convgen.frontends.importing.writer import Positions, Tensor, Value, axis_of
+from convgen.frontends.importing.symbols import NeedsFixedBatch
+from convgen.frontends.importing.writer import Positions, Tensor, Value
 from convgen.frontends.onnx.node import Node, converts
-from convgen.frontends.spec.positions import FINEST_SCALE
 from convgen.ir.dtypes import DType
-from convgen.ir.open_extents import with_extents
 from convgen.ir.pooling import AvgPool
-from convgen.ir.shapes import Shape, extent, is_open, larger
-from convgen.ir.size import Size
+from convgen.ir.shapes import larger
 from convgen.ir.window import Window
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _POOL_ATTRIBUTES = "kernel_shape strides dilations pads ceil_mode"
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_COORDINATES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 
 def window_of(node: Node, kernel: Sequence[int]) -> Window:
@@ -107,97 +96,8 @@ def _max_unpool(node: Node) -> Value:
 
 @converts("Pad", "pads value", symbolic=[1], mode=_PAD_MODES)
 def _pad(node: Node) -> Value:
-    pads, axes = node.get("pads"), _axes(node)
+    pads, axes = node.get("pads"), node.axes
     pairs = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
     every_axis = [pairs.get(axis, (0, 0)) for axis in range(node.x.ndim)]
     value = node.number("constant_value") or node.number("value") or 0.0
     return windows.pad(node.writer, node.x, every_axis, _PAD_MODES[node.get("mode")], value)
-
-
-# The first two attributes concern modes that are refused. For the others, a cell outside the input would
-# have the value of the edge, so excluding it changes nothing.
-@converts(
-    "Resize Upsample",
-    "cubic_coeff_a extrapolation_value exclude_outside axes scales",
-    symbolic=[3],
-    mode=("nearest", "linear"),
-    antialias=(0,),
-    coordinate_transformation_mode=_COORDINATES,
-    nearest_mode=("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
-    keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
-)
-def _resize(node: Node) -> Value:
-    x, mode, shape = node.x, node.get("mode"), per_sample(node.x.shape)
-    sizes, scales = _resized(node)
-    if sizes[:2] != shape[:2] or (scales and scales[:2] != [1, 1]):
-        raise SpecError("resizing the batch or the channels is not supported")
-    coordinates = node.get("coordinate_transformation_mode", "asymmetric")
-    if (
-        coordinates == "align_corners"
-        and scales
-        and not all(map(partial(_is_whole, node), shape, scales, sizes))
-    ):
-        raise SpecError("align_corners with a fractional size is not supported, as runtimes disagree on it")
-    changes = sum(magnitude(new - old) for new, old in zip(sizes, shape, strict=True))
-    if scales and node.writer.symbols.equal(changes, 0):  # ONNX Runtime then copies, whatever the scales
-        scales = None
-    keys = {"coordinates": coordinates, "rounding": _rounding(node, scales) if mode == "nearest" else None}
-    if tuple(keys.values()) in (("asymmetric", "floor"), ("half_pixel", None)):
-        keys = {}
-    positions = "onnxruntime" if mode == "nearest" else None
-    return windows.upsample(
-        node.writer, x, mode, sizes[2:], scales and scales[2:], **keys, positions=positions
-    )
-
-
-def _rounding(node: Node, scales: Sequence[float] | None) -> str:
-    """Before opset 11, ONNX does not say. ONNX Runtime rounds up on an axis that shrinks."""
-    if node.version >= 11 or not scales or min(scales) >= 1:
-        return str(node.get("nearest_mode", "floor"))
-    if max(scales) <= 1:
-        return "ceil"
-    if any(scale < 1 and math.log2(scale) % 1 for scale in scales):
-        raise SpecError("before opset 11, shrinking one axis while another grows is not supported")
-    return "floor"
-
-
-def _resized(node: Node) -> tuple[Shape, list[float] | None]:
-    """The size on every axis, for one sample, and the scale unless the sizes alone place the cells."""
-    shape, axes = per_sample(node.x.shape), _axes(node)
-    if given := node.get("scales"):
-        by_axis = {axis: float(str(np.float32(scale))) for axis, scale in zip(axes, given, strict=True)}
-        scales = [by_axis.get(axis, 1.0) for axis in range(len(shape))]
-        return tuple(map(partial(_scaled, node), shape, scales)), scales
-    settle, own = node.writer.symbols.settle, tuple(node.x.shape[axis] for axis in axes)
-    written = node.like(node.weight("sizes").tolist(), own)
-    if batch_axis(written) != batch_axis(own):
-        raise NeedsFixedBatch
-    wanted = dict(zip(axes, per_sample(written), strict=True))
-    if (policy := node.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
-        return tuple(wanted.get(axis, size) for axis, size in enumerate(shape)), None
-    shape, wanted = with_extents(shape, settle), {axis: settle(size) for axis, size in wanted.items()}
-    ratios = [wanted[axis] / shape[axis] for axis in axes]
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
-    scales = [scale if axis in axes else 1.0 for axis in range(len(shape))]
-    if any(not math.isclose(size * s, round(size * s)) for size, s in zip(shape, scales, strict=True)):
-        raise SpecError(f"keep_aspect_ratio_policy = {policy!r} with a fractional size is not supported")
-    return tuple(round(size * s) for size, s in zip(shape, scales, strict=True)), None
-
-
-def _scaled(node: Node, size: int, scale: float) -> int:
-    """In float32, as ONNX Runtime has it."""
-    if not is_open(size) or scale == 1:
-        return size if scale == 1 else int(np.float32(size) * np.float32(scale))
-    product = combined(node.writer.symbols, operator.mul, Real(Size.of(size), np.dtype(np.float32)), scale)
-    return extent(product.rounded(node.writer.symbols, "floor"))
-
-
-def _is_whole(node: Node, size: int, scale: float, scaled: int) -> bool:
-    if not is_open(size):
-        return bool(np.isclose(size * scale, scaled))
-    times, per = Fraction(scale).limit_denominator(FINEST_SCALE).as_integer_ratio()
-    return node.writer.symbols.agree(size * times, scaled * per)
-
-
-def _axes(node: Node) -> list[int]:
-    return [axis_of(axis, node.x.ndim) for axis in node.get("axes") or range(node.x.ndim)]

@@ -1,16 +1,20 @@
 """Pooling and unpooling."""
 
+from typing import Literal
+
 from convgen.base import limits
 from convgen.frontends.spec.indexing import INDEX_TYPES
 from convgen.frontends.spec.layer import Layer, Scope
-from convgen.frontends.spec.tables import BadKey, Flag, OneOrMore, Positive
+from convgen.frontends.spec.positions import needs_64_bits
+from convgen.frontends.spec.tables import BadKey, Flag, Length, OneOrMore, Positive
 from convgen.frontends.spec.windows import WrittenPadding, window_of
-from convgen.ir.dtypes import WITHIN_FLOAT32, DType
+from convgen.ir.dtypes import FLOATS, WITHIN_FLOAT32, DType
 from convgen.ir.graph import Node
 from convgen.ir.indexing import MaxIndices
-from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool, Pool
-from convgen.ir.reductions import Mean
-from convgen.ir.shapes import show
+from convgen.ir.open_extents import typical
+from convgen.ir.pooling import AdaptivePool, AvgPool, MaxPool, MaxTaps, MaxUnpool, Pool
+from convgen.ir.reductions import Maximum, Mean
+from convgen.ir.shapes import Shape, show
 from convgen.ir.window import Window
 
 
@@ -62,6 +66,29 @@ class AvgPoolLayer(_PoolLayer):
 class GlobalAvgPoolLayer(Layer):
     def build(self, scope: Scope) -> Node:
         return scope.add(Mean(tuple(range(2, 2 + scope.spatial_rank())), keepdim=True), scope.input)
+
+
+class AdaptivePoolLayer(Layer):
+    output_size: OneOrMore[Length]
+
+    @property
+    def result_types(self) -> tuple[DType, ...]:
+        return WITHIN_FLOAT32 if "max" in self.op else FLOATS
+
+    def build(self, scope: Scope) -> Node:
+        sizes = tuple(scope.length("output_size", n) for n in scope.per_axis("output_size", self.output_size))
+        if min(typical(sizes)) < 1:
+            raise BadKey("output_size", "use sizes from 1 up")
+        return add_adaptive_pool(scope, "max" if "max" in self.op else "avg", sizes)
+
+
+def add_adaptive_pool(scope: Scope, fold: Literal["avg", "max"], sizes: Shape) -> Node:
+    """One window over the whole input is a reduction, which many threads share."""
+    if all(size == 1 for size in sizes):
+        whole = Mean if fold == "avg" else Maximum
+        return scope.add(whole(tuple(range(2, len(scope.shape))), keepdim=True), scope.input)
+    largest = [(source + 1) * size for source, size in zip(scope.shape[2:], sizes, strict=True)]
+    return scope.add(AdaptivePool(fold, sizes, needs_64_bits(scope, largest, ())), scope.input)
 
 
 class MaxUnpoolLayer(Layer):

@@ -1,20 +1,29 @@
 """Where each output cell of an upsampling lies in its input: exactly, or as a framework works it out."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 
+from convgen.errors import SpecError
+from convgen.frontends.spec.layer import Scope
 from convgen.frontends.spec.tables import BadKey
 from convgen.ir.open_extents import open_extents, typical
 from convgen.ir.resampling import AxisMap, FloatMap, FloatStep, Ratio
 from convgen.ir.shapes import common_factor, extent, is_open, larger, least, most, smaller
 
 Coordinates = Literal[
-    "asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners"
+    "asymmetric",
+    "half_pixel",
+    "pytorch_half_pixel",
+    "half_pixel_symmetric",
+    "align_corners",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
 ]
 Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 Positions = Literal["exact", "pytorch", "pytorch_cpu", "onnxruntime"]
@@ -23,6 +32,7 @@ Positions = Literal["exact", "pytorch", "pytorch_cpu", "onnxruntime"]
 FINEST_SCALE = 2**16
 # A longer axis keeps its framework's arithmetic, without a look at whether whole numbers would do.
 _COMPARED_CELLS = 2**22
+_HEADROOM = 1024
 # ONNX Runtime takes a position within a millionth of a half for that half.
 _UP_PAST = {"floor": None, "ceil": 0.0, "round_prefer_floor": 0.5 + 2**-20, "round_prefer_ceil": 0.5 - 1e-6}
 
@@ -32,6 +42,7 @@ class Axis:
     source: int
     size: int
     factor: float | None  # where given, it places the cells; it may differ from the ratio of the sizes
+    region: tuple[float, float] = (0.0, 1.0)  # that tf_crop_and_resize takes, as shares of the axis
 
     @property
     def is_open(self) -> bool:
@@ -47,11 +58,11 @@ class Axis:
 
 
 def axis_map(
-    axis: Axis, coordinates: Coordinates, rounding: Rounding | None, positions: Positions
+    axis: Axis, coordinates: Coordinates, rounding: Rounding, positions: Positions
 ) -> AxisMap | FloatMap:
     """In whole numbers wherever those pick the same cells, since a pass can reason about them."""
     exact = _in_whole_numbers(*_line(axis, coordinates), rounding)
-    if positions == "exact" or rounding is None:
+    if positions == "exact":
         return exact
     if positions == "onnxruntime":
         rounded = _as_onnxruntime(axis, coordinates, rounding, exact.jump)
@@ -61,6 +72,37 @@ def axis_map(
         return rounded
     cells = min(int(most(axis.size)), _COMPARED_CELLS)
     return exact if _pick_alike(exact, rounded, cells, most(axis.source) - 1) else rounded
+
+
+def blending_map(axis: Axis, coordinates: Coordinates, antialias: bool = False) -> AxisMap:
+    """To antialias, a filter is stretched as much as the axis shrinks."""
+    line, (cells, outputs) = _in_whole_numbers(*_line(axis, coordinates), None), axis.ratio
+    if not antialias or most(cells - outputs) <= 0:
+        return line
+    if line.step * outputs == cells * line.divisor:
+        return replace(line, width=larger(line.step, line.divisor))
+    step, start, divisor = (extent(each * outputs) for each in (line.step, line.start, line.divisor))
+    return AxisMap(step, start, divisor, extent(larger(cells, outputs) * line.divisor))
+
+
+def pytorch_antialiased_corners(axis: Axis) -> AxisMap:
+    """There, align_corners sets only the scale, and the cells still lie by their centres."""
+    cells, outputs = (axis.source - 1) * smaller(axis.size - 1, 1), larger(axis.size - 1, 1)
+    line = _in_whole_numbers(2 * cells, cells - outputs, 2 * outputs, None)
+    return replace(line, width=larger(line.step, line.divisor))
+
+
+def needs_64_bits(scope: Scope, largest: Sequence[int], parts: object) -> bool:
+    """For positions up to the `largest`, worked out from the sizes in `parts`.
+
+    Such numbers are slow to divide. So sizes are held to 32, where that leaves them room to grow manyfold.
+    """
+    is_long = any(typical(each) * (_HEADROOM if is_open(each) else 1) >= 2**31 for each in largest)
+    if max(typical(tuple(largest)), default=0) >= 2**62:
+        raise SpecError("its positions would pass 64 bits; use smaller sizes or rounder fractions")
+    for size in open_extents(parts) if is_long else largest:
+        scope.require(extent(size), "<=", 2**31 - 1, "must fit its positions in 32 bits")
+    return is_long
 
 
 def scaled(source: int, factor: float, in_float32: bool) -> tuple[int, float]:
@@ -99,7 +141,23 @@ def _line(axis: Axis, coordinates: Coordinates) -> tuple[int, int, int]:
             return 2 * cells, (cells - outputs) * smaller(size - 1, 1), 2 * outputs
         case "half_pixel_symmetric":
             return 2 * cells, (source - 1) * outputs - (size - 1) * cells, 2 * outputs
+        case "tf_half_pixel_for_nn":
+            return 2 * cells, cells, 2 * outputs
+        case "tf_crop_and_resize":
+            (first, last, per), gaps = _as_fractions(axis.region), larger(size - 1, 1)
+            # A lone output lies in the middle.
+            start = 2 * first * gaps + (last - first) * (1 - smaller(size - 1, 1))
+            return 2 * (last - first) * (source - 1), start * (source - 1), 2 * per * gaps
     return 2 * cells, cells - outputs, 2 * outputs
+
+
+def _as_fractions(region: tuple[float, float]) -> tuple[int, int, int]:
+    """Two numerators and their denominator: a small one if that gives the same float32s."""
+    ends = [Fraction(end).limit_denominator(FINEST_SCALE) for end in region]
+    per = math.lcm(*(end.denominator for end in ends))
+    if per > 2**24 or not np.array_equal(np.array(ends, np.float32), np.array(region, np.float32)):
+        per = 2**24
+    return round(region[0] * per), round(region[1] * per), per
 
 
 def _in_whole_numbers(step: int, start: int, divisor: int, rounding: Rounding | None) -> AxisMap:
@@ -108,7 +166,7 @@ def _in_whole_numbers(step: int, start: int, divisor: int, rounding: Rounding | 
     doubled = (2 * step, 2 * start + halves * divisor, 2 * divisor)
     step, start, divisor = (extent(each // common_factor(*doubled)) for each in doubled)
     upwards = divisor - 1 if rounding in ("ceil", "round_prefer_floor") else 0
-    return AxisMap(step, extent(start + upwards), divisor)
+    return AxisMap(step, extent(start + upwards), divisor, divisor)
 
 
 def _as_pytorch(axis: Axis, centres: bool, general_cpu_kernel: bool, jump: Fraction) -> FloatMap:
@@ -131,6 +189,8 @@ def _as_onnxruntime(axis: Axis, coordinates: Coordinates, rounding: Rounding, ju
             steps = ()
         case "asymmetric":
             steps = (divide,)
+        case "tf_half_pixel_for_nn":
+            steps = (centre, divide)
         case "align_corners":
             steps = (FloatStep("mul", _ratio(source - 1)), FloatStep("div", _ratio(larger(size - 1, 1))))
         case "pytorch_half_pixel" if least(size) <= 1:

@@ -1,12 +1,14 @@
-"""Upsampling, padding and pixel shuffle."""
+"""Resampling, padding and pixel shuffle."""
 
-from math import inf
-from typing import Annotated, Literal
+from dataclasses import replace
+from math import ceil, inf
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from convgen.frontends.spec.convolutions import check_padding_fits
 from convgen.frontends.spec.layer import Layer, Scope
+from convgen.frontends.spec.pooling import add_adaptive_pool
 from convgen.frontends.spec.positions import (
     FINEST_SCALE,
     Axis,
@@ -14,6 +16,9 @@ from convgen.frontends.spec.positions import (
     Positions,
     Rounding,
     axis_map,
+    blending_map,
+    needs_64_bits,
+    pytorch_antialiased_corners,
     scaled,
 )
 from convgen.frontends.spec.tables import (
@@ -30,86 +35,162 @@ from convgen.frontends.spec.tables import (
 from convgen.ir.dtypes import FLOATS, DType
 from convgen.ir.graph import Node
 from convgen.ir.open_extents import open_extents, typical
-from convgen.ir.resampling import AxisMap, FloatMap, Pad, PadMode, PixelShuffle, Upsample
-from convgen.ir.shapes import extent, is_open
+from convgen.ir.resampling import (
+    CUBIC_COEFFICIENT,
+    AxisMap,
+    Crop,
+    GridSample,
+    Interpolation,
+    Outside,
+    Pad,
+    PadMode,
+    PixelShuffle,
+    Upsample,
+)
+from convgen.ir.shapes import extent
 
 Scale = Annotated[Finite, Field(ge=1 / FINEST_SCALE, le=FINEST_SCALE)]
-_HEADROOM = 1024
+Share = Annotated[Finite, Field(ge=-64, le=64)]
+Blending = Literal["linear", "bilinear", "trilinear", "cubic", "bicubic"]
 
 
 class UpsampleLayer(Layer):
-    mode: Keyword[Literal["nearest", "nearest-exact", "linear", "bilinear", "trilinear"]] = "nearest"
+    mode: Keyword[Literal["nearest", "nearest-exact", "area", Blending]] = "nearest"
     scale_factor: OneOrMore[Scale] | None = None
     size: OneOrMore[Length] | None = None
     align_corners: Flag = False
     coordinates: Keyword[Coordinates] | None = None
-    rounding: Keyword[Rounding] | None = None
+    rounding: OneOrMore[Keyword[Rounding]] | None = None
     positions: Keyword[Positions] = "exact"
+    antialias: Flag = False
+    exclude_outside: Flag | None = None
+    cubic_coefficient: Annotated[Finite, Field(ge=-3, le=0)] | None = None
+    region: tuple[tuple[Share, Share], ...] | None = None
+    fill: Number = 0.0
 
     @property
     def result_types(self) -> tuple[DType, ...]:
         return tuple(DType) if self.mode.startswith("nearest") else FLOATS
 
     def build(self, scope: Scope) -> Node:
-        rank, sources = scope.spatial_rank(), scope.shape[2:]
-        if {"bilinear": 2, "trilinear": 3}.get(self.mode, rank) != rank:
-            raise BadKey(
-                "mode", f"{self.mode!r} does not suit {rank} spatial axes; 'linear' takes any number"
-            )
-        if self.size is not None and self.scale_factor is None:
-            wanted = [scope.length("size", size) for size in scope.per_axis("size", self.size)]
-            if min(typical(tuple(wanted))) < 1:
-                raise BadKey("size", "use sizes from 1 up")
-            axes = [Axis(*sizes, None) for sizes in zip(sources, wanted, strict=True)]
-        elif self.scale_factor is not None and self.size is None:
-            factors = zip(sources, scope.per_axis("scale_factor", self.scale_factor), strict=True)
-            axes = [self._scaled(scope, *pair) for pair in factors]
-        else:
+        self._check_keys()
+        axes = self._axes(scope)
+        if self.mode == "area":
+            return add_adaptive_pool(scope, "avg", tuple(axis.size for axis in axes))
+        op = self._nearest(scope, axes) if self.mode.startswith("nearest") else self._blending(scope, axes)
+        if any(not 0 <= end <= 1 for axis in axes for end in axis.region):
+            unrounded = tuple(blending_map(axis, "tf_crop_and_resize") for axis in axes)
+            op = replace(op, crop=Crop(unrounded, self.fill))
+        lines = [(axis, line) for axis, line in zip(axes, op.maps, strict=True) if isinstance(line, AxisMap)]
+        is_long = needs_64_bits(scope, [_farthest(*pair) for pair in lines], (op.maps, op.crop))
+        return scope.add(replace(op, is_long=is_long), scope.input)
+
+    def _check_keys(self) -> None:
+        """That each has a meaning beside the others."""
+        is_nearest, blends = self.mode.startswith("nearest"), self.mode in get_args(Blending)
+        crops = self.coordinates == "tf_crop_and_resize"
+        for keys, suits, purpose in (
+            (("rounding", "positions"), is_nearest, "the nearest modes"),
+            (("align_corners", "antialias", "exclude_outside"), blends, "the cubic and linear modes"),
+            (("cubic_coefficient",), self.mode.endswith("cubic"), "the cubic modes"),
+            (("coordinates",), self.mode != "area", "other modes than area"),
+            (("region", "fill"), crops, 'coordinates = "tf_crop_and_resize"'),
+            (("positions",), not crops, "other coordinates"),
+        ):
+            for key in keys:
+                if not suits and getattr(self, key) != type(self).model_fields[key].default:
+                    raise BadKey(key, f"it is for {purpose}; leave it out")
+        if self.align_corners and self.coordinates not in (None, "align_corners"):
+            raise BadKey("align_corners", f"coordinates says {self.coordinates!r}; keep one of them")
+        if self.positions.startswith("pytorch") and (self.coordinates or self.rounding):
+            raise BadKey("positions", "PyTorch has no coordinates or rounding; leave those out")
+
+    def _axes(self, scope: Scope) -> list[Axis]:
+        sources, regions = scope.shape[2:], scope.per_axis("region", self.region or ((0.0, 1.0),))
+        if self.size is None and self.scale_factor is None:
             raise BadKey("scale_factor", "give either it or size")
-        sizes = tuple(axis.size for axis in axes)
-        if min(typical(sizes)) < 1:
-            raise BadKey("scale_factor", "it leaves an axis with no cells; raise it")
+        factors = (None,) if self.scale_factor is None else self.scale_factor
+        wanted = (None,) if self.size is None else self.size
+        given = zip(scope.per_axis("size", wanted), scope.per_axis("scale_factor", factors), strict=True)
+        return [
+            Axis(source, self._size(scope, source, size, factor), factor, region)
+            for source, (size, factor), region in zip(sources, given, regions, strict=True)
+        ]
 
-        coordinates, rounding = self._conventions()
-        maps = tuple(axis_map(axis, coordinates, rounding, self.positions) for axis in axes)
-        mode: Literal["linear", "nearest"] = "linear" if rounding is None else "nearest"
-        return scope.add(Upsample(mode, sizes, maps, _needs_64_bits(scope, axes, maps)), scope.input)
-
-    def _scaled(self, scope: Scope, source: int, factor: float) -> Axis:
+    def _size(self, scope: Scope, source: int, written: int | str | None, factor: float | None) -> int:
+        if written is not None:
+            if typical(size := scope.length("size", written)) < 1:
+                raise BadKey("size", "use sizes from 1 up")
+            if factor and (open_extents((source, size)) or not -1 < size - source * factor < 0.501):
+                raise BadKey(
+                    "scale_factor", "give either it or size, unless a fixed size is what it rounds to"
+                )
+            return size
+        assert factor
         size, largest = scaled(source, factor, in_float32=self.positions == "onnxruntime")
         if largest < inf and not scope.require(
             source, "<=", int(largest), f"must round {factor:g} times it exactly"
         ):
             raise BadKey("scale_factor", f"with a named size, {factor:g} rounds unevenly; give size instead")
-        return Axis(source, extent(size), factor)
+        if typical(size := extent(size)) < 1:
+            raise BadKey("scale_factor", "it leaves an axis with no cells; raise it")
+        return size
 
-    def _conventions(self) -> tuple[Coordinates, Rounding | None]:
-        if self.align_corners and self.coordinates not in (None, "align_corners"):
-            raise BadKey("align_corners", f"coordinates says {self.coordinates!r}; keep one of them")
-        if self.mode.endswith("linear"):
-            if self.rounding:
-                raise BadKey("rounding", "only the nearest modes round; leave it out")
-            if self.positions != "exact":
-                raise BadKey("positions", "it is for the nearest modes; leave it out")
-            return self.coordinates or ("align_corners" if self.align_corners else "half_pixel"), None
-        if self.align_corners:
-            raise BadKey("align_corners", "it is for the linear modes; leave it out, or use coordinates")
-        if self.positions.startswith("pytorch") and (self.coordinates or self.rounding):
-            raise BadKey("positions", "PyTorch has no coordinates or rounding; leave those out")
-        if self.mode == "nearest":
-            return self.coordinates or "asymmetric", self.rounding or "floor"
-        return self.coordinates or "half_pixel", self.rounding or "round_prefer_ceil"
+    def _nearest(self, scope: Scope, axes: list[Axis]) -> Upsample:
+        by_centres = self.mode == "nearest-exact"
+        coordinates = self.coordinates or ("half_pixel" if by_centres else "asymmetric")
+        usual: Rounding = "round_prefer_ceil" if by_centres else "floor"
+        rounded = zip(axes, scope.per_axis("rounding", self.rounding or (usual,)), strict=True)
+        maps = tuple(axis_map(axis, coordinates, rounding, self.positions) for axis, rounding in rounded)
+        return Upsample("nearest", tuple(axis.size for axis in axes), maps)
+
+    def _blending(self, scope: Scope, axes: list[Axis]) -> Upsample:
+        """The defaults are PyTorch's, which follows Pillow to antialias."""
+        if {"bi": 2, "tr": 3}.get(self.mode[:2], len(axes)) != len(axes):
+            plain = _interpolation(self.mode)
+            raise BadKey("mode", f"{self.mode!r} does not suit {len(axes)} spatial axes; {plain!r} takes any")
+        coordinates = self.coordinates or ("align_corners" if self.align_corners else "half_pixel")
+        if self.antialias and self.align_corners and not self.coordinates:
+            maps = tuple(map(pytorch_antialiased_corners, axes))
+        else:
+            maps = tuple(blending_map(axis, coordinates, self.antialias) for axis in axes)
+        usual = -0.5 if self.antialias else CUBIC_COEFFICIENT
+        return Upsample(
+            _interpolation(self.mode),
+            tuple(axis.size for axis in axes),
+            maps,
+            antialias=self.antialias,
+            excludes_outside=self.antialias if self.exclude_outside is None else self.exclude_outside,
+            coefficient=usual if self.cubic_coefficient is None else self.cubic_coefficient,
+        )
 
 
-def _needs_64_bits(scope: Scope, axes: list[Axis], maps: tuple[AxisMap | FloatMap, ...]) -> bool:
-    """They are slow to divide. So sizes are held to 32, where that leaves them room to grow manyfold."""
-    lines = [(axis, line) for axis, line in zip(axes, maps, strict=True) if isinstance(line, AxisMap)]
-    # A start lies within a step and two divisors of zero.
-    largest = [(axis.size + 1) * line.step + (axis.source + 2) * line.divisor for axis, line in lines]
-    is_long = any(typical(each) * (_HEADROOM if is_open(each) else 1) >= 2**31 for each in largest)
-    for size in open_extents(maps) if is_long else largest:
-        scope.require(extent(size), "<=", 2**31 - 1, "must fit its positions in 32 bits")
-    return is_long
+def _interpolation(mode: str) -> Interpolation:
+    return "cubic" if mode.endswith("cubic") else "linear" if mode.endswith("linear") else "nearest"
+
+
+def _farthest(axis: Axis, line: AxisMap) -> int:
+    """No position or tap lies farther from zero, in units of the divisor."""
+    lengths = ceil(max(1, *map(abs, axis.region)))
+    step = line.step if axis.region[0] <= axis.region[1] else -line.step
+    stretch = 4 * (line.width - line.divisor)
+    return (axis.size + 1) * step + (axis.source + 2) * line.divisor * lengths + stretch
+
+
+class GridSampleLayer(Layer):
+    arity = range(2, 3)
+
+    mode: Keyword[Literal["nearest", Blending]] = "linear"
+    padding_mode: Keyword[Outside] = "zeros"
+    align_corners: Flag = False
+
+    def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
+        return sources[:1]
+
+    def build(self, scope: Scope) -> Node:
+        scope.spatial_rank()
+        op = GridSample(_interpolation(self.mode), self.padding_mode, self.align_corners)
+        return scope.add(op, *scope.inputs)
 
 
 class PadLayer(Layer):

@@ -12,10 +12,10 @@ from convgen.ir.conv import Product as Weighted
 from convgen.ir.expr import CONDITIONS, EXPONENTIALS, LOGARITHMS, POLES, Call, Number, Operand, Variable
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
-from convgen.ir.pooling import AvgPool, MaxPool
+from convgen.ir.pooling import AdaptivePool, AvgPool, MaxPool
 from convgen.ir.quantization import quantizes, stored_parts
 from convgen.ir.reductions import Cumsum, Maximum, Mean, Minimum, Product, Reduction, Sum, Variance
-from convgen.ir.resampling import Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import GridSample, Pad, PixelShuffle, Upsample
 from convgen.ir.views import Concat, View
 
 _ANGULAR = ("sin", "cos", "asin", "acos", "atan", "atan2")
@@ -46,7 +46,19 @@ def widened(graph: Graph, typed: Container[str]) -> set[str]:
         elif rides and all(map(_is_step, _readers(graph, node))):
             riding.add(node.name)
         degrees[node.name] = degree if node.name in wide else min(degree, 1)
-    return wide
+    return wide | _coordinates(graph, typed)
+
+
+def _coordinates(graph: Graph, typed: Container[str]) -> set[str]:
+    """The 16-bit steps that lead to a grid. In bfloat16, it could not tell 512 pixels apart."""
+    leading = {node.inputs[1] for node in graph if isinstance(node.op, GridSample)}
+    found, outputs = set[str](), set(graph.outputs.values())
+    for node in reversed(list(graph)):
+        is_plain = _is_step(node) or _moves(node) or isinstance(node.op, Constant)
+        if node.name in leading and is_plain and node.name not in typed and node.name not in outputs:
+            leading.update(node.reads)
+            found.update([node.name] * (node.dtype.bytes == 2))
+    return found
 
 
 def _read_only_by_arithmetic(graph: Graph, typed: Container[str]) -> set[str]:
@@ -58,7 +70,7 @@ def _read_only_by_arithmetic(graph: Graph, typed: Container[str]) -> set[str]:
         if all(
             reader.name in found
             if _moves(reader)
-            else isinstance(reader.op, Elementwise | BatchNorm | Reduction | AvgPool | MaxPool)
+            else isinstance(reader.op, Elementwise | BatchNorm | Reduction | AvgPool | MaxPool | AdaptivePool)
             for reader in _readers(graph, node)
         ):
             found.add(node.name)
@@ -80,7 +92,7 @@ def _only_quantized(graph: Graph) -> set[str]:
 
 def _degree(node: Node, degrees: dict[str, float]) -> float:
     """The power of a 16-bit value that its result grows as. It is infinite where nothing limits that."""
-    keepers = Elementwise | BatchNorm | Mean | Maximum | Minimum | AvgPool | MaxPool | Upsample
+    keepers = Elementwise | BatchNorm | Mean | Maximum | Minimum | AvgPool | MaxPool | AdaptivePool | Upsample
     own = inf if isinstance(node.op, Sum | Product | Variance | Cumsum) else 1
     if _moves(node) or isinstance(node.op, keepers):
         own = max(degrees[name] for name in node.inputs)

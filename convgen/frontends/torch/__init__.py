@@ -9,6 +9,7 @@ from convgen.frontends.torch import (  # noqa: F401
     layers,
     rearranging,
     reductions,
+    resampling,
 )
 from convgen.frontends.torch.module import read_module
 

@@ -45,6 +45,10 @@ def converts(ops: str, symbolic: bool = False) -> Callable[[ConvertT], ConvertT]
     return register
 
 
+def each_rank(*patterns: str) -> str:
+    return " ".join(pattern.format(rank) for pattern in patterns for rank in (1, 2, 3))
+
+
 def weight(value: Value) -> Array:
     if isinstance(value, Tensor):
         raise SpecError("its weights must be parameters or buffers, or follow from those alone")

@@ -1,24 +1,17 @@
-"""ATen's convolutions, products, pooling, resampling and norms."""
+"""ATen's convolutions, products, pooling and norms."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import norms, products, windows
 from convgen.frontends.importing.writer import Value
-from convgen.frontends.torch.call import TRAINING, Call, converts, optional_weight, weight
-from convgen.frontends.torch.symbols import without_guards
-from convgen.ir.open_extents import typical
-from convgen.ir.shapes import extent, is_open
+from convgen.frontends.torch.call import TRAINING, Call, converts, each_rank, optional_weight, weight
+from convgen.ir.shapes import is_open
 from convgen.ir.window import Window
 
 Sizes = Sequence[int]
-
-
-def _each_rank(*patterns: str) -> str:
-    return " ".join(pattern.format(rank) for pattern in patterns for rank in (1, 2, 3))
 
 
 def _window(call: Call, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)) -> Window:
@@ -31,7 +24,7 @@ def _window(call: Call, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: 
     return Window(kernel, stride, dilation, tuple((amount, amount) for amount in padding))
 
 
-@converts(_each_rank("conv{}d", "conv{}d.padding"))
+@converts(each_rank("conv{}d", "conv{}d.padding"))
 def _conv(
     call: Call,
     x: Value,
@@ -76,7 +69,7 @@ def _matmul(call: Call, left: Value, right: Value) -> Value:
     return products.matmul(call.writer, left, right)
 
 
-@converts(_each_rank("max_pool{}d", "max_pool{}d_with_indices"))
+@converts(each_rank("max_pool{}d", "max_pool{}d_with_indices"))
 def _max_pool(
     call: Call, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> Value | Sequence[Value]:
@@ -89,7 +82,7 @@ def _max_unpool(call: Call, x: Value, indices: Value, *sizes: Any) -> Value:
     return windows.max_unpool(call.writer, x, indices, call.shape[2:])
 
 
-@converts(_each_rank("avg_pool{}d"))
+@converts(each_rank("avg_pool{}d"))
 def _avg_pool(
     call: Call,
     x: Value,
@@ -105,56 +98,25 @@ def _avg_pool(
     return windows.avg_pool(call.writer, x, _window(call, kernel, stride, padding), ceil_mode, count_pad)
 
 
-@converts(_each_rank("adaptive_avg_pool{}d", "adaptive_max_pool{}d"), symbolic=True)
+@converts(each_rank("adaptive_avg_pool{}d", "adaptive_max_pool{}d"), symbolic=True)
 def _adaptive_pool(call: Call, x: Value, sizes: Sizes) -> Value | Sequence[Value]:
-    axes = list(zip(x.shape[2:], call.shape[2:], strict=True))
-    if not all(call.writer.symbols.agree(old % new, 0) for old, new in axes):
-        raise SpecError("only output sizes that divide the input's are supported")
-    window = _window(call, [extent(old // new) for old, new in axes], (), (0,))
-    if "max" in call.op and not any(map(is_open, window.kernel)):
-        return windows.max_pool(call.writer, x, window, ceil_mode=False)
-    if "max" in call.op:
-        blocks = x.reshape((*x.shape[:2], *chain(*zip(call.shape[2:], window.kernel, strict=True))))
-        return [norms.reduced(call.writer, "max", blocks, range(3, blocks.ndim, 2), keepdim=False)]
-    if set(call.shape[2:]) == {1}:
-        return norms.mean(call.writer, x, range(2, x.ndim), keepdim=True)
-    if any(map(is_open, window.kernel)):  # no window can follow a named size, but an axis can
-        blocks = x.reshape((*x.shape[:2], *chain(*zip(call.shape[2:], window.kernel, strict=True))))
-        return norms.mean(call.writer, blocks, range(3, blocks.ndim, 2), keepdim=False)
-    return windows.avg_pool(call.writer, x, window, ceil_mode=False, count_include_pad=True)
-
-
-@converts(_each_rank("upsample_nearest{}d.vec", "_upsample_nearest_exact{}d.vec"), symbolic=True)
-def _nearest(call: Call, x: Value, sizes: Sizes | None, scales: Sequence[float] | None) -> Value:
-    mode = "nearest-exact" if "exact" in call.op else "nearest"
-    positions = "pytorch_cpu" if mode == "nearest-exact" and _takes_general_cpu_kernel(call) else "pytorch"
-    return windows.upsample(
-        call.writer, x, mode, call.shape[2:], _scales(call, x, scales), positions=positions
+    """Equal windows make a plain pool, which a convolution can take along."""
+    rank = len(sizes)
+    if x.ndim != rank + 2:
+        x = x.reshape((x.shape[0], 1, *x.shape[1:]))
+    axes, is_max = list(zip(x.shape[2:], call.shape[-rank:], strict=True)), "max" in call.op
+    if not is_max and all(new == 1 for _, new in axes):
+        return norms.mean(call.writer, x, range(2, x.ndim), keepdim=True).reshape(call.shape)
+    if not any(is_open(old) or is_open(new) or old % new for old, new in axes) and len(call.shape) > rank + 1:
+        window = _window(call, [old // new for old, new in axes], (), (0,))
+        if is_max:
+            return windows.max_pool(call.writer, x, window, ceil_mode=False)
+        return windows.avg_pool(call.writer, x, window, ceil_mode=False, count_include_pad=True)
+    size = windows.per_axis([call.writer.symbols.unbatched(new) for _, new in axes])
+    y = call.writer.layer(
+        f"adaptive_{'max' if is_max else 'avg'}_pool", call.writer.held(x), output_size=size
     )
-
-
-def _takes_general_cpu_kernel(call: Call) -> bool:
-    """ATen's other CPU kernel, for channels-last inputs and small pictures, rounds as CUDA's does."""
-    x = call.traced[0]
-    with without_guards():
-        is_channels_last = x.ndim > 3 and x.shape[1] > 3 and x.movedim(1, -1).is_contiguous()
-    return x.is_cpu and not is_channels_last and not (x.ndim == 4 and sum(typical(call.shape[2:])) <= 128)
-
-
-@converts("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec", symbolic=True)
-def _linear_upsample(
-    call: Call, x: Value, sizes: Sizes | None, corners: bool, scales: Sequence[float] | None
-) -> Value:
-    return windows.upsample(
-        call.writer, x, "linear", call.shape[2:], _scales(call, x, scales), align_corners=corners
-    )
-
-
-def _scales(call: Call, x: Value, scales: Sequence[float] | None) -> Sequence[float] | None:
-    axes, equal = zip(scales or (), x.shape[2:], call.shape[2:], strict=False), call.writer.symbols.equal
-    if any(scale != times and equal(new, times * old) for scale, old, new in axes for times in (1, 2)):
-        raise SpecError("PyTorch's own kernels disagree on this scale_factor; give a size")
-    return scales
+    return [y.reshape(call.shape)] if is_max else y.reshape(call.shape)
 
 
 @converts("_native_batch_norm_legit_no_training")

@@ -1,4 +1,4 @@
-"""Ops whose every output cell looks up a few input cells: pooling, unpooling, upsampling and padding."""
+"""Ops whose every output cell looks up a few input cells: pooling, unpooling and padding."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -61,15 +61,6 @@ class Unpooling(FixedFamily[MaxUnpool]):
         return [cell_plan("unpool", replace(task, inputs=(values, taps.named("taps"))), SPATIAL_AXES)]
 
 
-class Upsampling(FixedFamily[Upsample]):
-    name = "upsample"
-    ops = (Upsample,)
-    purpose = "each cell works out where its source lies"
-
-    def plan(self, task: Task[Upsample], schedule: Schedule) -> Sequence[Plan]:
-        return [cell_plan("upsample", task, SPATIAL_AXES)]
-
-
 class Padding(FixedFamily[Pad]):
     name = "pad"
     ops = (Pad,)
@@ -108,7 +99,9 @@ def cell_plan(
     seen = task.with_channel_axis(inner)
     exact = exact or (task.on_integers and isinstance(task.op, Pad | Upsample | Arange))
     width = seen.output.width if not exact and (widens or inner not in moved_axes) else 1
+    lanes = 1 if inner in moved_axes else width
     spatial = list("zyx"[5 - rank :]) if rank <= 5 else [f"at{axis}" for axis in range(2, rank)]
+    names = ["sample", "channel", *spatial]
     return Plan(
         f"ops/cellwise/{template}",
         task,
@@ -121,9 +114,10 @@ def cell_plan(
             "exact": exact,
             "cells": "i64" if exact else "Floats<LANES>",
             "inner": inner,
-            "names": ["sample", "channel", *spatial],
+            "names": names,
             "width": width,
-            "lanes": 1 if inner in moved_axes else width,
+            "first": names[inner] if lanes == width else "first",
+            "lanes": lanes,
             **values,
         },
     )

@@ -4,8 +4,8 @@ Batch norm is folded, elementwise steps work in place, and a 1D layer runs as a 
 channels-last too. Importing this package imports PyTorch.
 """
 
-# Importing it registers its ops.
-from convgen.measure.rival import indexing  # noqa: F401
+# Importing them registers their ops.
+from convgen.measure.rival import indexing, resampling  # noqa: F401
 from convgen.measure.rival.network import Folded, Rival, Variant
 from convgen.measure.rival.ops import NoRival
 

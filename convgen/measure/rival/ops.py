@@ -23,7 +23,7 @@ from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.op import Arange, Constant, Elementwise, Op
 from convgen.ir.pooling import AvgPool, MaxPool, MaxTaps, MaxUnpool, Pool
 from convgen.ir.reductions import Argmax, GroupNorm, LayerNorm, Mean, Softmax
-from convgen.ir.resampling import AxisMap, FloatMap, Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import Pad, PixelShuffle
 from convgen.ir.shapes import Shape
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 from convgen.ir.weight import Weight
@@ -82,7 +82,7 @@ def operation(op: Op, at: Context) -> Function:
             cells = (*[slice(None)] * op.axis, slice(op.start, op.stop, op.step))
             return lambda x: x[cells]
         case Slice():
-            return _taking({op.axis: np.arange(op.start, op.stop, op.step)}, at)
+            return taking({op.axis: np.arange(op.start, op.stop, op.step)}, at)
         case PixelShuffle():
             return lambda x: F.pixel_shuffle(x, op.factor)
         case Constant():
@@ -96,7 +96,7 @@ def operation(op: Op, at: Context) -> Function:
     raise NoRival(f"there is no PyTorch side for {op}")
 
 
-def _taking(cells: dict[int, Array], at: Context) -> Function:
+def taking(cells: dict[int, Array], at: Context) -> Function:
     """Of each of these axes, these cells."""
     indices = [(axis, torch.tensor(each.astype(np.int64), device=at.device)) for axis, each in cells.items()]
 
@@ -235,47 +235,8 @@ def _pad(op: Pad, at: Context) -> Function:
         for axis, (size, side) in enumerate(sides)
         if any(side)
     }
-    take = _taking(cells, at)
+    take = taking(cells, at)
     return lambda x: F.pad(take(x), crop)
-
-
-@operation.register
-def _upsample(op: Upsample, at: Context) -> Function:
-    axes = list(zip(at.inputs[0][2:], op.sizes, op.maps, strict=True))
-
-    def positions(size: int, count: int, line: AxisMap | FloatMap) -> Tensor:
-        outputs = np.arange(count)
-        if op.mode == "linear" and isinstance(line, AxisMap):
-            return ((outputs * line.step + line.start) / line.divisor).clip(0, size - 1)
-        return line.cells(outputs).clip(0, size - 1)
-
-    wanted = [positions(*axis) for axis in axes]
-    ways = (
-        [("nearest", None), ("nearest-exact", None)]
-        if op.mode == "nearest"
-        else [("linear", False), ("linear", True)]
-    )
-    for mode, corners in ways:
-        ramps = (
-            F.interpolate(torch.arange(float(a))[None, None], b, None, mode, corners) for a, b, _ in axes
-        )
-        if all(np.allclose(ramp, each, atol=1e-4) for ramp, each in zip(ramps, wanted, strict=True)):
-            name = ("", "bi", "tri")[len(axes) - 1] + mode if mode == "linear" else mode
-            return partial(F.interpolate, size=op.sizes, mode=name, align_corners=corners)
-
-    blends = []
-    for axis, each in enumerate(wanted, 2):
-        share = torch.tensor(each % 1, dtype=at.dtype, device=at.device).reshape(
-            -1, *[1] * (len(axes) + 1 - axis)
-        )
-        blends.append((_taking({axis: np.floor(each)}, at), _taking({axis: np.ceil(each)}, at), share))
-
-    def resample(x: Tensor) -> Tensor:
-        for before, after, share in blends:
-            x = before(x).lerp(after(x), share) if op.mode == "linear" else before(x)
-        return x
-
-    return resample
 
 
 @operation.register

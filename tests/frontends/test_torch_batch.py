@@ -111,6 +111,14 @@ def test_constants_that_follow_the_batch_leave_it_free():
     assert "sizes" not in agrees(Lambda(padded), (1, 3), batch=3).tables
 
 
+def test_a_choice_of_strides_leaves_the_batch_free():
+    def pooled(x):
+        pixels = x.permute(0, 3, 1, 2)
+        return nn.functional.adaptive_avg_pool2d(pixels, 1) + pixels.to(memory_format=torch.channels_last)
+
+    assert "sizes" not in agrees(Lambda(pooled), (1, 2, 2, 4), batch=3).tables
+
+
 def test_several_inputs_share_their_batch():
     class Sum(nn.Module):
         def forward(self, a, b):

@@ -23,7 +23,7 @@ def tells_view_from_copy(graph: Any) -> bool:
             return True
         owners[node], kin[node] = node, {node}
         is_op = bool(sources) and isinstance(node.target, torch._ops.OpOverload)
-        if is_op and node.target.overloadpacket.__name__ in _MAY_COPY:
+        if is_op and _may_copy(node):
             kin[node] = kin[sources[0]]
             kin[node].add(node)
         elif is_op and node.target._schema.is_mutable:
@@ -32,3 +32,8 @@ def tells_view_from_copy(graph: Any) -> bool:
         elif node.target is operator.getitem or (is_op and node.target.is_view):
             owners[node] = sources[0]
     return False
+
+
+def _may_copy(node: Any) -> bool:
+    name = node.target.overloadpacket.__name__
+    return name in _MAY_COPY or (name == "to" and "memory_format" in node.kwargs)

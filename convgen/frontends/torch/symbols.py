@@ -15,6 +15,7 @@ from torch._dynamo.source import TensorProperty
 from torch._subclasses import fake_impls
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_scalar
+from torch.utils import _pytree as pytree
 
 from convgen.ir.size import BATCH
 
@@ -143,7 +144,7 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 _guard_numbers(*arguments, *keywords.values())
             with self._without_guards():
                 return function(*arguments, **keywords)
-        if name == "interpolate" and keywords.get("size") is not None:  # it asks whether that is 1, to divide
+        if _guards_needlessly(name, arguments, keywords):
             with self._without_guards():
                 return function(*arguments, **keywords)
         if name.startswith("squeeze"):
@@ -155,6 +156,15 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return function(*arguments, **keywords)
 
 
+def _guards_needlessly(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """With these arguments, it asks about sizes only to choose strides, or to divide by one."""
+    if name.startswith("adaptive_avg_pool"):
+        return not any(isinstance(each, torch.SymInt) for each in pytree.tree_leaves((arguments, keywords)))
+    return (name == "interpolate" and keywords.get("size") is not None) or (
+        name == "to" and "memory_format" in keywords
+    )
+
+
 def _guard_numbers(*arguments: Any) -> None:
     """Such as a scale or a padding's value. The trace holds them as they were in the example."""
     for each in arguments:
@@ -164,7 +174,7 @@ def _guard_numbers(*arguments: Any) -> None:
 
 def _guard_squeezed(input: Any, *dims: Any, dim: Any = None, axis: Any = None) -> None:
     """PyTorch keeps a symbolic axis without asking whether it is 1."""
-    given = torch.utils._pytree.tree_leaves([each for each in (*dims, dim, axis) if each is not None])
+    given = pytree.tree_leaves([each for each in (*dims, dim, axis) if each is not None])
     for position in (given or range(input.ndim)) if input.ndim else ():
         bool(input.shape[position] == 1)
 

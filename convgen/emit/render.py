@@ -59,6 +59,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # folding constants takes longer than it saves
     )
     # `quoted` is how a user's text enters a comment: on one line, in ASCII, and never ending in a backslash.
     environment.filters.update(literal=float_literal, integer=integer_literal, quoted=json.dumps, shape=show)

@@ -105,6 +105,11 @@ class Heap:
             raise Fault(f"cannot free {address:#x}: it is not the start of an allocation")
         del self._allocations[address >> SLOT_SHIFT]
 
+    def settle(self) -> None:
+        """Every kernel so far has ended, so no later one can race with what they wrote."""
+        for allocation in self._allocations.values():
+            allocation.written_by_a_kernel = False
+
     def find(self, address: int, size: int, lane: int | None = None) -> Allocation:
         allocation = self._allocations.get(address >> SLOT_SHIFT)
         if allocation is None:

@@ -160,6 +160,8 @@ class Machine:
                 kernel.copies_in_bulk,
                 GlobalMemory(self._heap, TrafficLog() if traffic else None, overlaps),
             )
+            if not overlaps:
+                self._heap.settle()
             try:
                 return launching.run(kernel, launch, blocks)
             finally:

@@ -7,17 +7,18 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 
 from convgen.base import limits
 from convgen.checkpoint import pickles
 from convgen.checkpoint.hub import first_of, local_path
 from convgen.errors import SpecError
+from convgen.ir.dtypes import DType
 
 # In a folder or on the Hub, the first of these that is there.
 _USUAL = (
@@ -95,7 +96,8 @@ def _contents(path: Path, files: ExitStack) -> Mapping[Any, Any]:
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         file = files.enter_context(safe_open(path, framework="numpy"))
-        return _Lazy({key: partial(_read_safetensor, path, file, key) for key in file.keys()})  # noqa: SIM118
+        raw = cache(lambda: dict(deserialize(path.read_bytes())))
+        return _Lazy({key: partial(_read_safetensor, path, file, raw, key) for key in file.keys()})  # noqa: SIM118
     if suffix == ".npz":
         stream = files.enter_context(path.open("rb"))
         unpacked = max((entry.file_size for entry in zipfile.ZipFile(stream).infolist()), default=0)
@@ -134,7 +136,9 @@ def _shards(name: str, index: Path, files: ExitStack) -> Mapping[str, Any]:
     return _Lazy({key: partial(read, key, shard) for key, shard in places.items()})
 
 
-def _read_safetensor(path: Path, file: Any, key: str) -> Any:
-    if (dtype := file.get_slice(key).get_dtype()).startswith(("F4", "F6_", "F8_")):
+def _read_safetensor(path: Path, file: Any, raw: Callable[[], Mapping[str, Any]], key: str) -> Any:
+    if (dtype := file.get_slice(key).get_dtype()) == "F8_E4M3":  # safetensors gives NumPy no such array
+        return np.frombuffer(raw()[key]["data"], DType.FLOAT8_E4M3FN.numpy).reshape(raw()[key]["shape"])
+    if dtype.startswith(("F4", "F6_", "F8_")):
         raise SpecError(f"{path}: {key!r} is quantised, as {dtype}; save it in 16 bits or more")
     return file.get_tensor(key)

@@ -103,6 +103,8 @@ def _nested(whole: Mapping[Any, Any]) -> dict[tuple[str, ...], Mapping[Any, Any]
 
 def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:
     array = to_numpy(f"{origin}: {key!r}", tensor)
+    if array.dtype == DType.FLOAT8_E4M3FN.numpy and not wanted.holds and not key.endswith(".value"):
+        raise SpecError(f"{origin}: {key!r} is quantised, as {array.dtype}; give its layer a weight_dtype")
     if wanted.holds and len(wanted.shape) < 2 and array.size == 1:  # one number serves every channel
         array = np.broadcast_to(array.reshape(()), wanted.shape)
     if wanted.holds and (fault := coding_fault(array, wanted.holds)):

@@ -128,6 +128,6 @@ class Rig(ExitStack):
 @lru_cache(8)
 def _random_bytes(name: str, dtype: DType) -> Array:
     random = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
-    if dtype is DType.UINT8:  # a picture's range
+    if dtype in (DType.UINT8, DType.INT8):  # the whole range, as a picture or a quantized tensor has
         return random.integers(256, size=PERIOD, dtype=np.uint8)
     return dtype.operand(random.standard_normal(PERIOD, np.float32)).view(np.uint8)

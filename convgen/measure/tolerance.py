@@ -10,6 +10,7 @@ from convgen.ir.dtypes import DType
 from convgen.ir.expr import JUMPS, PARTIAL, POLES, Call, Number
 from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.matmul import Attention, Matmul
+from convgen.ir.quantization import is_scale
 from convgen.kernels.core.task import Task
 
 # Of one operand. That of tfloat32 allows for the rounded queries and keys too.
@@ -18,6 +19,8 @@ _LAST_PLACE = {DType.FLOAT16: 2**-10, DType.BFLOAT16: 2**-7, DType.TFLOAT32: 2**
 # A value that passes between stages may round the other way. The largest are about this many times the usual.
 _LARGEST = 8
 _ERRATIC_OUTLIERS = 0.25
+# The share of an eight-bit product's results that lie so near a tie that they may round the other way.
+_NEAR_TIES = {DType.INT8: 1e-3, DType.UINT8: 1e-3, DType.FLOAT8_E4M3FN: 0.02}
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ def tolerance_of(piece: Piece) -> Tolerance:
         max(_LAST_PLACE.get(task.output.dtype, 0), _LAST_PLACE.get(reader.dtype, 0))
         for task, reader in pairwise(tasks)
     )
-    return Tolerance(sum(map(_of_operands, tasks)) + _LARGEST * passed, _ERRATIC_OUTLIERS * is_erratic(piece))
+    ties = sum(_NEAR_TIES[task.dtype] for task in tasks if task.in_eight_bits)
+    outliers = _ERRATIC_OUTLIERS if is_erratic(piece) else ties
+    return Tolerance(sum(map(_of_operands, tasks)) + _LARGEST * passed, outliers)
 
 
 def is_erratic(piece: Piece) -> bool:
@@ -42,6 +47,8 @@ def is_erratic(piece: Piece) -> bool:
     for op in (task.op for task in tasks):
         if isinstance(op, Attention) and op.zeroed_rows == "none":  # a random mask may then give NaN
             calls += op.scores.calls
+    if piece.task.in_eight_bits:
+        return any(_magnifies_rounding(call) for call in calls if not _quantizes(call))
     return any(map(_magnifies_rounding, calls)) or any(task.output.dtype.is_integer for task in tasks)
 
 
@@ -55,6 +62,11 @@ def _of_operands(task: Task[Any]) -> float:
     else:
         roundings = isinstance(task.op, Matmul | ConvWeightGrad) and task.dtype is DType.TFLOAT32
     return roundings * _ROUNDING.get(task.dtype, 0)
+
+
+def _quantizes(call: Call) -> bool:
+    """Whether it may be a part of rounding to eight bits, which moves a result by one step at most."""
+    return call.function in ("round", "eq", "where") or is_scale(call.arguments[-1])
 
 
 def _magnifies_rounding(call: Call) -> bool:

@@ -18,7 +18,7 @@ def net_type(writer: SpecWriter, layers: Mapping[str, Table]) -> DType:
         writer.inputs,
         free,
     ):
-        if floats := [dtype for dtype in map(writer.type_of, names) if not dtype.is_integer]:
+        if floats := [dtype for dtype in map(writer.type_of, names) if not dtype.saturates]:
             return min(floats, key=lambda dtype: dtype.bytes)
     return DType.FLOAT32
 

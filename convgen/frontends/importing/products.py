@@ -20,8 +20,10 @@ def conv(
         x = pad(writer, x, [(0, 0), (0, 0), *window.padding])
         window = replace(window, padding=((0, 0),) * window.rank)
     keys = window_keys(writer, window, x) | {"groups": groups, "bias": bias is not None}
-    stored = {"weight": weight, "bias": bias}
-    return writer.layer("conv", writer.held(x), stored=stored, out_channels=len(weight), **keys)
+    stored, coding = writer.codes.of_weight(weight)
+    return writer.layer(
+        "conv", writer.held(x), stored=stored | {"bias": bias}, out_channels=len(weight), **keys, **coding
+    )
 
 
 def conv_transpose(
@@ -40,13 +42,15 @@ def conv_transpose(
         "groups": groups,
         "bias": bias is not None,
     }
+    stored, coding = writer.codes.of_weight(weight, 1, groups)
     return writer.layer(
         "conv_transpose",
         writer.held(x),
-        stored={"weight": weight, "bias": bias},
+        stored=stored | {"bias": bias},
         out_channels=weight.shape[1] * groups,
         output_padding=per_axis(extra),
         **keys,
+        **coding,
     )
 
 
@@ -54,10 +58,9 @@ def linear(writer: SpecWriter, x: Value, weight: Array, bias: Array | None) -> T
     x = writer.conformed(x, weight.shape[1:])
     frame = writer.frame(x.shape, (x.ndim - 1,))
     rows = x.reshape(frame if len(frame) <= 5 else (frame[0], -1, frame[-1]))
-    stored = {"weight": weight, "bias": bias}
-    y = writer.layer(
-        "linear", writer.held(rows), stored=stored, out_features=len(weight), bias=bias is not None
-    )
+    stored, coding = writer.codes.of_weight(weight)
+    keys = {"out_features": len(weight), "bias": bias is not None, **coding}
+    y = writer.layer("linear", writer.held(rows), stored=stored | {"bias": bias}, **keys)
     return y.reshape((*x.shape[:-1], len(weight)))
 
 

@@ -103,6 +103,7 @@ def max_unpool(writer: SpecWriter, x: Value, indices: Value, sizes: Shape, count
     """The indices number the cells of all axes from `counted_from` on."""
     if (
         isinstance(indices, Positions)
+        and indices.layer not in writer.dequantized
         and len(sizes) == indices.ndim - 2
         and all(map(writer.symbols.agree, indices.pooled[2:], sizes))
     ):

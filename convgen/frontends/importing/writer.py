@@ -16,6 +16,7 @@ import numpy as np
 
 from convgen.base import limits
 from convgen.errors import SpecError
+from convgen.frontends.importing.codes import Codes, Scaling, only_picks
 from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, per_sample, reshaped
 from convgen.frontends.importing.inputs import WrittenShape
 from convgen.frontends.importing.padded import Padded, padding_after
@@ -79,10 +80,15 @@ class SpecWriter:
         self.pinned: set[str] = set()  # the layers that keep their type, whatever `dtype=` says
         self.may_pad = may_pad
         self.padded: dict[str, Padded] = {}
+        self.codes = Codes()
+        self.dequantized: dict[
+            str, tuple[str, Scaling]
+        ] = {}  # what each such layer reads, if it has one scale
         self._draft = Draft(self.dtype, self.batch or 1, not self.batch, set(reserved), {}, {})
         self._draft.sizes.update(symbols.extents)
         self._batchless: set[str] = set()
         self._reshapes: dict[tuple[str, Shape], str] = {}
+        self._made: dict[object, Tensor] = {}
         self._keys: dict[object, str] = {}
         self._prefixes: dict[object, str] = {}
 
@@ -118,6 +124,8 @@ class SpecWriter:
         """Add a layer, with the weights in `stored`. A key that is None is left to its default."""
         if len(self.layers) >= limits.LAYERS:
             raise TooLarge(f"it passes the limit of {limits.LAYERS:,} layers")
+        if on_codes := self._on_codes(op, sources, keys):
+            return on_codes
         arrays = {suffix: array for suffix, array in (stored or {}).items() if array is not None}
         known = self._keys.get(_identity(arrays["weight"]), "") if "weight" in arrays else ""
         place = f"{self.place}_{op}" if op in ("reshape", "constant") else self.place  # these serve another
@@ -141,6 +149,43 @@ class SpecWriter:
             self.padded[name] = padded
         self.layers[name] = table
         return self.result_of(name)
+
+    def once(self, key: object, make: Callable[[], Tensor]) -> Tensor:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def converted(self, op: str, source: str, scaling: Scaling, shift: int = 0) -> Tensor:
+        """A `quantize` or a `dequantize`. `shift` is how far the source's frame has moved the axes."""
+        coded = self.dtype if op == "quantize" else self.type_of(source)
+        keys: Table = {
+            "axis": None if scaling.axis is None else scaling.axis + shift,
+            "zero_point": False if scaling.zero_point is None and coded.is_integer else None,
+        }
+        y = self.once(
+            (op, source, id(scaling), self.dtype),
+            lambda: self.layer(op, source, stored=scaling.stored, **keys),
+        )
+        if op == "dequantize" and scaling.axis is None:
+            self.dequantized[y.layer] = source, scaling
+        return y
+
+    def _on_codes(self, op: str, sources: Sequence[str], keys: Table) -> Tensor | None:
+        """A layer that only picks or pads the cells of dequantized ones does so to their eight bits."""
+        found = [self.dequantized[source] for source in sources if source in self.dequantized]
+        if not found or len(found) < len(sources):
+            return None
+        first, scaling = found[0]
+        if any(own is not scaling or self.type_of(codes) is not self.type_of(first) for codes, own in found):
+            return None
+        if op == "pad" and keys["value"] == 0:
+            keys = {**keys, "value": 0 if scaling.zero_point is None else int(scaling.zero_point)}
+        elif not (only_picks({"op": op, **keys}) or (op == "pad" and keys["value"] is None)):
+            return None
+        with self.giving(self.type_of(first)):
+            moved = self.layer(op, *(codes for codes, _ in found), **keys)
+        with self.giving(self.type_of(sources[0])):
+            return self.converted("dequantize", moved.layer, scaling)
 
     def constant(self, array: Array) -> Tensor:
         """A layer that gives `array` for every sample."""

@@ -8,6 +8,7 @@ from convgen.frontends.onnx import (  # noqa: F401
     indexing,
     norms,
     products,
+    quantization,
     rearranging,
     resampling,
     windows,

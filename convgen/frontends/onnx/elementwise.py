@@ -16,6 +16,7 @@ from convgen.frontends.importing.elementwise import (
 from convgen.frontends.importing.writer import Tensor, Value
 from convgen.frontends.onnx.dtypes import cast_type
 from convgen.frontends.onnx.node import Node, converts
+from convgen.ir.dtypes import DType
 
 _OPERATORS = {"Equal": "==", "Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">="}
 # By whether the negative one counts, and the positive one.
@@ -160,9 +161,11 @@ def _dropout(node: Node) -> Value:
     return node.x
 
 
-# The two attributes concern 8-bit floats alone.
+# The last attribute concerns a type that no tensor can have.
 @converts("Cast CastLike", "to saturate round_mode")
 def _cast(node: Node) -> Value:
     writer, source = node.writer, node.writer.type_of(node.x)
     writer.dtype = cast_type(node.get("to"), source) if node.op == "Cast" else writer.type_of(node.value(1))
+    if writer.dtype is DType.FLOAT8_E4M3FN and not node.get("saturate", 1):
+        raise SpecError("saturate = 0 is not supported")
     return writer.cast(node.x)

@@ -27,7 +27,8 @@ FOLDABLE = frozenset(
 )
 # Before these opsets, onnx cannot evaluate the op or find its shape. They only add to what it meant.
 _WHOLE_FROM = {"Concat": 11, "Squeeze": 11, "Unsqueeze": 11}
-_WHOLE_FROM |= {"GreaterOrEqual": 16, "LessOrEqual": 16, "DequantizeLinear": 19}
+_WHOLE_FROM |= {"GreaterOrEqual": 16, "LessOrEqual": 16, "CastLike": 15}
+_WHOLE_FROM |= {"QuantizeLinear": 19, "DequantizeLinear": 19}
 # Shape inference reads the values of inputs that hold sizes or axes, and those are short.
 SHORT = 64
 _BATCH = "batch"

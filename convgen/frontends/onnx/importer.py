@@ -24,6 +24,8 @@ from convgen.frontends.onnx.dtypes import result_type
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.frontends.onnx.node import CONVERTERS, Node
+from convgen.frontends.onnx.qlinear import spelt_out
+from convgen.frontends.onnx.quantization import CONVERSIONS, check_constants, remember_codes
 from convgen.frontends.onnx.repeated import RepeatedConstants
 from convgen.frontends.onnx.sizes import SizeArithmetic
 from convgen.ir.dtypes import Array, DType
@@ -74,7 +76,7 @@ class OnnxImporter:
 
     def _walk(self, graph: onnx.GraphProto, outputs: Sequence[str]) -> list[Value | Lost]:
         needed, kept = set(outputs), []
-        for node in reversed(graph.node):
+        for node in reversed(list(spelt_out(graph.node, outputs, self.folding.opset))):
             if needed.intersection(node.output):
                 needed.update(_reads(node))
                 kept.append(node)
@@ -203,8 +205,12 @@ class OnnxImporter:
         if node.op_type in ("Shape", "Size") and self.writer.pads(inputs[node.input[0]]):
             raise SpecError(UNKNOWN_LENGTH)
         arrays = {name: self._as_array(value) for name, value in inputs.items()}
+        if node.op_type in CONVERSIONS:
+            check_constants(self.writer, node, arrays)
         # Of an Identity, the very array, since exporters share weights this way.
         results = list(arrays.values()) if node.op_type == "Identity" else self.folding.fold(node, arrays)
+        if node.op_type == "DequantizeLinear":
+            remember_codes(self.writer, node, arrays, results[0])
         if node.op_type in ("Shape", "Size"):
             self._sizes.measure(node, inputs[node.input[0]].shape)
         else:
@@ -224,8 +230,12 @@ class OnnxImporter:
         return np.broadcast_to(self.writer.type_of(value).store(0), shape)
 
     def _convert(self, node: onnx.NodeProto, inputs: dict[str, Value]) -> Sequence[Value]:
-        schema = onnx.defs.get_schema(node.op_type, self.folding.opset)
-        if not schema.deprecated:  # the checker would refuse it for that alone
+        # Later opsets only add to a conversion, and other ops are spelt with those additions.
+        is_newest = node.op_type in CONVERSIONS
+        schema = onnx.defs.get_schema(
+            node.op_type, onnx.defs.onnx_opset_version() if is_newest else self.folding.opset
+        )
+        if not (is_newest or schema.deprecated):  # the checker would refuse it for that alone
             checker.check_node(node, self._context)
         defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
         attributes = {attribute.name: _plain(attribute) for attribute in (*defaults, *node.attribute)}

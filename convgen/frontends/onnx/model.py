@@ -180,6 +180,8 @@ def _refuse_renamed(spare: Mapping[str, Shape], kept: Mapping[str, Shape]) -> No
 
 def _converted(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     """A float may round, but neither overflow nor become another whole number."""
+    if array.dtype == DType.FLOAT8_E4M3FN.numpy != dtype:
+        raise SpecError(f"weights: {name!r} is quantised, as {array.dtype}, but the model's is {dtype}")
     with np.errstate(all="ignore"):
         stored = array.astype(dtype)
     if not (stored == array if dtype.kind in "biu" else np.isfinite(stored) == np.isfinite(array)).all():

@@ -98,7 +98,7 @@ class Rival:
     def random_inputs(self) -> Values:
         def drawn(node: Node) -> Tensor:
             x = torch.randn(node.shape, device=self._device)
-            return storing(node.dtype)(64 * x.abs()) if node.dtype.is_integer else x
+            return storing(node.dtype)(64 * x.abs()) if node.dtype.saturates else x
 
         return {node.name: self.in_layout(drawn(node), torch_type(node.dtype)) for node in self._graph.inputs}
 
@@ -136,7 +136,9 @@ class Rival:
         if named := node.op.operand_type(0) or (isinstance(node.op, Constant) and node.dtype):
             return torch_type(named)
         types = (each.dtype for each in (node, *map(self._graph.__getitem__, node.reads)))
-        floats = {torch_type(dtype) for dtype in types if not dtype.is_integer}
+        floats = {torch_type(dtype) for dtype in types if not dtype.saturates}
+        if any(source.holds for weight in node.weights() for source in weight.sources()):
+            return torch.float32  # 16 bits would lose a small scale, and round to another step
         return floats.pop() if len(floats) == 1 else torch.float32
 
     def _convolution(self, node: Node, op: Conv | ConvTranspose) -> Callable[[Values], Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from convgen.ir.dtypes import DType
+from convgen.ir.dtypes import LARGEST_FLOAT8, DType
 from convgen.ir.expr import ARITHMETIC, BITWISE, PRIMITIVES, Call, Expr, Number, Operand, Variable, X, call
 from convgen.ir.formulas import in_primitives
 from convgen.ir.weight import Weight
@@ -57,6 +57,10 @@ def torch_type(dtype: DType) -> torch.dtype:
 def storing(dtype: DType) -> Function:
     """A cast that truncates and saturates, as convgen's do."""
     wanted = torch_type(dtype)
+    if dtype is DType.FLOAT8_E4M3FN:
+        return lambda x: (
+            x if x.dtype == wanted else x.float().clamp(-LARGEST_FLOAT8, LARGEST_FLOAT8).to(wanted)
+        )
     if not dtype.is_integer or dtype is DType.BOOL:
         return lambda x: x.to(wanted)
     least, most = dtype.limits

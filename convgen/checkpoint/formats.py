@@ -96,7 +96,7 @@ def _contents(path: Path, files: ExitStack) -> Mapping[Any, Any]:
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         file = files.enter_context(safe_open(path, framework="numpy"))
-        raw = cache(lambda: dict(deserialize(path.read_bytes())))
+        raw = cache(lambda: dict(deserialize(path.read_bytes())))  # type: ignore[no-untyped-call]
         return _Lazy({key: partial(_read_safetensor, path, file, raw, key) for key in file.keys()})  # noqa: SIM118
     if suffix == ".npz":
         stream = files.enter_context(path.open("rb"))

@@ -81,7 +81,8 @@ def test_pairs_on_float_weights_and_before_each_product_as_nvidia_writes_them(dt
         wq = QuantizeLinear<axis = 1>(w, ws, wz)  wr = DequantizeLinear<axis = 1>(wq, ws, wz)
         c = ConvTranspose<group = 2>(r, wr)  a = Relu(c)  p = MaxPool<kernel_shape = [2, 2]>(a)
         q2 = QuantizeLinear(p, t, z)  r2 = DequantizeLinear(q2, t, z)  f = Flatten(r2)
-        vq = QuantizeLinear(v, s, z)  vr = DequantizeLinear(vq, s, z)  vt = Transpose(vr)  y = MatMul(f, vt)""",
+        vq = QuantizeLinear(v, s, z)  vr = DequantizeLinear(vq, s, z)  vt = Transpose(vr)
+        y = MatMul(f, vt)""",
         dtype,
         w=random(4, 3, 2, 2),
         ws=[0.02, 0.03, 0.04],

@@ -8,7 +8,7 @@ Only an op that is no product goes by its own `kind` and fields, so that a new f
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from math import gcd, isfinite
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, Field
 
@@ -25,6 +25,7 @@ from convgen.kernels.core.tensor import Tensor
 TUNED_OPS = (Conv, ConvTranspose, ConvWeightGrad, Matmul, Attention)
 # JSON has no word for a number that is not finite.
 Number = float | Literal["inf", "-inf", "nan"]
+_Operand = Literal["input", "weight"]
 
 
 class TensorData(BaseModel, frozen=True, extra="forbid"):
@@ -52,7 +53,7 @@ class TaskData(BaseModel, frozen=True, extra="forbid"):
     groups: int
     algorithm: str | None = None
     weight_dtype: str | None = None  # in eight bits
-    zero_points: tuple[Literal["input", "weight"], ...] | None = None
+    zero_points: tuple[_Operand, ...] | None = None
     input: TensorData
     dy: TensorData | None = None  # the second input of a weight's gradient
     output: TensorData
@@ -199,10 +200,7 @@ def _matrices(task: Task[Matmul | Attention]) -> MatricesData:
 
 def _convolution(task: Task[Conv | ConvTranspose | ConvWeightGrad]) -> TaskData:
     op, window = task.op, task.op.window
-    zero_points: dict[Literal["input", "weight"], Weight | None] = {
-        "input": op.input_zero_point,
-        "weight": op.weight_zero_point,
-    }
+    zero_points = {name: getattr(op, f"{name}_zero_point", None) for name in get_args(_Operand)}
     return TaskData(
         op="conv"
         if isinstance(op, Conv)
@@ -216,7 +214,7 @@ def _convolution(task: Task[Conv | ConvTranspose | ConvWeightGrad]) -> TaskData:
         padding_mode="zeros" if isinstance(op, ConvTranspose) else op.padding_mode,
         groups=op.groups,
         algorithm=op.algorithm,
-        weight_dtype=op.weight_dtype,
+        weight_dtype=getattr(op, "weight_dtype", None),
         zero_points=tuple(name for name, recipe in zero_points.items() if recipe) or None,
         input=_tensor(task.input),
         dy=_tensor(task.inputs[1]) if isinstance(op, ConvWeightGrad) else None,

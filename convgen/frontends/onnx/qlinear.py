@@ -49,10 +49,10 @@ class _Spelling:
             case "" | "com.microsoft", "QLinearConv":
                 bias = self._bias(given[8], given[1], given[4])
                 y = self._op(op, self._real(*first), self._real(*second, axis=0), *bias)
-                self._quantize(y, *given[6:8], like=given[0])
+                self._quantize(y, given[6:8], like=given[0])
             case "", "QLinearMatMul":
                 y = self._op(op, self._real(*first, axis=-2), self._real(*second, axis=-1))
-                self._quantize(y, *given[6:8], like=given[0])
+                self._quantize(y, given[6:8], like=given[0])
             case "", "ConvInteger" | "MatMulInteger" if is_widened:
                 one, op = self._constant(np.ones((), np.float32)), op.removesuffix("Integer")
                 x = self._real(given[0], one, given[2], axis=-2)
@@ -64,22 +64,22 @@ class _Spelling:
                     "Gemm", self._real(*first), b, *self._bias(given[6], given[1], given[4]), beta=alpha
                 )
                 if given[7]:
-                    self._quantize(y, *given[7:9], like=given[0])
+                    self._quantize(y, given[7:9], like=given[0])
             case "com.microsoft", "QLinearAdd" | "QLinearMul":
                 self._quantize(
-                    self._op(op, self._real(*first), self._real(*second)), *given[6:8], like=given[0]
+                    self._op(op, self._real(*first), self._real(*second)), given[6:8], like=given[0]
                 )
             case "com.microsoft", "QLinearWhere":
                 y = self._op(op, given[0], self._real(*given[1:4]), self._real(*given[4:7]))
-                self._quantize(y, *given[7:9], like=given[1])
+                self._quantize(y, given[7:9], like=given[1])
             case "com.microsoft", "QLinearConcat":
                 parts = (self._real(*given[start : start + 3]) for start in range(2, len(node.input), 3))
-                self._quantize(self._op(op, *parts), *given[:2], like=given[2])
+                self._quantize(self._op(op, *parts), given[:2], like=given[2])
             case "com.microsoft", name if name != op and op in _UNARY:
                 if op == "Softmax" and (numbers.get("opset", opset) < 13) != (opset < 13):
                     return  # its axis would mean something else
                 axis = {"axis": -1} if op == "Softmax" and "axis" not in numbers else {}
-                self._quantize(self._op(op, self._real(*first), **axis), *given[3:5], like=given[0])
+                self._quantize(self._op(op, self._real(*first), **axis), given[3:5], like=given[0])
             case "com.microsoft", name if name in CONVERSIONS:
                 self._op(name, *node.input)
             case "trt", "TRT_FP8QuantizeLinear":
@@ -112,6 +112,7 @@ class _Spelling:
     def _bias(self, name: str, input_scale: str, weight_scale: str) -> list[str]:
         return [self._real(name, self._add("Mul", input_scale, weight_scale), "", axis=-1)] if name else []
 
-    def _quantize(self, y: str, scale: str, zero_point: str, like: str) -> None:
+    def _quantize(self, y: str, coding: Sequence[str], like: str) -> None:
+        scale, zero_point = coding
         zero_point = zero_point or self._add("CastLike", self._constant(np.zeros((), np.float32)), like)
         self._add("QuantizeLinear", y, scale, zero_point)

@@ -176,8 +176,9 @@ def test_an_overlapping_launch_may_not_read_a_kernels_output_through_the_read_on
     x, y, z = (np.uint64(upload(machine, np.ones(64, np.int32))).tobytes() for _ in range(3))
     machine.launch(code, "k", 1, 64, [x, y], overlaps=True)
     machine.launch(code, "k", 1, 64, [y, z])
+    machine.launch(code, "k", 1, 64, [y, x], overlaps=True)  # y's writer ended before the last launch began
     with pytest.raises(KernelFault, match="non-coherent load reads what the launch before"):
-        machine.launch(code, "k", 1, 64, [y, z], overlaps=True)
+        machine.launch(code, "k", 1, 64, [z, y], overlaps=True)
 
 
 def test_a_fault_names_the_line_in_the_kernel_that_called_the_helper():

@@ -9,7 +9,7 @@ from tempfile import NamedTemporaryFile
 
 import networkx as nx
 
-MULTIPLIES = ("HMMA", "HGMMA", "FFMA")
+MULTIPLIES = ("HMMA", "HGMMA", "IMMA", "IGMMA", "QMMA", "QGMMA", "FFMA")
 _LINE = re.compile(r"^(?P<label>\.L\w+):|/\*[0-9a-f]+\*/\s+(?P<guard>@\S+ )?\s*(?P<text>[^;]+?)\s*;", re.M)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from convgen.emit.literals import float_literal
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import ARITHMETIC, PRIMITIVES, Call, Expr, Number, Variable, call
+from convgen.ir.expr import ARITHMETIC, PRIMITIVES, Call, Expr, Number, Variable, X, call
 from convgen.ir.formulas import in_primitives, parameters_of
 
 # The symbol on `Floats`, and how tightly it binds. Conditions inside conditions are always in parentheses.
@@ -74,7 +74,7 @@ def statements(expr: Expr, value: str, width: int | str, operands: Mapping[Expr,
         if isinstance(leaf, Number):
             return _number(leaf)
         if isinstance(leaf, Variable):
-            return _Text(value)
+            return _Text(value if leaf == X else leaf.name)
         return named(_Text(operands[leaf])) if expr.uses[leaf] > 1 else _Text(operands[leaf])
 
     def of_call(part: Call, arguments: list[_Text]) -> _Text:

@@ -41,7 +41,7 @@ class _Definition:
         """What brings it in. A function's ends in "(", since a variable of the same name is no use of it."""
         if self.operand:
             return self.operand
-        declarator = re.split("[=;]", without_nested(without_nested(self.signature, "()", "@"), "<>"))[0]
+        declarator = re.split("[=;]| : ", without_nested(without_nested(self.signature, "()", "@"), "<>"))[0]
         return str(re.findall(r"\w+", declarator)[-1]) + "(" * declarator.rstrip().endswith("@")
 
     @functools.cached_property

@@ -54,6 +54,7 @@ class Divisor:
 class MapType(IntEnum):
     """CUtensorMapDataType."""
 
+    UINT8 = 0
     FLOAT16 = 6
     FLOAT32 = 7
     BFLOAT16 = 9

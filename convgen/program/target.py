@@ -22,7 +22,7 @@ class Features:
     """What an architecture has beyond sm_75. Code asks for one of these, and never compares capabilities."""
 
     cp_async: bool = False  # copies from global to shared memory that pass the registers by
-    mma_k16: bool = False  # the m16n8k16 shape
+    mma_k16: bool = False  # the m16n8k16 shape, and m16n8k32 for int8
     bfloat16: bool = False  # conversions to it, and mma on it
     tfloat32: bool = False  # likewise
     float8: bool = False  # likewise

@@ -52,7 +52,10 @@ class Kernels:
             program=program,
             target=target,
             element_types={dtype.cuda for dtype in dtypes},
-            mma_types=sorted({task.dtype.cuda for task in products}),
+            mma_types=sorted({task.dtype.cuda for task in products if task.dtype.bytes > 1}),
+            byte_products=sorted(
+                {(t.dtype.cuda, t.weight_dtype.cuda) for t in products if t.dtype.bytes == 1}
+            ),
             functions=functions(epilogues),
         )
         return render("device_code.cu.j2", program=program, helpers=helpers, kernels=kernels)

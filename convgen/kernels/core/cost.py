@@ -115,6 +115,8 @@ def _ragged(run_bytes: float) -> float:
 def on_tensor_cores(task: Task[Any]) -> bool:
     """Whether the target has a matrix instruction for the task's dtype."""
     features = task.target.features
+    if task.op.in_eight_bits:
+        return features.mma_k16 if task.dtype.is_integer else features.float8
     has_mma = {DType.FLOAT16: True, DType.BFLOAT16: features.bfloat16, DType.TFLOAT32: features.tfloat32}
     return has_mma.get(task.dtype, False)
 

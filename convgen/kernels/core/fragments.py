@@ -23,23 +23,28 @@ def cannot_chain(task: Task[Conv]) -> str | None:
     if not task.is_chain:
         return "a layer reads more of the others than the one before it"
     for earlier, later in zip(task.stages, task.later, strict=False):
-        if later.input.shape != earlier.output.shape or later.dtype != task.dtype:
+        if later.input.shape != earlier.output.shape or (later.dtype, later.weight_dtype) != (
+            task.dtype,
+            task.weight_dtype,
+        ):
             return "the shape or the type changes between its layers"
-    if task.dtype.bytes != 2 or not on_tensor_cores(task):
+    if task.dtype.bytes > 2 or not on_tensor_cores(task):
         return "it needs float16, or bfloat16 on sm_80 and later"
     return None
 
 
 def as_fragments(op: Conv, outputs: int, inputs: int, output_run: int = 4, input_run: int = 2) -> Weight:
-    """A 1x1's weights, padded to so many channels, as [16 inputs][16 outputs][lane][its operands of two mma].
+    """A 1x1's weights, padded to so many channels, as [32 bytes][16 outputs][lane][its operands of two mma].
 
     A run is the adjacent channels that a lane holds of a row. That is 2, unless the weights are permuted.
     """
     matrix = op.weight.reshape(op.out_channels, op.in_channels)
     matrix = matrix.pad(0, 0, outputs - op.out_channels).pad(1, 0, inputs - op.in_channels)
-    matrix = matrix.reshape(outputs, -1, 4, input_run // 2, 2).transpose(0, 1, 3, 2, 4)
-    split = matrix.reshape(-1, 4, output_run // 4, 2, 2, inputs // SIDE, 2, 4, 2)
-    return split.transpose(5, 0, 2, 1, 4, 7, 3, 6, 8).reshape(inputs // SIDE, outputs // SIDE, -1)
+    word = 4 if op.in_eight_bits else 2
+    steps = inputs // (8 * word)
+    matrix = matrix.reshape(outputs, -1, 4, input_run // word, word).transpose(0, 1, 3, 2, 4)
+    split = matrix.reshape(-1, 4, output_run // 4, 2, 2, steps, 2, 4, word)
+    return split.transpose(5, 0, 2, 1, 4, 7, 3, 6, 8).reshape(steps, outputs // SIDE, -1)
 
 
 def by_chunk_of_outputs(fragments: Weight, chunks: int) -> Weight:

@@ -30,4 +30,5 @@ def zero_points(task: Task[Conv | ConvTranspose]) -> dict[str, Packed]:
 
 
 def mending_reads(task: Task[Conv | ConvTranspose], packs_zeros: bool) -> dict[str, Tensor]:
-    return {"plain_weights": plain_weights(task)} if packs_zeros else {}
+    """Whole numbers have no NaN."""
+    return {"plain_weights": plain_weights(task)} if packs_zeros and not task.dtype.is_integer else {}

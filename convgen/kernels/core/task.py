@@ -110,6 +110,11 @@ class Task(Generic[OpT]):
         return bool(self.prologue or self.later)
 
     @property
+    def weight_dtype(self) -> DType:
+        """Of a product."""
+        return getattr(self.op, "weight_dtype", None) or self.dtype
+
+    @property
     def in_eight_bits(self) -> bool:
         """Whether any stage is a product of eight-bit operands."""
         return any(stage.op.in_eight_bits for stage in (self, *self.later))

@@ -5,7 +5,7 @@ The limits are those that cuda.h gives for cuTensorMapEncodeTiled and cuTensorMa
 
 from dataclasses import dataclass, replace
 
-from convgen.ir.dtypes import DType
+from convgen.ir.dtypes import EIGHT_BITS, DType
 from convgen.ir.shapes import Shape, extent, least, most
 from convgen.ir.size import Size
 from convgen.kernels.core.family import Memory
@@ -19,6 +19,7 @@ LONGEST_STEP = 8
 # An im2col map shares 16 bits between its spatial axes, for each corner and for a tap's offset.
 _BITS_BY_RANK = {1: 16, 2: 8, 3: 5}
 _TYPES = {
+    **dict.fromkeys(EIGHT_BITS, MapType.UINT8),
     DType.FLOAT16: MapType.FLOAT16,
     DType.BFLOAT16: MapType.BFLOAT16,
     DType.TFLOAT32: MapType.FLOAT32,

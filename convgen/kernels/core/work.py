@@ -25,6 +25,7 @@ EXPONENTIAL = {"pow", "exp", "expm1", *LOGARITHMS, "erf", "erfc", *TRIGONOMETRIC
 # Instructions of one thread.
 EXPONENTIAL_INSTRUCTIONS = 19
 STORE_INSTRUCTIONS = 3  # for each cell: to convert it, and its share of an address and a store
+WHOLE_SUM_INSTRUCTIONS = 2  # to correct an eight-bit product's sum, and make it a float
 START_INSTRUCTIONS = 40  # to find its place
 # What device/fast_activations.cuh.j2 takes for a 16-bit result: instructions, and special functions.
 FAST_FORMS = {"sigmoid": (4, 2), "silu": (5, 2), "hardswish": (3, 0), "gelu": (12, 1), "gelu_tanh": (7, 2)}
@@ -79,7 +80,7 @@ def _ending(task: Task[Any]) -> _Ending:
     by_channel = [tensor for tensor in task.operands.values() if not any(tensor.strides[2:])]
     whole = [tensor for tensor in (task.output, *task.operands.values()) if tensor not in by_channel]
     return _Ending(
-        evaluating(task, 1, STORE_INSTRUCTIONS),
+        evaluating(task, 1, STORE_INSTRUCTIONS + WHOLE_SUM_INSTRUCTIONS * task.op.in_eight_bits),
         sum(map(bytes_of, whole)),
         sum(tensor.dtype.bytes for tensor in by_channel),
     )
@@ -100,6 +101,13 @@ def finishing(task: Task[Any], tiles: int, pixels: int, channels: int, run: int 
         shared_bytes=ending.whole_bytes / tiles * max(LINE / (run * task.output.dtype.bytes), 1),
         l2_bytes=ending.whole_bytes / tiles + min(channels, task.output.channels) * ending.channel_bytes,
     )
+
+
+def carrying(task: Task[Any], tiles: int, pixels: int, channels: int) -> Usage:
+    """The same for results that stay in registers."""
+    finish = finishing(task, tiles, pixels, channels)
+    unwritten = bytes_of(task.output) / tiles
+    return finish._replace(shared_bytes=0, l2_bytes=finish.l2_bytes - unwritten)
 
 
 def ring_trips(steps: float, stages: int, stage_bytes: int) -> float:

@@ -18,6 +18,7 @@ from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import PersistentGrid
 from convgen.kernels.core.traffic import bytes_of
 from convgen.kernels.core.work import finishing, instructions_of, memory_bytes, ring_trips
+from convgen.kernels.core.zero_points import ZeroPoints, cannot_multiply
 from convgen.program.records import Packed
 
 RUN = 8  # the adjacent channels that one lane holds
@@ -65,9 +66,14 @@ class PairTile:
         return self.schedule.stages >= self.chunks
 
     @property
+    def reads_words(self) -> bool:
+        """Whether it takes its input as it lies. The compiler sees that of 16-bit floats for itself."""
+        return self.task.in_eight_bits and not self.task.prologue and self.task.input.alignment >= RUN
+
+    @property
     def slab_bytes(self) -> int:
         """Both layers' weights for one chunk."""
-        return 2 * self.schedule.chunk * (self.inputs + self.outputs)
+        return self.task.dtype.bytes * self.schedule.chunk * (self.inputs + self.outputs)
 
     @property
     def shared_bytes(self) -> int:
@@ -77,10 +83,13 @@ class PairTile:
     def registers(self) -> int:
         """Somewhat more than ptxas needs, so that the launch bounds never force a spill."""
         chunk, tall = self.schedule.chunk, self.schedule.rows // SIDE
-        held = sum(chunk // 4 * (1 if load.per_channel else 2 * tall) for load in self.task.loads)
-        return round_up(
-            tall * (self.inputs // 4 + self.outputs // 2 + chunk // 2) + held + OTHER_REGISTERS, 8
+        held = sum(
+            chunk // 4 * (1 if load.per_channel else 2 * tall) if any(load.tensor.strides) else 1
+            for load in self.task.loads
         )
+        held += chunk // 4 * bool(self.task.op.input_zero_point)
+        inputs = self.inputs * self.task.dtype.bytes // 8
+        return round_up(tall * (inputs + self.outputs // 2 + chunk // 2) + held + OTHER_REGISTERS, 8)
 
     @cached_property
     def blocks_per_sm(self) -> int:
@@ -93,7 +102,7 @@ class PairTile:
         first = as_fragments(self.task.op, hidden, self.inputs, RUN, RUN)
         second = as_fragments(self.second.op, self.outputs, hidden, RUN, RUN)
         parts = [by_chunk_of_outputs(first, self.chunks), second.reshape(self.chunks, -1)]
-        return Packed(Weight.concatenate(parts, 1), self.task.dtype)
+        return Packed(Weight.concatenate(parts, 1), self.task.weight_dtype)
 
 
 class PointwisePair(Family[Conv, PairSchedule]):
@@ -101,11 +110,14 @@ class PointwisePair(Family[Conv, PairSchedule]):
     ops = (Conv,)
     fuses = "(elementwise )?conv conv"
     purpose = "one product hands its result to the next in registers"
+    eight_bits = True
 
     def declines(self, task: Task[Conv]) -> str | None:
         if not task.later or not all(fragments.is_pointwise(stage.op) for stage in task.stages):
             return OtherKind("it takes two 1x1 or linear layers in a row")
         if objection := fragments.cannot_chain(task):
+            return objection
+        if objection := cannot_multiply(task) or cannot_multiply(task.later[0]):
             return objection
         if any(count % RUN for stage in task.stages for count in stage.op.weight.shape[:2]):
             return f"its channels come in {RUN}s"
@@ -118,18 +130,29 @@ class PointwisePair(Family[Conv, PairSchedule]):
         return [_work(PairTile(task, schedule))]
 
     def plan(self, task: Task[Conv], schedule: PairSchedule) -> Sequence[Plan]:
-        tile = PairTile(task, schedule)
+        tile, (first, second) = PairTile(task, schedule), map(ZeroPoints, task.stages)
         return [
             Plan(
                 "gemm/pointwise_pair",
                 task,
-                reads={**task.reads, "weights": tile.slabs(), **tile.second.operands},
+                reads={
+                    **task.reads,
+                    "weights": tile.slabs(),
+                    **tile.second.operands,
+                    **first.reads,
+                    **second.reads,
+                },
                 writes=task.writes,
                 grid=PersistentGrid(tile.blocks_per_sm, tile=task.rows.tiles(tile.rows)),
                 threads=schedule.warps * WARP,
                 shared_bytes=tile.shared_bytes,
                 blocks_per_sm=tile.blocks_per_sm,
-                values={"tile": tile, "schedule": schedule, "second": tile.second},
+                values={
+                    "tile": tile,
+                    "schedule": schedule,
+                    "second": tile.second,
+                    "zero_points": (first, second),
+                },
             )
         ]
 
@@ -148,6 +171,7 @@ def _work(tile: PairTile) -> Work:
     task, schedule, steps = tile.task, tile.schedule, tile.chunks
     tiles, hidden = ceil_div(task.batch * task.output.pixels, tile.rows), steps * schedule.chunk
 
+    run_bytes = GROUP * task.dtype.bytes
     read = (task.input, *(task.prologue.operands.values() if task.prologue else ()))
     by_row = (
         sum(bytes_of(tensor) for tensor in read if any(tensor.strides[2:]) or tensor is task.input) / tiles
@@ -155,22 +179,25 @@ def _work(tile: PairTile) -> Work:
     by_channel = sum(t.channels * t.dtype.bytes for t in read[1:] if not any(t.strides[2:]))
     preparing = instructions_of(task.prologue.expr) if task.prologue else 0
     start = Usage(
-        instructions=tile.rows * tile.inputs * (2 + preparing) / WARP,
-        shared_bytes=by_row * LINE / (2 * GROUP),
+        instructions=tile.rows * tile.inputs * (0.25 if tile.reads_words else 2 + preparing) / WARP,
+        shared_bytes=by_row * LINE / run_bytes,
         l2_bytes=by_row + by_channel,
         round_trips=1,
     )
 
     tall, turns = schedule.rows // SIDE, steps * schedule.warps
     products = multiplying(
-        turns * schedule.chunk / SIDE, tall, (tile.inputs + tile.outputs) // SIDE, loads_rows=False
+        turns * schedule.chunk * task.dtype.bytes / 32,
+        tall,
+        (tile.inputs + tile.outputs) // SIDE,
+        loads_rows=False,
     )
     between = finishing(task, tiles, tile.rows, hidden, GROUP)
     if not task.stored:
         unwritten = bytes_of(task.output) / tiles
         between = between._replace(
             instructions=between.instructions - 2 * tile.rows * hidden / WARP,
-            shared_bytes=between.shared_bytes - unwritten * LINE / (2 * GROUP),
+            shared_bytes=between.shared_bytes - unwritten * LINE / run_bytes,
             l2_bytes=between.l2_bytes - unwritten,
         )
     # An operand that differs from row to row comes from memory, while the first product runs.

@@ -1,4 +1,8 @@
-"""Two convolutions whose results are added, as one sum. A projected shortcut is the usual case."""
+"""Two convolutions whose results meet in one epilogue. A projected shortcut is the usual case.
+
+Floats are added, as one sum. Eight-bit sums each have a scale, so the first one's result is *carried*:
+it waits in registers, as it would be stored, while the second is summed.
+"""
 
 from dataclasses import replace
 from functools import partial, reduce
@@ -9,17 +13,21 @@ from convgen.ir.expr import Call, Expr, Number, Variable, X, call
 from convgen.kernels.core.task import Task
 
 _SUM = Variable("sum")
+_CARRIED = Variable("carried")
 
 
-def summed(task: Task[Any]) -> Task[Any] | None:
-    """The second stage, with an epilogue for the sum of both products. None if they are not just added."""
+def joined(task: Task[Any]) -> Task[Any] | None:
+    """The second stage, with an epilogue that needs no memory for the first. None if there is no such."""
     first, second, *others = task.stages
-    alike = (first.dtype, first.output.dtype, first.output.shape) == (
-        (second.dtype, second.output.dtype, second.output.shape)
-    )
+    alike = (first.dtype, first.output.shape) == (second.dtype, second.output.shape)
     plain = all(isinstance(stage.op, Conv) and not stage.prologue for stage in task.stages)
     shortcuts = [load for load in second.loads if (1, load.name, 0) in task.links]
     if others or first.stored or not (alike and plain and len(shortcuts) == len(task.links) == 1):
+        return None
+    if task.in_eight_bits:
+        carrying = replace(second, epilogue=second.epilogue.substitute({shortcuts[0]: _CARRIED}))
+        return carrying if first.op.weight_dtype is second.op.weight_dtype else None
+    if first.output.dtype is not second.output.dtype:
         return None
     products = (X, shortcuts[0])
     if (first_terms := _terms_beside(first.epilogue, X)) is None:

@@ -27,7 +27,7 @@ _LARGE_TENSOR_BIT = 1 << 21
 def geometry_of(tensor_map: TensorMap[Any], sizes: Sequence[Any]) -> tuple[str, tuple[int, ...]]:
     """All of a map that named sizes can change, and its format for `struct`. The bytes that it spans lead."""
     m = tensor_map
-    element = 2 if m.data_type in (MapType.FLOAT16, MapType.BFLOAT16) else 4
+    element = {MapType.UINT8: 1, MapType.FLOAT16: 2, MapType.BFLOAT16: 2}.get(m.data_type, 4)
     span = element + sum((n - 1) * step for n, step in zip(sizes, (element, *m.strides), strict=True))
     corners = (*m.lower_corner, *m.upper_corner)
     return f"{2 * len(sizes)}Q{len(corners)}i", (span, *sizes, *m.strides, *corners)

@@ -20,6 +20,7 @@ from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.traffic import bytes_of, cells_under
 from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, instructions_of, memory_bytes, per_task
+from convgen.kernels.core.zero_points import ZeroPoints, cannot_multiply
 from convgen.kernels.gemm.implicit_gemm.family import ImplicitGemm
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule
 from convgen.program.target import KB
@@ -27,6 +28,7 @@ from convgen.program.target import KB
 MOST_PATCH_BYTES = 32 * KB  # so that several blocks share an SM, and some multiply while others wait
 MOST_STAGED_BYTES = 64 * KB  # with the results
 OTHER_REGISTERS = 44
+RESCALING_REGISTERS = 24  # in eight bits, for a lane's scales and corrections
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,13 @@ class Stem(Family[Conv, StemSchedule | GemmSchedule]):
     ops = (Conv,)
     purpose = "few input channels, read from the image as it lies, with no padding or layout pass"
     fuses = f"(elementwise )?conv( max_pool|{STATISTICS})"
+    eight_bits = True
 
     def declines(self, task: Task[Conv]) -> str | None:
         if task.op.groups > 1 or task.op.in_channels > FEW_CHANNELS:
             return OtherKind(f"it takes one group of at most {FEW_CHANNELS} input channels")
-        return None if _large_product(task) else _objection(_patch_of(task))
+        product = _large_product(task)
+        return ImplicitGemm().declines(product) if product else _objection(_patch_of(task))
 
     def schedules(self, task: Task[Conv]) -> Sequence[StemSchedule | GemmSchedule]:
         if product := _large_product(task):
@@ -76,9 +80,11 @@ _patch_of = per_task(Patch)
 
 
 def _objection(patch: Patch) -> str | None:
-    window = patch.task.op.window
-    if objection := resident.lacks_tensor_cores(patch.task) or patch.staging.objection:
+    task, window = patch.task, patch.task.op.window
+    if objection := resident.lacks_tensor_cores(task) or cannot_multiply(task) or patch.staging.objection:
         return objection
+    if task.output.dtype.is_integer and not task.dtype.is_integer and patch.reads_spare_cells:
+        return "its whole numbers would hide the NaNs that it must mend"
     if window.reach != window.kernel:
         return "the filter is dilated"
     if patch.chunks > MOST_WEIGHT_REGISTERS:
@@ -106,13 +112,14 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
     threads, shared_bytes, blocks_per_sm = _block(patch, schedule)
     copies_async = task.copies_async(patch.piece) and not task.prologue
     statistics, pool = _statistics(patch, schedule), patch.staging.pool
-    mending = mending_reads(task, packs_zeros=patch.reads_spare_cells)
+    mending, zero_points = mending_reads(task, packs_zeros=patch.reads_spare_cells), ZeroPoints(task)
     return Plan(
         "conv/stem/stem",
         task,
         reads={
             "input": task.input,
-            "weights": resident.packed_filters(matrices, task.dtype),
+            "weights": resident.packed_filters(matrices, task.weight_dtype),
+            **zero_points.reads,
             **mending,
             **(task.prologue.operands if task.prologue else {}),
             **task.operands,
@@ -128,6 +135,7 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
             "patch": patch,
             "staging": patch.staging,
             "statistics": statistics,
+            "zero_points": zero_points,
             "copies_async": copies_async,
             "width": gcd(channels // 4, task.op.out_channels),
             "in_3d": in_3d,
@@ -138,7 +146,8 @@ def _plan(patch: Patch, schedule: StemSchedule) -> Plan:
 def _block(patch: Patch, schedule: StemSchedule) -> tuple[int, int, int]:
     """Its threads, its shared bytes, and how many fit an SM."""
     threads, shared_bytes = WARP * schedule.slices * _sharers(patch, schedule), _shared_bytes(patch, schedule)
-    registers = round_up(patch.chunks * schedule.warp_channels // 8 + OTHER_REGISTERS, 32)
+    others = OTHER_REGISTERS + RESCALING_REGISTERS * patch.task.in_eight_bits
+    registers = round_up(patch.chunks * schedule.warp_channels // 8 + others, 32)
     return threads, shared_bytes, min(occupancy(patch.task.target, threads, shared_bytes, registers), 8)
 
 

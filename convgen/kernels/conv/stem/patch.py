@@ -70,8 +70,8 @@ class Patch:
 
     @cached_property
     def phases(self) -> int:
-        """With an odd step every other window starts inside a word, and needs weights shifted to suit."""
-        return 2 if self.step % self.word else 1
+        """Windows that start at different places in a word need weights shifted to suit."""
+        return self.word // gcd(self.step, self.word)
 
     @cached_property
     def lead(self) -> int:

@@ -79,7 +79,8 @@ class Staging:
         task = self.task
         if not task.later:
             return None
-        if task.output.dtype.is_integer or task.output.dtype.bytes != task.dtype.bytes:
+        saturates = task.output.dtype.saturates and not task.in_eight_bits
+        if saturates or task.output.dtype.bytes != task.dtype.bytes:
             return "its results wait in shared memory in the operands' type"
         if task.op.out_channels % 2:
             return "its results wait in shared memory in pairs of channels"

@@ -13,6 +13,7 @@ from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.split_sums import split_scratch
 from convgen.kernels.core.statistics import producer_of
 from convgen.kernels.core.tile_grid import TileGrid, several
+from convgen.kernels.core.zero_points import cannot_multiply
 from convgen.kernels.gemm.implicit_gemm.fusion import FUSES, cannot_fuse
 from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem, products_of
 from convgen.kernels.gemm.implicit_gemm.tiling import GemmSchedule, GemmTile, tilings
@@ -24,8 +25,14 @@ class ImplicitGemm(Family[Conv | ConvTranspose, GemmSchedule]):
     ops = (Conv, ConvTranspose)
     purpose = "a tiled matrix product, gathered straight from the input"
     fuses = FUSES
+    eight_bits = True
 
     def declines(self, task: ConvTask) -> str | None:
+        for stage in producer_of(task).stages:
+            if isinstance(stage.op, self.ops) and (
+                why := cannot_multiply(stage, takes_weight_zero_points=True)
+            ):
+                return why
         if not task.is_fused:
             return None
         return cannot_fuse(task) or (None if self.schedules(task) else "no tile has room for all of it")
@@ -54,6 +61,7 @@ def plan_product(product: GemmProblem, tiling: GemmSchedule) -> Plan:
     for source in tiled.sources:
         prefix = source.product.task.prefix
         reads |= {f"{prefix}input": source.product.source, f"{prefix}weights": _packed(source)}
+        reads |= source.product.zero_points.reads
     scratch = split_scratch(
         tiling.splits,
         sums=product.positions * tiled.tiles_across * tiling.tile_columns,
@@ -69,6 +77,7 @@ def plan_product(product: GemmProblem, tiling: GemmSchedule) -> Plan:
             **reads,
             **mending,
             **(task.prologue.operands if task.prologue else {}),
+            **(task.operands if product.carries else {}),
             **product.ending.operands,
             **(product.pool.operands if product.pool else {}),
         },
@@ -99,7 +108,7 @@ def _grid(tiled: GemmTile) -> TileGrid:
 def _packed(tiled: GemmTile) -> Packed:
     weights = Weight.concatenate([_in_reading_order(tiled, phase) for phase in tiled.product.phases])
     weights = weights.pad(0, 0, int(weights.size == 0))  # padding may crop away every tap
-    return Packed(weights, tiled.product.task.dtype)
+    return Packed(weights, tiled.product.task.weight_dtype)
 
 
 def _in_reading_order(tiled: GemmTile, phase: Phase) -> Weight:

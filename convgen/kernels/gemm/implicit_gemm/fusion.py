@@ -8,7 +8,7 @@ from convgen.kernels.core.family import OtherKind
 from convgen.kernels.core.statistics import STATISTICS, cannot_summarise, producer_of
 from convgen.kernels.core.task import Prologue, Task
 from convgen.kernels.gemm.implicit_gemm.product import ConvTask, GemmProblem, products_of
-from convgen.kernels.gemm.shortcut import summed
+from convgen.kernels.gemm.shortcut import joined
 
 FUSES = f"(elementwise )?conv( max_pool|{STATISTICS})|conv conv{STATISTICS}|elementwise conv_transpose"
 
@@ -37,12 +37,14 @@ def _cannot_prepare(product: GemmProblem, prologue: Prologue) -> str | None:
 
 
 def _cannot_add(task: ConvTask) -> str | None:
-    if not summed(task):
+    if not joined(task):
         return OtherKind("the two convolutions are not just added")
     if any(stage.op.groups > 1 for stage in task.stages):
         return "a sum of two convolutions takes one group"
     if len({source.copies_async for source in products_of(task)[0].sources}) > 1:
         return "only one of the two inputs is aligned"
+    if task.in_eight_bits and products_of(task)[0].run < 4:
+        return "a lane carries the first one's results four channels at a time"
     return None
 
 

@@ -19,7 +19,8 @@ from convgen.kernels.core.statistics import producer_of
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.work import instructions_of, per_task
-from convgen.kernels.gemm.shortcut import summed
+from convgen.kernels.core.zero_points import ZeroPoints
+from convgen.kernels.gemm.shortcut import joined
 
 ConvTask = Task[Conv | ConvTranspose]
 
@@ -70,9 +71,23 @@ class GemmProblem:
     @cached_property
     def ending(self) -> ConvTask:
         """The stage whose epilogue takes the sums."""
-        ending = summed(producer_of(self.task)) if len(self.sources) > 1 else self.task.stages[0]
+        ending = joined(producer_of(self.task)) if len(self.sources) > 1 else self.task.stages[0]
         assert ending
         return ending
+
+    @property
+    def carries(self) -> bool:
+        """Whether the first convolution's results wait in registers, rather than start the second's sums."""
+        return len(self.sources) > 1 and self.task.in_eight_bits
+
+    @cached_property
+    def zero_points(self) -> ZeroPoints:
+        return ZeroPoints(self.task.stages[0])
+
+    @cached_property
+    def totals_inputs(self) -> bool:
+        """Whether it sums each row's inputs too, for the weights' zero points."""
+        return any(source.task.op.weight_zero_point for source in self.sources)
 
     @cached_property
     def pool(self) -> Task[Any] | None:
@@ -230,4 +245,5 @@ def products_of(task: ConvTask) -> list[GemmProblem]:
     merged = GemmProblem(task, task.input, (merged_phase(task),))
     if not merged.packs_zeros:
         return [merged] if merged.positions == apart.positions else [merged, apart]
-    return [merged, apart] if apart.columns < FEW_COLUMNS else [apart]
+    takes_zeros = not task.in_eight_bits or (task.dtype.is_integer and not apart.totals_inputs)
+    return [merged, apart] if apart.columns < FEW_COLUMNS and takes_zeros else [apart]

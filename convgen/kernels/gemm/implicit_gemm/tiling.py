@@ -14,7 +14,7 @@ from convgen.kernels.core.sizes import LINE, WARP
 from convgen.kernels.core.split_sums import useful_splits, with_join
 from convgen.kernels.core.statistics import Statistics
 from convgen.kernels.core.traffic import bytes_of
-from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes, ring_trips
+from convgen.kernels.core.work import START_INSTRUCTIONS, carrying, finishing, memory_bytes, ring_trips
 from convgen.kernels.gemm.implicit_gemm.product import GemmProblem
 
 # A block's rows and columns, and each of its warps'.
@@ -154,7 +154,9 @@ class GemmTile:
         sums = rows * columns // WARP
         fragments = (rows + columns) // 2 if product.on_tensor_cores else rows + columns // 4
         copies = max(source._copy_registers for source in self.sources)
-        return sums + fragments + copies + OTHER_REGISTERS
+        carried = sums * product.task.output.dtype.bytes // 4 * product.carries
+        totals = rows // 4 * product.totals_inputs
+        return sums + carried + totals + fragments + copies + OTHER_REGISTERS
 
     @property
     def _copy_registers(self) -> int:
@@ -237,6 +239,8 @@ class GemmTile:
         finish = finishing(ending, tiles, rows, columns, run)
         if not ending.stored:
             finish = finish._replace(l2_bytes=finish.l2_bytes - bytes_of(ending.output) / tiles)
+        if product.carries:
+            finish = finish.beside(carrying(product.task, tiles, rows, columns))
         if product.pool:
             return finish.beside(finishing(product.pool, tiles, rows // product.pool_taps, columns, run))
         if self.statistics:
@@ -269,7 +273,9 @@ def _candidates(product: GemmProblem) -> Iterator[GemmTile]:
             continue
         longest = max(source.most_steps for source in whole.sources)
         # A pool's rows are shuffled across samples, for which the parts have no room.
-        for splits in [1] if product.pool else useful_splits(product.task.target, whole.tiles, longest):
+        # Nor have they any for a second kind of sum.
+        unsplit = product.pool or product.carries or product.totals_inputs
+        for splits in [1] if unsplit else useful_splits(product.task.target, whole.tiles, longest):
             steps = max(ceil_div(longest, splits), 1)
             for stages in sorted({min(stages, steps) for stages in stage_counts}):
                 yield GemmTile(product, replace(whole.tiling, stages=stages, splits=splits))

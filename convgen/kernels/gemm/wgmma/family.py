@@ -21,7 +21,8 @@ from convgen.kernels.core.tensor_maps import (
     unmappable,
 )
 from convgen.kernels.core.tile_grid import several
-from convgen.kernels.gemm.shortcut import summed
+from convgen.kernels.core.zero_points import cannot_multiply
+from convgen.kernels.gemm.shortcut import joined
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem, problem_of
 from convgen.kernels.gemm.wgmma.source import Source
 from convgen.kernels.gemm.wgmma.tiling import (
@@ -45,13 +46,14 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
     ops = (Conv, ConvTranspose)
     purpose = "Hopper's tensor cores, fed by TMA"
     fuses = "((elementwise )?conv(_transpose)?|conv conv)" + STATISTICS
+    eight_bits = True
 
     def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
         if not task.target.features.wgmma:
             return OtherKind("it needs sm_90")
         if reason := cannot_summarise(task):
             return reason
-        if (producer := producer_of(task)).later and not summed(producer):
+        if (producer := producer_of(task)).later and not joined(producer):
             return OtherKind("what follows is neither added to it nor a statistic")
         for stage in producer.stages:
             if reason := _stage_objection(stage):
@@ -79,7 +81,9 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
             **{source.name: _input_map(source, schedule) for source in product.sources},
             "weights": matrix_map(product.weights(schedule.tile_depth), schedule.tile_channels),
             **(task.prologue.operands if task.prologue else {}),
+            **(task.operands if product.carries else {}),
             **{load.name: load.tensor for load in product.fetched},
+            **{name: each for source in product.sources for name, each in source.zero_points.reads.items()},
         }
         if product.residual:
             reads |= _slab_maps(product, space, product.residual, ending.operands[product.residual])
@@ -105,6 +109,8 @@ def _stage_objection(stage: Task[Conv | ConvTranspose]) -> str | None:
     op = stage.op
     if stage.dtype is DType.FLOAT32:
         return "tensor cores would round float32"
+    if reason := cannot_multiply(stage):
+        return reason
     if op.groups > 1:
         return "it takes one group"
     if isinstance(op, Conv) and op.padding_mode != "zeros":
@@ -119,6 +125,8 @@ def _stage_objection(stage: Task[Conv | ConvTranspose]) -> str | None:
 
 def _prologue_objection(prologue: Prologue, source: Source) -> str | None:
     input = source.task.input
+    if source.task.in_eight_bits:
+        return "it takes no prologue in eight bits"
     if input.dtype is not prologue.dtype or input.channels * input.dtype.bytes % 4:
         return "its prologue takes whole words of the operands' type"
     if source.reads_padding:

@@ -13,7 +13,7 @@ from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import unmappable
 from convgen.kernels.core.work import instructions_of, per_task
-from convgen.kernels.gemm.shortcut import summed
+from convgen.kernels.gemm.shortcut import joined
 from convgen.kernels.gemm.wgmma.source import Source
 from convgen.program.records import Packed
 
@@ -41,9 +41,14 @@ class WgmmaProblem:
     @cached_property
     def ending(self) -> Task[Conv | ConvTranspose]:
         """The stage whose epilogue takes the sum, and whose output takes the result."""
-        ending = summed(self.producer) if self.producer.later else self.producer
+        ending = joined(self.producer) if self.producer.later else self.producer
         assert ending
         return ending
+
+    @property
+    def carries(self) -> bool:
+        """Whether the first convolution's results wait in registers, rather than start the second's sums."""
+        return len(self.sources) > 1 and self.task.in_eight_bits
 
     @property
     def phases(self) -> list[Phase]:
@@ -107,7 +112,11 @@ class WgmmaProblem:
         return sum(source.steps(depth) for source in self.sources)
 
     def weights(self, depth: int) -> Packed:
-        return Packed(Weight.concatenate([source.weights(depth) for source in self.sources]), self.task.dtype)
+        """In eight bits, each 16 columns are dealt so that a lane's sums are four adjacent channels."""
+        rows = Weight.concatenate([source.weights(depth) for source in self.sources])
+        if self.task.in_eight_bits:
+            rows = rows.reshape(-1, 4, 2, 2 * depth).transpose(0, 2, 1, 3).reshape(-1, depth)
+        return Packed(rows, self.task.weight_dtype)
 
 
 problem_of = per_task(WgmmaProblem)

@@ -10,6 +10,7 @@ from convgen.ir.weight import Weight
 from convgen.kernels.core.phases import Phase, cells_gathered, phases_of
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import PixelBox
+from convgen.kernels.core.zero_points import ZeroPoints
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Source:
     @cached_property
     def phases(self) -> list[Phase]:
         return phases_of(self.task)
+
+    @cached_property
+    def zero_points(self) -> ZeroPoints:
+        return ZeroPoints(self.task)
 
     @cached_property
     def pixel_box(self) -> PixelBox:

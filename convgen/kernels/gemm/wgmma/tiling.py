@@ -43,6 +43,7 @@ class Footprint:
 
     tiling: WgmmaSchedule
     dtype: DType
+    result: DType
     limit: int
 
     @property
@@ -55,11 +56,11 @@ class Footprint:
 
     @property
     def slab_channels(self) -> int:
-        return 64 if self.dtype.bytes == 2 and self.tiling.tile_channels % 64 == 0 else 32
+        return 64 if self.result.bytes <= 2 and self.tiling.tile_channels % 64 == 0 else 32
 
     @property
     def slab_bytes(self) -> int:
-        return self.consumer_rows * self.slab_channels * self.dtype.bytes
+        return self.consumer_rows * self.slab_channels * self.result.bytes
 
     @property
     def slabs(self) -> int:
@@ -87,7 +88,9 @@ class Footprint:
 
 
 def footprint(product: WgmmaProblem, tiling: WgmmaSchedule) -> Footprint:
-    return Footprint(tiling, product.task.dtype, product.task.target.shared_bytes)
+    return Footprint(
+        tiling, product.task.dtype, product.ending.output.dtype, product.task.target.shared_bytes
+    )
 
 
 def division_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> Division:
@@ -117,6 +120,8 @@ def tilings(product: WgmmaProblem) -> list[WgmmaSchedule]:
 
 def _splits(product: WgmmaProblem, shape: WgmmaSchedule) -> list[int]:
     """Enough to fill every SM, if many would idle. Small tiles may do better with fewer, in even parts."""
+    if product.carries:
+        return [1]
     target, division = product.task.target, division_of(product, shape)
     steps = product.steps(shape.tile_depth) // len(product.phases)
     found = set(useful_splits(target, division.tiles, steps) if shape.ping_pong else [1])
@@ -126,7 +131,9 @@ def _splits(product: WgmmaProblem, shape: WgmmaSchedule) -> list[int]:
 def _fits_registers(product: WgmmaProblem, tiling: WgmmaSchedule, blocks: int) -> bool:
     sums = blocks * tiling.tile_channels // 2
     if not (prologue := product.task.prologue):
-        return sums <= MOST_SUMS
+        carried = sums * product.task.output.dtype.bytes // 4 * product.carries
+        one_step = sums * (product.task.dtype is DType.FLOAT8_E4M3FN)
+        return sums + carried + one_step <= MOST_SUMS
     late = len(prologue.loads) - len(product.held)
     others = len(product.held) * tiling.tile_depth // 4 + blocks * (16 + 8 * min(late, 4))
     return sums <= MOST_SUMS and sums + others <= MOST_WITH_PROLOGUE

@@ -4,7 +4,7 @@ from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import IDLE, Usage, Work
 from convgen.kernels.core.sizes import LINE, WARP
 from convgen.kernels.core.traffic import bytes_of
-from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
+from convgen.kernels.core.work import carrying, finishing, memory_bytes, ring_trips
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
 from convgen.kernels.gemm.wgmma.tiling import BLOCK_ROWS, CONSUMERS, WgmmaSchedule, division_of, footprint
 
@@ -26,6 +26,8 @@ def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> list[Work]:
     ).beside(_prologue_usage(product, tiling, steps))
     endings = max(share, 1)  # of the blocks that have one
     finish = finishing(product.ending, tiles, round(rows * endings), channels)
+    if product.carries:
+        finish = finish.beside(carrying(task, tiles, rows, channels))
     if statistics := product.statistics(space.consumer_rows):
         strips = round(rows // space.consumer_rows * endings)
         unstored = Usage(l2_bytes=0 if product.ending.stored else -bytes_of(product.ending.output) / tiles)

@@ -1,7 +1,8 @@
 """The largest inputs that convgen takes. Each lies well above what real networks need."""
 
-# Kernels index with 32 bits. A larger batch runs in chunks; a larger sample is refused.
+# Kernels index with 32 bits. A larger batch runs in chunks, and a larger sample has offsets of 64 bits.
 LAUNCH_ELEMENTS = 2**30
+SAMPLE_ELEMENTS = 2**36
 WEIGHT_ELEMENTS = 2**30
 PARAMETERS = 2**32  # in all of a net's weights
 RANK = 8

@@ -17,7 +17,7 @@ class Constants:
     def __init__(self, open_sizes: Mapping[str, Size]) -> None:
         self._open = dict(open_sizes)
 
-    def __call__(self, **values: Size | int) -> str:
+    def __call__(self, c_type: str = "int", /, **values: Size | int) -> str:
         """The declaration of those that are fixed."""
         fixed = []
         for name, value in values.items():
@@ -25,7 +25,7 @@ class Constants:
                 fixed.append(f"{name} = {number}")
             elif self._open.setdefault(name, Size.of(number)).expanded != Size.of(number).expanded:
                 raise AssertionError(f"{name} names two sizes")
-        return f"constexpr int {', '.join(fixed)};" if fixed else _NOTHING
+        return f"constexpr {c_type} {', '.join(fixed)};" if fixed else _NOTHING
 
     def counts(self, name: str, sizes: Shape) -> Shape:
         """Those of the spatial axes, to divide by. An open one that has no name gets one, as in `NAME_X`."""

@@ -61,7 +61,7 @@ def plainest(task: Task[Any]) -> Choice:
     if isinstance(task.op, Direct.ops):
         return DIRECT
     for family in FAMILIES:
-        if family.stands_in and isinstance(task.op, family.ops) and not family.declines(task):
+        if family.stands_in and isinstance(task.op, family.ops) and not family.objection(task):
             return replace(DIRECT, family=family, schedule=ranked(task, family)[0].schedule)
     return choose(task)
 

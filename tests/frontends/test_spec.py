@@ -141,7 +141,7 @@ BAD_SPECS = [
         (spec(X, layer("relu"), name=name), "key 'name'")
         for name in ("../up", "a b", "x;y", "0", "", "import", "a\n")
     ],
-    (spec([1, 64, 2**15, 2**15], layer("relu")), "limits"),
+    (spec([1, 128, 2**15, 2**15], layer("relu")), "limits"),
     (spec(X, conv(8, 3, padding=2**20, stride=2**20)), "limit"),
     (spec([1, 2**15, 1], *[conv(2**15, 1)] * 5), "parameters; the limit"),
     (spec([1, 2**16, 1], conv(2**16, 1)), "limit"),

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from convgen.base import limits
 from convgen.compiler.lowering.workspace import Lifetime, assign_offsets, in_net_sizes, largest_of
+from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Graph
 from convgen.ir.named_sizes import Rule
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import extent, larger, round_up
+from convgen.ir.shapes import extent, larger, least, round_up
 from convgen.ir.size import BATCH, Size
 from convgen.ir.views import Slice
 from convgen.kernels.core.family import Memory
@@ -54,6 +55,8 @@ class Buffers:
         if isinstance(storage, Packed):
             name = self._touch(storage, Role.WEIGHTS, storage.dtype, storage.recipe.size)
         elif isinstance(storage, Scratch):
+            if (elements := least(storage.elements(samples))) > 2 * limits.LAUNCH_ELEMENTS:
+                raise SpecError(f"a kernel needs {elements:,} partial results, and the limit is 2^31")
             role = Role.CARRIED if storage.carried else Role.ZEROED if storage.zeroed else Role.WORKSPACE
             name = self._touch((self.group, storage), role, storage.dtype, storage.elements(samples))
         else:

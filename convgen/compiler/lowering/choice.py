@@ -56,7 +56,7 @@ def has_fast_kernel(task: Task[Any]) -> bool:
     """For a product in eight bits. `direct` counts only where the spec asks for it."""
     unwanted = ("direct", *(family.name for family in FAMILIES if family.only_by_name))
     by_name = _algorithm(task) != "auto"
-    return any(not f.declines(task) for f in _eligible(task) if by_name or f.name not in unwanted)
+    return any(not f.objection(task) for f in _eligible(task) if by_name or f.name not in unwanted)
 
 
 def fused_kernels(family: str) -> str:
@@ -76,13 +76,13 @@ def is_distrusted(family: str, task: Task[Any], distrusted: Collection[str]) -> 
 def candidates(task: Task[Any]) -> Iterator[Choice]:
     """Every family and schedule that the task could run on. Each family's come best first."""
     for family in _eligible(task):
-        if not family.declines(task):
+        if not family.objection(task):
             yield from (Choice(family, bid.schedule, family.purpose) for bid in ranked(task, family))
 
 
 def offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -> Choice | None:
     """The candidate that a family's name and a schedule's fields stand for, if there is one."""
-    named = next((each for each in _eligible(task) if each.name == family and not each.declines(task)), None)
+    named = next((each for each in _eligible(task) if each.name == family and not each.objection(task)), None)
     for each in named.schedules(task) if named else ():
         if named and vars(each) == {**_defaults(each), **schedule}:
             return Choice(named, each, named.purpose)
@@ -100,7 +100,7 @@ def why_not_offered(task: Task[Any], family: str, schedule: Mapping[str, int]) -
         return f"{family} does not multiply in eight bits"
     if named not in _eligible(task):
         return f"the spec asks for {_algorithm(task)}"
-    if objection := named.declines(task):
+    if objection := named.objection(task):
         return f"{family} cannot take this layer: {objection}"
     known = {name for each in named.schedules(task) for name in asdict(each)}
     if unknown := [name for name in schedule if name not in known]:

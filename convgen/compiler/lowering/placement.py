@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from math import prod
 
+from convgen.base import limits
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant
 from convgen.ir.open_extents import typical
@@ -50,7 +52,9 @@ def _own_memory(node: Node, padded: bool) -> Tensor:
         strides = (0, *strides_of(node.shape, node.order)[1:])
         return Tensor(Packed(node.op.value, node.dtype), node.shape, node.dtype, strides)
     multiple = node.dtype.lanes if padded else 1
-    return Tensor(node.name, node.shape, node.dtype, strides_of(node.shape, node.order, multiple))
+    is_large = typical(prod(node.shape[1:])) > limits.LAUNCH_ELEMENTS
+    strides = strides_of(node.shape, node.order, multiple)
+    return Tensor(node.name, node.shape, node.dtype, strides, is_large=is_large)
 
 
 def _pads_channels(graph: Graph, node: Node, residents: list[Node]) -> bool:

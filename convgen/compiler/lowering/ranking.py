@@ -48,7 +48,7 @@ class _Alike:
 
 @lru_cache(512)
 def _bids_for(alike: _Alike, families: tuple[AnyFamily, ...]) -> Bids:
-    objections = {family: family.declines(alike.task) for family in families}
+    objections = {family: family.objection(alike.task) for family in families}
     bids = [ranked(alike.task, family)[0] for family in families if not objections[family]]
     declined = tuple((family.name, why) for family, why in objections.items() if why)
     return tuple(sorted(bids, key=lambda bid: (bid.family.stands_in, bid.us))), declined
@@ -62,7 +62,7 @@ def _outline(part: Any, seen: dict[object, int]) -> object:
         case Tensor():
             place = seen.setdefault((part.storage, part.offset), len(seen))
             offset = part.offset if is_open(part.offset) else part.offset % part.dtype.lanes
-            return place, part.shape, part.dtype, part.strides, offset
+            return place, part.shape, part.dtype, part.strides, offset, part.is_large
         case Call():
             # As a list, since a tree could be exponentially larger.
             places = {call: place for place, call in enumerate(part.calls)}

@@ -123,11 +123,7 @@ class Scope:
         is_whole = (
             self.draft.fixed_batch or op.sums_batch or any(n.name in self.draft.unbatched for n in inputs)
         )
-        if len(shape) > limits.RANK or least(prod(shape[not is_whole :])) > limits.LAUNCH_ELEMENTS:
-            raise SpecError(
-                f"the result is {show(shape)}; the limits are {limits.RANK} axes and "
-                f"{limits.LAUNCH_ELEMENTS:,} elements in one sample"
-            )
+        self._hold_to_limits(shape, is_whole)
         shape = tuple(map(extent, shape))
         for size in filter(is_open, shape):
             self.require(size, ">=", 1, "needs a result that is not empty")
@@ -148,6 +144,20 @@ class Scope:
             )
         if sums or node.op.sums_batch:
             self.draft.unbatched.add(node.name)
+
+    def _hold_to_limits(self, shape: Shape, is_whole: bool) -> None:
+        """Only fixed sizes get offsets of 64 bits, and only one sample at a time."""
+        where = "in one sample"
+        limit = limits.SAMPLE_ELEMENTS
+        if self.draft.sizes or (is_whole and shape[0] != 1):
+            where = "in one sample of a net with named sizes" if self.draft.sizes else "in a fixed batch"
+            limit = limits.LAUNCH_ELEMENTS
+        elements = least(prod(shape[not is_whole :]))
+        if len(shape) > limits.RANK or elements > limit or max(map(least, shape)) > limits.LAUNCH_ELEMENTS:
+            raise SpecError(
+                f"the result is {show(shape)}; the limits are {limits.RANK} axes, "
+                f"{limits.LAUNCH_ELEMENTS:,} cells along each, and {limit:,} elements {where}"
+            )
 
     def require(self, left: int, relation: Relation, right: int, why: str) -> bool:
         """Whether it holds at the typical sizes. If a call decides it, calls are held to it.

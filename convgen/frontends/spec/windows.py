@@ -56,10 +56,14 @@ def window_of(
         scope.shape[1],
         *(larger(size + sum(pair), reach, stride) for size, pair, reach, stride in axes),
     )
-    if not scope.require(prod(spanned), "<=", limits.LAUNCH_ELEMENTS, "must fit 32-bit indices"):
+    counted = prod(spanned)
+    if not scope.draft.sizes:  # a launch leaves room for as many again, and a large tensor counts only rows
+        first = int(prod(scope.shape[1:]) > limits.LAUNCH_ELEMENTS)
+        counted = prod(spanned[first:]) - prod(scope.shape[1 + first :])
+    if not scope.require(counted, "<=", limits.LAUNCH_ELEMENTS, "must fit 32-bit indices"):
         raise SpecError(
             f"with its padding, stride and dilation the window spans {show(spanned)}; the limit is "
-            f"{limits.LAUNCH_ELEMENTS:,} elements in one sample"
+            f"{limits.LAUNCH_ELEMENTS:,} elements {'in' if scope.draft.sizes else 'more than'} one sample"
         )
     return Window(bare.kernel, bare.stride, bare.dilation, pairs)
 

@@ -114,6 +114,7 @@ class FusedTile(DepthwiseTile):
 class Depthwise(Family[Conv, DepthwiseSchedule]):
     name = "depthwise"
     ops = (Conv,)
+    takes_large = True
     fuses = f"(elementwise )?conv( layer_norm|{STATISTICS})"
     purpose = "a small depthwise filter stays in registers while each input row passes once"
 

@@ -17,6 +17,7 @@ THREADS = 256
 class Direct(FixedFamily[Conv | ConvTranspose]):
     name = "direct"
     ops = (Conv, ConvTranspose)
+    takes_large = True
     purpose = "takes every layer"
     eight_bits = True
     fuses = "elementwise conv(_transpose)?"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
+from convgen.base import limits
 from convgen.ir.open_extents import typical
 from convgen.kernels.core.task import OpT, Task
 from convgen.kernels.core.tensor import Tensor
@@ -28,7 +29,12 @@ def lengthened(task: Task[OpT], axis: int, candidates: Iterable[int]) -> Task[Op
     """
     for outer in reversed(outermost_first(task.input, candidates)):
         tensors = (*task.inputs, task.output, *task.operands.values())
-        if outer != axis and all(t.strides[outer] == t.strides[axis] * t.shape[axis] for t in tensors):
+        is_short = typical(task.output.shape[axis] * task.output.shape[outer]) <= limits.LAUNCH_ELEMENTS
+        if (
+            outer != axis
+            and is_short
+            and all(t.strides[outer] == t.strides[axis] * t.shape[axis] for t in tensors)
+        ):
             task = task.mapped(partial(_joined, axis=axis, outer=outer))
     return task
 

@@ -56,10 +56,12 @@ class Plan:
         return self.grid.blocks if isinstance(self.grid, TileGrid) else self.grid
 
     @property
-    def strides(self) -> list[dict[str, int]]:
-        """For each parameter that is a tensor, the constants that its offsets may name."""
+    def strides(self) -> list[tuple[str, dict[str, int]]]:
+        """For each parameter that is a tensor, the type of its offsets, and the constants that they may name."""
         tensors = (each for each in (*self.reads.values(), *self.writes.values()) if isinstance(each, Tensor))
-        return [{name: value for value, name in each.stride_names + each.count_names} for each in tensors]
+        return [
+            (t.offset_type, {name: value for value, name in t.stride_names + t.count_names}) for t in tensors
+        ]
 
 
 class OtherKind(str):
@@ -80,8 +82,14 @@ class Family(ABC, Generic[OpT, ScheduleT]):
     only_by_name: ClassVar[bool] = False  # `auto` leaves it out
     stands_in: ClassVar[bool] = False  # it is chosen only where no other family bids
     eight_bits: ClassVar[bool] = False  # it also meets tasks that are `in_eight_bits`
+    takes_large: ClassVar[bool] = False  # its kernels keep each offset in its tensor's `offset_type`
     # The fused tasks that it may take: a regular expression over `Task.kinds`. `declines` has the last word.
     fuses: ClassVar[str] = ""
+
+    def objection(self, task: Task[OpT]) -> str | None:
+        """What `declines` says, or else what holds for every family."""
+        is_too_large = task.is_large and not self.takes_large
+        return self.declines(task) or ("it takes at most 2^30 elements in a sample" if is_too_large else None)
 
     def declines(self, task: Task[OpT]) -> str | None:
         """Why it cannot take the task, or None if it can."""

@@ -183,6 +183,11 @@ class Task(Generic[OpT]):
         return (*read, *self.writes.values())
 
     @property
+    def is_large(self) -> bool:
+        """Whether one sample needs offsets of 64 bits, even if only between its stages."""
+        return any(t.is_large for stage in self.stages for t in (*stage.reads.values(), stage.output))
+
+    @property
     def on_integers(self) -> bool:
         """Whether it takes integers to integers, and float32 might not hold them on the way."""
         types = [tensor.dtype for tensor in self.tensors]

@@ -1,7 +1,7 @@
 """A tensor as a kernel meets it: where it lies, and the offsets that address it.
 
 Kernels see a tensor as a matrix. A *row* counts over the batch and the spatial axes, and a *channel*
-over axis 1. Every index fits an int, because a batch that would not runs in chunks.
+over axis 1. Both fit an int. So does an offset, since a batch runs in chunks, unless one sample is *large*.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
+from convgen.base import limits
 from convgen.emit.indices import Index, digits, total
+from convgen.errors import SpecError
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Layout, Order, Shape, common_factor, extent, is_open, least, show, strides_of
@@ -44,6 +46,7 @@ class Tensor:
     # Constants that the kernel's frame declares.
     stride_names: tuple[tuple[int, str], ...] = ()
     count_names: tuple[tuple[int, str], ...] = ()  # open counts of rows, to divide by
+    is_large: bool = False  # its memory is, so its offsets have 64 bits
 
     @classmethod
     def dense(cls, storage: str | Packed | Scratch, shape: Shape, dtype: DType, order: Order) -> "Tensor":
@@ -56,6 +59,10 @@ class Tensor:
     @property
     def channel_stride(self) -> int:
         return self.strides[1] if self.channels != 1 else 1
+
+    @property
+    def offset_type(self) -> str:
+        return "i64" if self.is_large else "int"
 
     @property
     def sizes(self) -> Shape:
@@ -119,6 +126,8 @@ class Tensor:
 
     def stride(self, elements: int) -> Size:
         """A distance in this tensor, by its name. A view that splits an axis has a multiple of one."""
+        if self.is_large and elements not in (0, 1):
+            return total(dict(self.stride_names).get(elements, f"i64({elements})"))
         for stride, name in sorted(self.stride_names, key=lambda pair: -abs(typical(pair[0]))):
             if elements == stride * (times := typical(elements) // (typical(stride) or 1)):
                 return total((name, times))
@@ -126,6 +135,8 @@ class Tensor:
 
     def at(self, row: Index = "row", channel: Index = "channel") -> Size:
         """The offset of one element."""
+        if self.is_large and self.pixels > limits.LAUNCH_ELEMENTS:
+            raise SpecError(f"{self} has too many cells beside its innermost axis; the limit is 2^30")
         sizes, strides = zip(*self._row_runs(), strict=True)
         named = {count: Size.of(count).alias(name) for count, name in self.count_names if is_open(count)}
         rows = zip(

@@ -21,6 +21,7 @@ SPATIAL_AXES = range(2, 5)
 class Pooling(FixedFamily[Pool]):
     name = "pool"
     ops = (Pool,)
+    takes_large = True
     purpose = "a thread folds each window"
 
     def declines(self, task: Task[Pool]) -> str | None:
@@ -64,6 +65,7 @@ class Unpooling(FixedFamily[MaxUnpool]):
 class Padding(FixedFamily[Pad]):
     name = "pad"
     ops = (Pad,)
+    takes_large = True
     purpose = "writes the border and the inside in one pass"
 
     def plan(self, task: Task[Pad], schedule: Schedule) -> Sequence[Plan]:

@@ -23,6 +23,7 @@ THREADS = 256
 class Map(FixedFamily[Elementwise | PixelShuffle]):
     name = "elementwise"
     ops = (Elementwise, PixelShuffle)
+    takes_large = True
     purpose = "reads and writes each element once"
 
     def declines(self, task: Task[Elementwise | PixelShuffle]) -> str | None:
@@ -33,7 +34,7 @@ class Map(FixedFamily[Elementwise | PixelShuffle]):
         output, lanes = seen.output, seen.output.dtype.lanes
         width = output.width
         template, values = "ops/elementwise", dict[str, object](seen=seen)
-        if width < lanes and _is_flat(output):
+        if width < lanes and _is_flat(output) and not task.is_large:
             tensors = {"output": output, "input": seen.input, **seen.operands}
             template, width = "ops/elementwise_flat", lanes
             values["flat"] = [name for name, tensor in tensors.items() if _is_flat(tensor)]
@@ -59,6 +60,7 @@ class Map(FixedFamily[Elementwise | PixelShuffle]):
 class Integers(FixedFamily[Elementwise | PixelShuffle | IntegerMap]):
     name = "integers"
     ops = (Elementwise, PixelShuffle, IntegerMap)
+    takes_large = True
     purpose = "holds each element in 64 bits, since float32 would round it"
 
     def declines(self, task: Task[Elementwise | PixelShuffle | IntegerMap]) -> str | None:

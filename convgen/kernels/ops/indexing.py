@@ -18,6 +18,7 @@ from convgen.kernels.ops.cellwise import THREADS, cell_plan
 class Gathering(FixedFamily[Gather]):
     name = "gather"
     ops = (Gather,)
+    takes_large = True
     purpose = "each cell reads its indices, and then the cell at which they point"
 
     def plan(self, task: Task[Gather], schedule: Schedule) -> Sequence[Plan]:
@@ -60,6 +61,7 @@ class Scattering(FixedFamily[Scatter]):
 class OneHotting(FixedFamily[OneHot]):
     name = "one_hot"
     ops = (OneHot,)
+    takes_large = True
     purpose = "each cell compares an index with its own place"
 
     def plan(self, task: Task[OneHot], schedule: Schedule) -> Sequence[Plan]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, cast
 
+from convgen.base import limits
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
 from convgen.ir.pooling import AvgPool, MaxPool
@@ -84,6 +85,7 @@ class Sets:
 class Reduce(Family[ReducingOp, ReduceSchedule]):
     name = "reduce"
     ops = (Reduction, MaxPool, AvgPool)
+    takes_large = True
     fuses = "(mean|avg_pool)" + PRODUCTS
     purpose = "a team of threads shares each set of cells"
 
@@ -93,9 +95,11 @@ class Reduce(Family[ReducingOp, ReduceSchedule]):
             return cannot_excite(task) if is_plain else OtherKind("the products take no global mean")
         if isinstance(task.op, Cumsum):
             return OtherKind("each cell has a sum of its own")
-        if isinstance(task.op, Reduction) or task.op.is_global(task.input.shape):
-            return None
-        return "the window is not the whole input"
+        if not (isinstance(task.op, Reduction) or task.op.is_global(task.input.shape)):
+            return "the window is not the whole input"
+        if task.is_large and max(_sets_of(task).cells, _sets_of(task).per_sample) > limits.LAUNCH_ELEMENTS:
+            return "it takes at most 2^30 sets, of as many cells"
+        return None
 
     def schedules(self, task: Task[ReducingOp]) -> Sequence[ReduceSchedule]:
         sets = _sets_of(task)
@@ -206,8 +210,9 @@ def _sets_of(task: Task[ReducingOp]) -> Sets:
     seen, group = task.mapped(lambda tensor: tensor.broadcast(source.shape)), 1
     if isinstance(op, GroupNorm | Moments):
         members = source.channels // op.groups
-        if source.innermost_axis == 1 and source.pixels != 1 and members * task.dtype.bytes < LINE_BYTES:
-            # A group's cells lie in short runs. Whole lines are read if each channel is summarised first.
+        has_short_runs = source.innermost_axis == 1 and members * task.dtype.bytes < LINE_BYTES
+        if source.pixels != 1 and (has_short_runs or task.is_large):
+            # If each channel is summarised first, whole lines are read, and no set is too large.
             reduced, group = reduced - {1}, members
         else:
             seen = seen.mapped(lambda tensor: split_axis(tensor, 1, members))

@@ -24,6 +24,7 @@ CHANNEL_BYTES, ROW_BYTES = 64, 256
 class Upsampling(FixedFamily[Upsample]):
     name = "upsample"
     ops = (Upsample,)
+    takes_large = True
     purpose = "each cell works out where its source lies"
 
     def work(self, task: Task[Upsample], schedule: Schedule) -> Sequence[Work]:
@@ -45,6 +46,7 @@ class Upsampling(FixedFamily[Upsample]):
 class AdaptivePooling(FixedFamily[AdaptivePool]):
     name = "adaptive_pool"
     ops = (AdaptivePool,)
+    takes_large = True
     purpose = "a thread finds each window, and folds it"
 
     def plan(self, task: Task[AdaptivePool], schedule: Schedule) -> Sequence[Plan]:
@@ -54,6 +56,7 @@ class AdaptivePooling(FixedFamily[AdaptivePool]):
 class GridSampling(FixedFamily[GridSample]):
     name = "grid_sample"
     ops = (GridSample,)
+    takes_large = True
     purpose = "each cell reads its point, and blends the cells around that"
 
     def plan(self, task: Task[GridSample], schedule: Schedule) -> Sequence[Plan]:

@@ -21,6 +21,7 @@ SHORT_AXIS = 4
 class TiledTranspose(FixedFamily[Elementwise]):
     name = "transpose"
     ops = (Elementwise,)
+    takes_large = True
     purpose = "changes the layout through shared memory, so that both reads and writes are contiguous"
 
     def declines(self, task: Task[Elementwise]) -> str | None:

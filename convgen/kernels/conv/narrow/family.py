@@ -27,6 +27,7 @@ MOST_PROLOGUE_OPERANDS = 6
 class Narrow(Family[Conv, Patching]):
     name = "narrow"
     ops = (Conv,)
+    takes_large = True
     fuses = "(elementwise )?conv( conv)?" + STATISTICS
     purpose = "each input patch is loaded once, and serves every tap"
 

@@ -42,6 +42,7 @@ class StemSchedule(Schedule):
 class Stem(Family[Conv, StemSchedule | GemmSchedule]):
     name = "stem"
     ops = (Conv,)
+    takes_large = True
     purpose = "few input channels, read from the image as it lies, with no padding or layout pass"
     fuses = f"(elementwise )?conv( max_pool|{STATISTICS})"
     eight_bits = True

@@ -23,6 +23,7 @@ from convgen.program.records import Packed
 class ImplicitGemm(Family[Conv | ConvTranspose, GemmSchedule]):
     name = "implicit_gemm"
     ops = (Conv, ConvTranspose)
+    takes_large = True
     purpose = "a tiled matrix product, gathered straight from the input"
     fuses = FUSES
     eight_bits = True

@@ -44,6 +44,7 @@ MOST_TRANSPOSED_TAPS = 256
 class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
     name = "wgmma"
     ops = (Conv, ConvTranspose)
+    takes_large = True
     purpose = "Hopper's tensor cores, fed by TMA"
     fuses = "((elementwise )?conv(_transpose)?|conv conv)" + STATISTICS
     eight_bits = True

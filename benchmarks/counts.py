@@ -75,7 +75,7 @@ def count(spec: dict[str, Any], target: Target) -> Counts:
     usages = [binary.usage(launch.kernel) for launch in group.launches]
 
     sm_count = max(target.sm_count, task.multiply_adds // WORK_PER_SM)
-    counters = _run_sample(program, binary, sm_count)
+    counters = run_sample(program, binary, sm_count)
     touched = used = 0.0
     for launch, counted in zip(group.launches, counters, strict=True):
         scale = launch.grid(batch=program.batch, sm_count=sm_count) / len(counted.traffic)
@@ -101,11 +101,11 @@ def count(spec: dict[str, Any], target: Target) -> Counts:
     )
 
 
-def _run_sample(program: Program, binary: Binary, sm_count: int) -> list[Counters]:
+def run_sample(program: Program, binary: Binary, sm_count: int, most: int = SAMPLED_BLOCKS) -> list[Counters]:
     """Every buffer is zeros, which the emulator holds only in the pages that a block touches."""
 
     def sample(blocks: int) -> Sequence[int]:
-        return random.Random(0).sample(range(blocks), min(blocks, SAMPLED_BLOCKS))
+        return random.Random(0).sample(range(blocks), min(blocks, most))
 
     device = EmulatedDevice(sm_count, sample)
     executor = Executor(program, binary, np.zeros(program.weights_bytes, np.uint8), device)

@@ -2,6 +2,7 @@
 
     python -m benchmarks.fusion [NAME ...]            the table, at deployed sizes
     python -m benchmarks.fusion --groups NAME ...     each group, with its bytes
+    python -m benchmarks.fusion --loops [NAME ...]    spills and bank conflicts in the fused main loops
     python -m benchmarks.fusion --agree [NAME ...]    at a small size, in the emulator, against PyTorch
 
 A name is any in benchmarks/zoo. One that has no deployed size there is counted at its small one.
@@ -15,12 +16,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import convgen
+from benchmarks import counts, sass
 from convgen.base import cache
 from convgen.compiler.driver import lower_model
-from convgen.compiler.lowering.lower import Compilation
+from convgen.compiler.lowering.choice import choose
+from convgen.compiler.lowering.lower import Compilation, lower_piece
 from convgen.explain.report import group_figures
 from convgen.frontends.model import Model
 from convgen.frontends.source import read_source
+from convgen.nvrtc import compile_cuda
 from convgen.program.target import target_named
 
 # Launches and megabytes, worked out on paper.
@@ -111,6 +115,30 @@ def print_groups(name: str, arch: str) -> None:
         print_row(group.name, op, task.output, group.family, *numbers)
 
 
+def has_clean_loops(name: str, arch: str) -> bool:
+    """Each distinct fused group is compiled alone, and one block of each launch runs in the emulator."""
+    compilation, target = lowered(name, arch), target_named(arch)
+    seen, faults = set(), []
+    for piece in filter(lambda piece: piece.task.is_fused, compilation.pieces):
+        choice = choose(piece.task)
+        program, code = lower_piece(piece, choice)
+        if code in seen:
+            continue
+        seen.add(code)
+        binary = compile_cuda(code, arch)
+        spilling = (each.kernel for each in program.launches if binary.usage(each.kernel).spill_bytes)
+        loops = (sass.main_loop(sass.disassemble(binary.cubin, kernel)) for kernel in spilling)
+        spills = sum(instruction.opcode in ("LDL", "STL") for loop in loops for instruction in loop)
+        sm_count = max(target.sm_count, piece.task.multiply_adds // counts.WORK_PER_SM)
+        conflicts = sum(
+            each.main_loop_bank_conflicts for each in counts.run_sample(program, binary, sm_count, 1)
+        )
+        if spills or conflicts:
+            faults.append(f"{piece.name} ({choice.family.name}): {spills} spills, {conflicts} conflicts")
+    print_row(name, arch, len(seen), "; ".join(faults) or "none")
+    return not faults
+
+
 def agrees(name: str, arch: str) -> bool:
     import torch
 
@@ -133,15 +161,18 @@ def agrees(name: str, arch: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(AIMS))
-    parser.add_argument("--arch", help="default: sm_90, and sm_80 too with --agree")
+    parser.add_argument("--arch", help="default: sm_90, and sm_80 too with --agree or --loops")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--groups", action="store_true")
+    mode.add_argument("--loops", action="store_true")
     mode.add_argument("--agree", action="store_true")
     arguments = parser.parse_args()
-    if arguments.agree:
-        print_head("net", "arch", "launches", "error", "agrees")
+    if arguments.agree or arguments.loops:
+        titles = ("launches", "error", "agrees") if arguments.agree else ("fused kernels", "faults")
+        print_head("net", "arch", *titles)
+        holds = agrees if arguments.agree else has_clean_loops
         archs = [arguments.arch] if arguments.arch else ARCHS
-        verdicts = [agrees(name, arch) for name in arguments.names for arch in archs]
+        verdicts = [holds(name, arch) for name in arguments.names for arch in archs]
         sys.exit(0 if all(verdicts) else 1)
     if arguments.groups:
         for name in arguments.names:

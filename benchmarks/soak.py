@@ -38,7 +38,8 @@ def drawn_spec(seed: int) -> Table:
     return with_named_sizes(Random(f"sizes {seed}"), spec) if seed % 5 in (1, 3) else spec
 
 
-def trial(seed: int, probes: bool = False) -> Report:
+def trial(seed: int, probes: bool = False, families: Counter[str] | None = None) -> Report:
+    """Counts its groups in `families`, a fused one with the kinds of its ops."""
     random = Random(f"trial {seed}")
     spec = build_spec(drawn_spec(seed))
     values = random_values(random, spec)
@@ -53,6 +54,9 @@ def trial(seed: int, probes: bool = False) -> Report:
 
     fusings: list[Fusing] = ["cheapest", "most"]
     lowered = lower(spec, target, random.choice([choose, any_choice]), fusing=random.choice(fusings))
+    if families is not None:
+        groups = zip(lowered.program.groups, lowered.tasks, strict=True)
+        families.update(group.family + f": {task.kinds}" * task.is_fused for group, task in groups)
     program, weights = lowered.program.at(values), seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
     load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))
@@ -76,8 +80,7 @@ def main() -> None:
     failed = []
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.count):
         try:
-            report = trial(seed, arguments.probes)
-            families.update(group.family for group in report.groups)
+            report = trial(seed, arguments.probes, families)
             problem = None if report.ok else report.verdict
         except Exception:  # a crash is a finding too, and must not end the soak
             problem = traceback.format_exc(limit=-2)

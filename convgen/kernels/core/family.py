@@ -57,7 +57,7 @@ class Plan:
 
     @property
     def strides(self) -> list[tuple[str, dict[str, int]]]:
-        """For each parameter that is a tensor, the type of its offsets, and the constants that they may name."""
+        """For each tensor among its parameters: its offsets' type, and the constants that they may name."""
         tensors = (each for each in (*self.reads.values(), *self.writes.values()) if isinstance(each, Tensor))
         return [
             (t.offset_type, {name: value for value, name in t.stride_names + t.count_names}) for t in tensors

@@ -13,10 +13,11 @@ from functools import partial
 from random import Random
 from typing import Any
 
+from benchmarks import random_quantized
 from benchmarks.packing import compare_packing, in_any_form
 from benchmarks.random_products import random_product
 from benchmarks.random_sizes import random_values, with_named_sizes
-from benchmarks.random_specs import Table, add_specials, random_spec
+from benchmarks.random_specs import ALL, Table, add_specials, random_spec
 from convgen.check import Report, check, examine, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, candidates, choose
@@ -33,8 +34,9 @@ ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
 
 
 def drawn_spec(seed: int) -> Table:
-    """Two in five have named sizes, and one in twelve multiplies computed tensors."""
-    spec = random_product(seed) if seed % 12 == 7 else random_spec(seed)
+    """Two in five have named sizes. One in twelve multiplies computed tensors; one in eight is quantized."""
+    makers = ALL + random_quantized.MAKERS * len(ALL) if seed % 8 == 6 else None
+    spec = random_product(seed) if seed % 12 == 7 else random_spec(seed, makers=makers)
     return with_named_sizes(Random(f"sizes {seed}"), spec) if seed % 5 in (1, 3) else spec
 
 

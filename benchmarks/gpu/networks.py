@@ -15,9 +15,10 @@ from statistics import geometric_mean
 
 from benchmarks.fusion import AIMS, traced
 from benchmarks.gpu.run import NOT_RUN, Run
-from benchmarks.gpu.timing import Job, Prepared, Timer, compiling_all
+from benchmarks.gpu.timing import QUANTIZED, Job, Prepared, Timer, compiling_all
 from convgen.cli.bench import print_measurements
 from convgen.errors import SpecError
+from convgen.frontends.model import Model
 from convgen.measure import bench
 from convgen.measure.bench import Measurement
 from convgen.measure.worker import Worker
@@ -25,17 +26,25 @@ from convgen.measure.worker import Worker
 TABLE = "nets"
 PARTS = {TABLE: [], "nets_speedup": {}}
 HEADLINE, HEADLINE_AIM, MEAN_AIM = "resnet50", 1.5, 2
+IN_INT8, INT8_AIM = f"{HEADLINE}_int8", 1.6  # over our own float16
 EAGER, COMPILED, TENSORRT = "separate", "compiled", "tensorrt"
 _BUILDING = 6  # the limit for torch.compile or TensorRT, in units of a row's
 
 
 def prepare(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name in AIMS:
+    for name in (*AIMS, IN_INT8):
         try:
-            (folder / f"{name}.json").write_text(json.dumps(traced(name).tables))
+            model = _in_int8() if name == IN_INT8 else traced(name)
+            (folder / f"{name}.json").write_text(json.dumps(model.tables))
         except ModuleNotFoundError as error:
             print(f"{name} is not traced: {error}")
+
+
+def _in_int8() -> Model:
+    from benchmarks import eight_bits  # needs ONNX Runtime and timm
+
+    return eight_bits.deployed(eight_bits.models_of(HEADLINE)[1])
 
 
 def main(run: Run) -> bool:
@@ -84,6 +93,10 @@ def summary(rows: list[Measurement]) -> Iterator[str]:
     speedups = {row.name: s for row in rows if (s := speedup(row))}
     if HEADLINE in speedups:
         yield f"{HEADLINE}: PyTorch's best time over convgen's: {against(speedups[HEADLINE], HEADLINE_AIM)}"
+    ours = {row.name: row.convgen_us for row in rows if row.convgen_us}
+    if {HEADLINE, IN_INT8} <= ours.keys():
+        gain = ours[HEADLINE] / ours[IN_INT8]
+        yield f"{HEADLINE}: our time in float16 over int8's: {against(gain, INT8_AIM)}"
     if speedups:
         mean = geometric_mean(speedups.values())
         is_whole = speedups.keys() >= AIMS.keys()
@@ -104,18 +117,25 @@ def summary(rows: list[Measurement]) -> Iterator[str]:
 
 def _jobs(folder: Path) -> list[Job]:
     """The headline first."""
-    paths = sorted(folder.glob("*.json"), key=lambda path: (path.stem != HEADLINE, path.stem))
+    paths = sorted(folder.glob("*.json"), key=lambda path: (not path.stem.startswith(HEADLINE), path.stem))
     if not paths:
         raise SpecError(f"{folder} holds no traced nets; run `gpu.sh prepare` where there is PyTorch")
     how = {"dtype": "float16", "layout": "channels_last"}
-    return [Job(TABLE, "network", json.loads(path.read_text()) | how | {"name": path.stem}) for path in paths]
+    return [
+        Job(
+            TABLE,
+            QUANTIZED if path.stem == IN_INT8 else "network",
+            json.loads(path.read_text()) | how | {"name": path.stem},
+        )
+        for path in paths
+    ]
 
 
 def _in_order(names: list[str]) -> list[tuple[str, str]]:
-    """The headline's figure, then all that is quick, and then what takes minutes to build."""
+    """The headline's figures, then all that is quick, and then what takes minutes to build."""
     ways = [EAGER, COMPILED, *[TENSORRT] * bool(importlib.util.find_spec("tensorrt"))]
-    steps = [(name, way) for way in ways for name in names]
-    return sorted(steps, key=lambda step: step[0] != HEADLINE or step[1] == TENSORRT)
+    steps = [(name, way) for way in ways for name in names if name != IN_INT8 or way == EAGER]
+    return sorted(steps, key=lambda step: step[0] not in (HEADLINE, IN_INT8) or step[1] == TENSORRT)
 
 
 def _is_left(row: Measurement, way: str) -> bool:

@@ -44,6 +44,7 @@ ATTENTION = {
     "vit_base": ([64, 12, 197, 64], False),
     "causal": ([2, 32, 4096, 128], True),
 }
+QUANTIZED = "quantized network"  # a kind of job that PyTorch has no way to run in eight bits
 NAMED_TABLE = "named_sizes"
 # As printed: the headline comes last.
 TABLES = ("float32", "attention", PORTABLE_TABLE, NAMED_TABLE, "networks", "layers")
@@ -215,7 +216,7 @@ class Timer:
         if job.table == PORTABLE_TABLE:  # cuDNN's work is that of the row in `layers`
             twin = next((row for row in self.run.results["layers"] if row["name"] == job.name), {})
             yield replace(alone, cudnn_us=twin.get("cudnn_us"), bare_us=twin.get("bare_us"))
-        elif self.pytorch and not job.fixed:
+        elif self.pytorch and not job.fixed and job.kind != QUANTIZED:
             yield replace(alone, error=NOT_RUN)
             compiled = job.table == "networks" and self.run.options.torch_compile
             ways = bench.EAGER + ("compiled",) * compiled
@@ -268,4 +269,4 @@ class Timer:
 
 
 def _patience(job: Job) -> float:
-    return 3 if job.kind == "network" else 1
+    return 3 if job.kind in ("network", QUANTIZED) else 1

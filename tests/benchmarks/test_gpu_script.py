@@ -12,6 +12,7 @@ import pytest
 from benchmarks import crowded, layers
 from benchmarks.gpu.run import NOT_RUN
 from convgen.program.target import target_named
+from tests.quantized import quantize, quantized
 from tests.standin import Card
 from tests.support import conv, lowered, spec_of
 
@@ -107,6 +108,17 @@ def test_nets_puts_the_headline_first_and_meets_each_rival_once(script, tmp_path
     assert [(row["cudnn_us"], row["compiled_us"], row["tensorrt_us"]) for row in result["nets"]] == [
         (4, 3, 1)
     ] * 2
+
+
+@pytest.mark.slow
+def test_nets_holds_int8_against_our_own_float16(script, tmp_path):
+    (tmp_path / "nets").mkdir()
+    layers = {"resnet50": [conv(32, 1)], "resnet50_int8": [quantize("x"), *quantized(conv(32, 1), "x")]}
+    for name, own in layers.items():
+        (tmp_path / f"nets/{name}.json").write_text(json.dumps(spec_of((1, 32, 4, 4), *own)))
+    done, result = script(Card(), [], "nets", "--nets", "nets", pytorch=STEADY_PYTORCH)
+    assert done.returncode == 0 and "our time in float16 over int8's" in done.stdout
+    assert list(result["nets_speedup"]) == ["resnet50"]
 
 
 @pytest.mark.slow

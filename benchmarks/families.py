@@ -46,6 +46,11 @@ def attention(*mask: str, **keys: Any) -> dict[str, Any]:
     return {"op": "attention", "from": ["input", "input", "input", *mask], "scale": 0.05, **keys}
 
 
+def filtered_by_itself(op: str, shape: list[int], **keys: Any) -> list[dict[str, Any]]:
+    return [{"op": "reshape", "shape": shape}, {"op": op, "from": ["input", "0"], **keys}]
+
+
+SLID: dict[str, Any] = {"kernel_size": 3, "stride": 2, "padding": 1}
 SQUARED = [{"op": "transpose", "dim0": 1, "dim1": 2}, {"op": "matmul", "from": ["input", "0"]}]
 RESIDUAL = {"op": "add", "from": ["0", "input"], "activation": "relu"}
 EXPANDED = [conv("auto", 128, 1, activation="relu6"), conv("auto", 128, 3, groups=128, padding=1)]
@@ -199,6 +204,25 @@ SAMPLES = [
     Sample("embedding", [2, 9], [INDICES, {"op": "embedding", "num_embeddings": 6, "embedding_dim": 24}]),
     Sample(
         "scatter", [2, 8, 9], [INDICES, {"op": "scatter", "from": ["input", "input", "0"], "reduce": "add"}]
+    ),
+    Sample("roll", [2, 8, 5, 6], [{"op": "roll", "shifts": [2, -1], "axis": [2, 3]}]),
+    Sample("repeat", [2, 8, 3, 4], [{"op": "repeat_interleave", "repeats": 2, "axis": [1, 3]}]),
+    Sample(
+        "columns", [2, 8, 5, 6], [{"op": "unfold", **SLID}, {"op": "fold", "output_size": [5, 6], **SLID}]
+    ),
+    Sample(
+        "deform_conv",
+        [2, 16, 5, 6],
+        [conv("auto", 18, **SLID), {"op": "deform_conv", "from": ["input", "0"], "out_channels": 8, **SLID}],
+    ),
+    Sample(
+        "correlation", [2, 8, 6, 6], filtered_by_itself("dynamic_conv", [8, 1, 6, 6], groups=8, padding=2)
+    ),
+    Sample("dynamic_conv", [2, 8, 6, 12], filtered_by_itself("dynamic_conv", [8, 8, 3, 3])),
+    Sample(
+        "dynamic_conv_transpose",
+        [2, 8, 6, 12],
+        filtered_by_itself("dynamic_conv_transpose", [8, 8, 3, 3], stride=2),
     ),
     Sample("one_hot", [2, 9], [INDICES, {"op": "one_hot", "num_classes": 8}]),
     Sample("pool_indices", [2, 8, 7, 9], [{"op": "max_pool_indices", "kernel_size": 3, "padding": 1}]),

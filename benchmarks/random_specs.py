@@ -15,6 +15,7 @@ from benchmarks import (
     random_statistics,
     random_sums,
     random_views,
+    random_windows,
 )
 from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS
@@ -351,4 +352,5 @@ ALL += random_pools.MAKERS
 ALL += random_resampling.MAKERS
 ALL += [random_patches.patched] * 2
 ALL += random_indices.MAKERS
+ALL += random_windows.MAKERS
 ALL += random_gradients.MAKERS

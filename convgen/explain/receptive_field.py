@@ -21,8 +21,9 @@ from convgen.ir.indexing import Argsort, Gather, MaxIndices, Scatter
 from convgen.ir.matmul import Attention, Matmul
 from convgen.ir.pooling import AdaptivePool, MaxUnpool, Pool
 from convgen.ir.reductions import Collapse, Reduction
-from convgen.ir.resampling import RADII, AxisMap, GridSample, Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import RADII, AxisMap, GridSample, Pad, PixelShuffle, Repeat, Upsample
 from convgen.ir.shapes import Shape
+from convgen.ir.sliding import Columns, Correlation, DeformedUnfold, Unfold
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 
 # Enough outputs to meet every phase of a net that enlarges up to this many times.
@@ -132,10 +133,17 @@ def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
     match op:
         case Conv() | ConvTranspose() | PixelShuffle() if axis == 1:
             return None
-        case Conv(window) | Pool(window) | ConvTranspose(window) | MaxUnpool(window) if axis > 1:
+        case Columns() | Correlation() if axis == 1:
+            return None
+        case DeformedUnfold():
+            return _Link(axis) if place > 0 else None
+        case Correlation() if place > 0:
+            return None
+        case Conv() | Pool() | ConvTranspose() | MaxUnpool() | Columns() | Correlation() if axis > 1:
+            window = op.window
             stride, at = window.stride[axis - 2], axis - 2
             taps = np.arange(window.kernel[at]) * window.dilation[at] - window.before[at]
-            if isinstance(op, Conv | Pool):
+            if isinstance(op, Conv | Pool | Unfold) or (isinstance(op, Correlation) and not op.transposed):
                 return _Link(axis, Fraction(stride), lambda i: i * stride + taps)
             return _Link(
                 axis,
@@ -155,6 +163,8 @@ def _link(node: Node, place: int, source: Shape, axis: int) -> _Link | None:
             return _Link(axis + 1) if place > 0 and axis < len(source) - 1 else None
         case PixelShuffle(factor):
             return _Link(axis, Fraction(1, factor), lambda i: i // factor)
+        case Repeat(counts, interleaved=True):
+            return _Link(axis, Fraction(1, counts[axis]), lambda i: i // counts[axis])
         case Pad(padding):
             return _Link(axis, cells=lambda i: i - padding[axis][0])
         case Slice(sliced, start, _, step) if sliced == axis:

@@ -103,8 +103,7 @@ class ConvTranspose(_Product):
 
     def output_shape(self, *inputs: Shape) -> Shape:
         batch, _, *sizes = inputs[0]
-        axes = zip(sizes, self.window.stride, self.window.reach, self.window.padding, strict=True)
-        grown = [(size - 1) * stride + reach - sum(crop) for size, stride, reach, crop in axes]
+        grown = self.window.covered(tuple(sizes))
         if min(map(most, grown)) < 1:
             raise SpecError("the padding crops the whole output away; lower padding")
         return (batch, self.out_channels, *grown)

@@ -184,6 +184,17 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
+class Repeat(Op):
+    """Copies of each whole axis, or if they are `interleaved`, of each of its cells."""
+
+    counts: Shape  # for every axis, the batch too, where it is 1
+    interleaved: bool
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return tuple(size * count for size, count in zip(inputs[0], self.counts, strict=True))
+
+
+@dataclass(frozen=True)
 class PixelShuffle(Op):
     """Input channel (c * factor + i) * factor + j at (y, x) goes to c at (y * factor + i, x * factor + j)."""
 

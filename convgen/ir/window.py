@@ -41,6 +41,11 @@ class Window:
         axes = zip(sizes, self.padding, self.reach, self.stride, strict=True)
         return tuple((size + sum(padding) - reach) // stride + 1 for size, padding, reach, stride in axes)
 
+    def covered(self, counts: Shape) -> Shape:
+        """The cells that so many windows span on each axis, less the padding."""
+        axes = zip(counts, self.stride, self.reach, self.padding, strict=True)
+        return tuple((count - 1) * stride + reach - sum(crop) for count, stride, reach, crop in axes)
+
     def __str__(self) -> str:
         parts = [show(self.kernel)]
         if max(self.stride) > 1:

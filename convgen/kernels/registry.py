@@ -24,8 +24,10 @@ from convgen.kernels.ops.detection import Decoding, Suppression
 from convgen.kernels.ops.elementwise import Integers, Map
 from convgen.kernels.ops.indexing import Gathering, OneHotting, PoolIndexing, Scattering
 from convgen.kernels.ops.reduce import Reduce
+from convgen.kernels.ops.repeat import Repeating
 from convgen.kernels.ops.resampling import AdaptivePooling, GridSampling, Upsampling
 from convgen.kernels.ops.scan import Scan
+from convgen.kernels.ops.sliding import Correlating, Unfolding
 from convgen.kernels.ops.sorting import Sorting
 from convgen.kernels.ops.transpose import TiledTranspose
 
@@ -57,6 +59,9 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     AdaptivePooling(),
     GridSampling(),
     Padding(),
+    Repeating(),
+    Unfolding(),
+    Correlating(),
     Counting(),
     Scan(),
     Sorting(),

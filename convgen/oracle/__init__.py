@@ -14,6 +14,7 @@ from convgen.oracle import (  # noqa: F401
     rearranging,
     reductions,
     resampling,
+    sliding,
 )
 from convgen.oracle.comparison import Comparison, Expected, compare
 from convgen.oracle.reductions import scales_and_shifts

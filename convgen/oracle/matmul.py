@@ -59,19 +59,31 @@ def _attention(op: Attention, context: Context, *inputs: Expected) -> Result:
 
 
 def _product(dtype: DType, context: Context, left: Expected, right: Expected) -> Result:
-    value = left.value @ right.value
+    return bilinear(np.matmul, left.value.shape[-1], context, left, right, dtype)
+
+
+def bilinear(
+    multiply: Callable[[Array, Array], Array],
+    terms: int,
+    context: Context,
+    left: Expected,
+    right: Expected,
+    dtype: DType = DType.FLOAT32,
+) -> Result:
+    """Sums of so many products of two computed tensors, which are read as `dtype`."""
+    value = multiply(left.value, right.value)
 
     def bound() -> Array | Expected:
         a, b = (Expected(x.value, input_error(x, dtype)) for x in (left, right))
-        relative = summation(a.value.shape[-1]) + EPS
-        total = (a.bound + relative * a.size) @ b.size + np.abs(a.value) @ b.bound
+        relative = summation(terms) + EPS
+        total = multiply(a.bound + relative * a.size, b.size) + multiply(np.abs(a.value), b.bound)
         total = np.asarray(total + TINY * (total > 0))
         if not (np.isinf(value).any() or (total > relative * LARGEST_FLOAT32).any()):
             return total
         positive, negative = (np.maximum(sign * b.value + b.bound, 0) for sign in (1, -1))
-        also = overflows(np.matmul, a, positive, negative, context.limit())
-        for x, y, multiply in ((a, b, np.matmul), (b, a, lambda x, y: y @ x)):  # an infinity times a zero
-            also |= (multiply(np.isinf(x.value) * 1.0, (np.abs(y.value) <= y.bound) * 1.0) > 0) * NAN
+        also = overflows(multiply, a, positive, negative, context.limit())
+        for x, y, meet in ((a, b, multiply), (b, a, lambda x, y: multiply(y, x))):  # an infinity times a zero
+            also |= (meet(np.isinf(x.value) * 1.0, (np.abs(y.value) <= y.bound) * 1.0) > 0) * NAN
         return Expected(value, total, also=also * ~np.isnan(value))
 
     return value, bound

@@ -3,7 +3,7 @@
 import numpy as np
 
 from convgen.ir.dtypes import Array
-from convgen.ir.resampling import Crop, FloatMap, Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import Crop, FloatMap, Pad, PixelShuffle, Repeat, Upsample
 from convgen.ir.shapes import Shape
 from convgen.ir.window import Padding
 from convgen.oracle.blending import blended
@@ -79,6 +79,16 @@ def _pad(op: Pad, context: Context, x: Expected) -> Result:
         padded(x.value, op.padding, op.mode, op.value),
         lambda: padded(x.bound, op.padding, op.mode, fill_error),
     )
+
+
+@rule.register
+def _repeat(op: Repeat, context: Context, x: Expected) -> Result:
+    def interleave(array: Array) -> Array:
+        for axis, count in enumerate(op.counts):
+            array = array.repeat(count, axis)
+        return array
+
+    return moved(interleave if op.interleaved else lambda array: np.tile(array, op.counts), x)
 
 
 @rule.register

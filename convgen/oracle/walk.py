@@ -14,7 +14,8 @@ from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Constant, Elementwise
 from convgen.ir.pooling import AvgPool
 from convgen.ir.reductions import Mean
-from convgen.ir.resampling import Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import Pad, PixelShuffle, Repeat, Upsample
+from convgen.ir.sliding import Unfold
 from convgen.ir.views import Concat, View
 from convgen.oracle.comparison import Expected
 from convgen.oracle.expressions import apply
@@ -113,7 +114,8 @@ def _other_inputs(context: Context, inputs: Sequence[Expected]) -> Iterator[Sequ
 
 def _on_integers(graph: Graph, node: Node) -> bool:
     """Whether it takes integers to integers with no float between them."""
-    moves = isinstance(node.op, IntegerMap | View | Concat | Elementwise | PixelShuffle | Pad | Upsample)
+    movers = IntegerMap | View | Concat | Elementwise | PixelShuffle | Pad | Repeat | Upsample | Unfold
+    moves = isinstance(node.op, movers)
     return (
         moves and not node.epilogue and all(graph[name].dtype.is_integer for name in (node.name, *node.reads))
     )

@@ -7,7 +7,14 @@ from torch.backends import cuda, cudnn
 
 from convgen.frontends.torch.importer import op_name
 
-_MATRIX_PRODUCTS = ("linear", "matmul", "mm", "bmm", "scaled_dot_product_attention")
+_MATRIX_PRODUCTS = (
+    "linear",
+    "matmul",
+    "mm",
+    "bmm",
+    "torchvision.deform_conv2d",
+    "scaled_dot_product_attention",
+)
 
 
 class Rounding(NamedTuple):

@@ -30,7 +30,7 @@ def conv_model(signature=PICTURE):
 def test_one_error_names_every_unsupported_node_and_attribute():
     body = """[first] a = RandomNormalLike(x)
               [grow] b = Resize<mode="sinc", nearest_mode="up">(a, "", scales)
-              [dynamic] c = Conv(b, x)  [mine] d = local.Custom(c)
+              [dynamic] c = BatchNormalization(b, x, x, x, x)  [mine] d = local.Custom(c)
               s = Shape(d)  t = Abs(s)  e = Reshape(d, t)  [odd] f = Relu<slope=1.0>(e)
               [again] y = RandomNormalLike(f)"""
     with pytest.raises(SpecError) as caught:
@@ -39,8 +39,8 @@ def test_one_error_names_every_unsupported_node_and_attribute():
         "  'RandomNormalLike': this op is not supported (at 'first', 'again')",
         "  'Resize': mode = 'sinc' is not supported (at 'grow')",
         "  'Resize': nearest_mode = 'up' is not supported (at 'grow')",
-        "  'Conv': its input W must be a constant; if it is a graph input, give it in weights= "
-        "(at 'dynamic')",
+        "  'BatchNormalization': its input scale must be a constant; if it is a graph input, give it in "
+        "weights= (at 'dynamic')",
         "  'local.Custom': this op is not supported (at 'mine')",
         "  'Relu': the attribute 'slope' is not supported (at 'odd')",
     ]

@@ -15,6 +15,7 @@ from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.open_extents import typical
 from convgen.ir.reductions import Collapse
 from convgen.ir.shapes import FEW_CHANNELS, Layout, Order, Shape, most, same_memory, strides_of
+from convgen.ir.sliding import Unfold
 from convgen.ir.views import Concat, Reshape, Slice, Transpose, View
 
 
@@ -190,5 +191,7 @@ def _is_direct(node: Node) -> bool:
 
 def _follows_input(node: Node) -> bool:
     """Whether it reads any layout well."""
+    if isinstance(node.op, Unfold):
+        return node.op.run == 1  # longer runs are for a product
     is_depthwise_1d = isinstance(node.op, Conv) and node.op.depthwise and len(node.shape) == 3
     return not node.op.mixes_channels or is_depthwise_1d or _is_direct(node)

@@ -13,7 +13,7 @@ def net_type(writer: SpecWriter, layers: Mapping[str, Table]) -> DType:
     """
     free = {name: table["op"] for name, table in layers.items() if name not in writer.pinned}
     for names in (
-        [name for name, op in free.items() if op in ("conv", "conv_transpose")],
+        [name for name, op in free.items() if "conv" in op.split("_")],
         [name for name, op in free.items() if op in ("linear", "matmul", "attention")],
         writer.inputs,
         free,

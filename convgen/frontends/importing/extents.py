@@ -23,7 +23,7 @@ class BatchAxis(Size):
 
     def __init__(self, outer: int = 1, inner: int = 1) -> None:
         super().__init__((BATCH * (outer * inner))._terms.items())
-        self.outer = outer
+        self.outer, self.inner = outer, inner
 
     def __pos__(self) -> Size:
         return Size(self._terms.items())

@@ -1,35 +1,38 @@
 """Convolutions and matrix products."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from convgen.errors import SpecError
-from convgen.frontends.importing.extents import Extents, batch_axis, broadcast, resized
+from convgen.frontends.importing.elementwise import binary
+from convgen.frontends.importing.extents import Extents, batch_axis, broadcast, per_sample, resized
 from convgen.frontends.importing.rearranging import expand, swap_axes
+from convgen.frontends.importing.symbols import NeedsFixedBatch, has_batch
 from convgen.frontends.importing.windows import pad, per_axis, same_padding, window_keys
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
-from convgen.ir.dtypes import Array
+from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value
 from convgen.ir.open_extents import open_extents
+from convgen.ir.size import BATCH
 from convgen.ir.window import Window
 
 
 def conv(
-    writer: SpecWriter, x: Value, weight: Array, bias: Array | None, window: Window, groups: int
-) -> Tensor:
-    x = _with_channels(writer, x, weight.shape[1] * groups)
+    writer: SpecWriter, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
+) -> Value:
+    if has_batch(groups):
+        return _sample_by_sample(conv, writer, x, weight, bias, window, groups)
+    x = _with_channels(writer, x, weight.shape[-window.rank - 1] * groups)
     if open_extents(window.padding) and window.padding != same_padding(window, x.shape[2:]):
         x = pad(writer, x, [(0, 0), (0, 0), *window.padding])
         window = replace(window, padding=((0, 0),) * window.rank)
-    keys = window_keys(writer, window, x) | {"groups": groups, "bias": bias is not None}
-    stored, coding = writer.codes.of_weight(weight)
-    return writer.layer(
-        "conv", writer.held(x), stored=stored | {"bias": bias}, out_channels=len(weight), **keys, **coding
-    )
+    return _filtered(writer, "conv", [x], weight, bias, window_keys(writer, window, x), groups)
 
 
 def conv_transpose(
-    writer: SpecWriter, x: Value, weight: Array, bias: Array | None, window: Window, groups: int
+    writer: SpecWriter, x: Value, weight: Value, bias: Value | None, window: Window, groups: int
 ) -> Value:
     """The window's padding crops the result, and adds cells where it is negative."""
+    if has_batch(groups):
+        return _sample_by_sample(conv_transpose, writer, x, weight, bias, window, groups)
     # Cells of zeros around the input grow the result a stride at a time, and the crop takes back the excess.
     margins, crops, extra = [], [], []
     for (before, after), stride in zip(window.padding, window.stride, strict=True):
@@ -37,24 +40,82 @@ def conv_transpose(
         margins.append(margin)
         crops.append((before + margin[0] * stride, max(after, 0)))
         extra.append(max(-after, 0) % stride)
-    x = pad(writer, _with_channels(writer, x, len(weight)), [(0, 0), (0, 0), *margins])
-    keys = window_keys(writer, replace(window, padding=tuple(crops)), x) | {
-        "groups": groups,
-        "bias": bias is not None,
-    }
-    stored, coding = writer.codes.of_weight(weight, 1, groups)
-    return writer.layer(
-        "conv_transpose",
-        writer.held(x),
-        stored=stored | {"bias": bias},
-        out_channels=weight.shape[1] * groups,
-        output_padding=per_axis(extra),
-        **keys,
-        **coding,
-    )
+    x = pad(writer, _with_channels(writer, x, weight.shape[-window.rank - 2]), [(0, 0), (0, 0), *margins])
+    keys = window_keys(writer, replace(window, padding=tuple(crops)), x) | {"output_padding": per_axis(extra)}
+    return _filtered(writer, "conv_transpose", [x], weight, bias, keys, groups)
 
 
-def linear(writer: SpecWriter, x: Value, weight: Array, bias: Array | None) -> Tensor:
+def deform_conv(
+    writer: SpecWriter,
+    x: Value,
+    moves: Sequence[Value],
+    weight: Value,
+    bias: Value | None,
+    window: Window,
+    groups: int,
+) -> Value:
+    """The `moves` are the offsets, and perhaps a mask."""
+    keys = window_keys(writer, window, x)
+    if not isinstance(weight, Tensor):
+        return _filtered(writer, "deform_conv", [x, *moves], weight, bias, keys, groups)
+    columns = writer.layer("unfold", *map(writer.held, (x, *moves)), **keys)
+    rows = weight.reshape((weight.shape[0], -1, *[1] * window.rank))
+    return conv(writer, columns, rows, bias, Window.pointwise(window.rank), groups)
+
+
+def _filtered(
+    writer: SpecWriter,
+    op: str,
+    values: Sequence[Value],
+    weight: Value,
+    bias: Value | None,
+    keys: Table,
+    groups: int,
+) -> Value:
+    """A computed weight and its bias may have one axis more, for the samples."""
+    sources, rank = list(map(writer.held, values)), values[0].ndim
+    keys = keys | {"groups": writer.symbols.settle(groups)}
+    if isinstance(weight, Tensor):
+        if weight.ndim == rank and batch_axis(weight.shape) is not None:
+            raise NeedsFixedBatch
+        channels, kernel = (1, *weight.shape)[-rank - 1 : 2 - rank], weight.shape[2 - rank :]
+        filters = writer.held(weight, (*channels, *map(writer.symbols.settle, kernel)))
+        y = writer.layer(f"dynamic_{op}", *sources, filters, **keys | {"kernel_size": None})
+    else:
+        own, bias = (None, bias) if isinstance(bias, Tensor) else (bias, None)
+        axis, parts = (1, keys["groups"]) if op == "conv_transpose" else (0, 1)
+        stored, coding = (
+            ({"weight": weight}, {}) if op == "deform_conv" else writer.codes.of_weight(weight, axis, parts)
+        )
+        keys |= {"out_channels": weight.shape[axis] * parts, "bias": own is not None, **coding}
+        y = writer.layer(op, *sources, stored=stored | {"bias": own}, **keys)
+    return y if bias is None else binary(writer, "add", y, bias.reshape((*bias.shape, *[1] * (rank - 2))))
+
+
+def _sample_by_sample(
+    convolve: Callable[..., Value],
+    writer: SpecWriter,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    window: Window,
+    groups: int,
+) -> Value:
+    """The samples lie one after another along the channels, and each has its own groups and filters."""
+    if (batch_axis(x.shape), batch_axis(weight.shape)) != (1, 0):
+        raise NeedsFixedBatch
+    x, weight = x.reshape((BATCH, -1, *x.shape[2:])), weight.reshape((BATCH, -1, *weight.shape[1:]))
+    if bias is not None:
+        bias = bias.reshape((BATCH, -1) if batch_axis(bias.shape) == 0 else bias.shape)
+    y = convolve(writer, x, weight, bias, window, *per_sample([groups]))
+    return y.reshape((1, -1, *y.shape[2:]))
+
+
+def linear(writer: SpecWriter, x: Value, weight: Value, bias: Value | None) -> Value:
+    if isinstance(bias, Tensor) or (isinstance(weight, Tensor) and bias is not None):
+        return binary(writer, "add", linear(writer, x, weight, None), bias)
+    if isinstance(weight, Tensor):
+        return matmul(writer, x, swap_axes(writer, weight, 0, -1))
     x = writer.conformed(x, weight.shape[1:])
     frame = writer.frame(x.shape, (x.ndim - 1,))
     rows = x.reshape(frame if len(frame) <= 5 else (frame[0], -1, frame[-1]))

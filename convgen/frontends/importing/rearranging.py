@@ -1,7 +1,9 @@
 """Ops that move elements, along any axis."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import binary
 from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, broadcast, per_sample, resized
 from convgen.frontends.importing.padded import UNKNOWN_LENGTH
-from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols
+from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols, has_batch
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import ceil_div, extent, is_open, least, most, show
@@ -138,6 +140,15 @@ def expand(writer: SpecWriter, x: Value, shape: Extents) -> Value:
     return binary(writer, "mul", x, writer.repeated(writer.dtype.store(1), grown))
 
 
+def roll(writer: SpecWriter, x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
+    totals: dict[int, int] = defaultdict(int)
+    for shift, axis in zip(shifts, axes, strict=True):
+        totals[axis_of(axis, x.ndim)] += writer.symbols.unbatched(shift)
+    source, moved = writer.framed(x, totals)
+    y = writer.layer("roll", source, shifts=list(totals.values()), axis=[axis + moved for axis in totals])
+    return Tensor(y.layer, x.shape)
+
+
 def tile(writer: SpecWriter, x: Value, repeats: Extents) -> Value:
     x = x.reshape((1,) * (len(repeats) - x.ndim) + x.shape)
     is_named = any(map(is_open, repeats))
@@ -145,15 +156,30 @@ def tile(writer: SpecWriter, x: Value, repeats: Extents) -> Value:
         sample = np.tile(x, per_sample(repeats))
         return writer.repeated(sample, resized(sample.shape, axis, BatchAxis(1, sample.shape[axis])))
     for axis, count in enumerate(repeats):
-        if isinstance(count, Size):
+        if has_batch(count):
             before, after = x.shape[:axis], x.shape[axis:]
             copies = expand(writer, x.reshape((*before, 1, *after)), (*before, count, *after))
             x = copies.reshape(resized(x.shape, axis, count * after[0]))
-        elif 0 < count < 1000:
-            x = concat(writer, [x] * count, axis)
-        else:
-            raise SpecError(f"{count:,} repeats are not supported, only 1 to 999")
-    return x
+    return repeat(writer, "repeat", x, {a: count for a, count in enumerate(repeats) if not has_batch(count)})
+
+
+def repeat(writer: SpecWriter, op: str, x: Value, counts: Mapping[int, int]) -> Value:
+    """`op` is repeat or repeat_interleave. On the axis of the batch, each sample makes its own copies."""
+    counts = {axis: count for axis, count in counts.items() if count != 1}
+    if not counts:
+        return x
+    x = x if isinstance(x, Tensor) else writer.known(x)
+    frame = writer.outer_frame(x.shape) if 0 in counts else writer.frame(x.shape)
+    axes = [axis + len(frame) - x.ndim for axis in counts]
+    y = writer.layer(op, writer.held(x, frame), repeats=list(counts.values()), axis=axes)
+
+    def grown(size: Any, count: int) -> Any:
+        if not isinstance(size, BatchAxis):
+            return size * count
+        outer, inner = size.outer, size.inner
+        return BatchAxis(outer * count, inner) if op == "repeat" else BatchAxis(outer, inner * count)
+
+    return Tensor(y.layer, tuple(grown(n, counts[a]) if a in counts else n for a, n in enumerate(x.shape)))
 
 
 def counted(writer: SpecWriter, start: int, stop: int, step: int) -> Value:

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from convgen.errors import SpecError
-from convgen.frontends.importing import indexing, rearranging
+from convgen.frontends.importing import indexing, rearranging, sliding
 from convgen.frontends.importing.extents import Extents, batch_axis, plain, reshaped_as_exported
 from convgen.frontends.importing.writer import Tensor, Value, same_rows
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import ceil_div, is_open, larger
+from convgen.ir.window import Window
 
 
 @converts("Reshape", "allowzero", symbolic=[1])
@@ -127,3 +128,13 @@ def _tile(node: Node) -> Value:
 def _blocks(node: Node) -> Value:
     move = rearranging.depth_to_space if node.op == "DepthToSpace" else rearranging.space_to_depth
     return move(node.writer, node.x, node.get("blocksize"), node.get("mode") == "CRD")
+
+
+@converts("Col2Im", "dilations pads strides", symbolic=[1])
+def _col2im(node: Node) -> Value:
+    sizes, kernel = node.get("image_shape"), tuple(node.get("block_shape"))
+    rank = len(kernel)
+    stride, dilation = (tuple(node.get(name) or [1] * rank) for name in ("strides", "dilations"))
+    pads = node.get("pads") or [0] * 2 * rank
+    window = Window(kernel, stride, dilation, tuple(zip(pads[:rank], pads[rank:], strict=True)))
+    return sliding.fold(node.writer, node.x, window, sizes)

@@ -47,7 +47,7 @@ class _Weighted(Layer):
         return weight, scope.weight("bias", (outputs,), -0.5, 0.5) if self.bias else None
 
 
-class _Convolution(_Weighted):
+class Convolution(_Weighted):
     out_channels: Positive
     kernel_size: OneOrMore[Positive]
     in_channels: Positive | None = None
@@ -57,7 +57,7 @@ class _Convolution(_Weighted):
     groups: Positive = 1
 
     def _window(self, scope: Scope, transposed: bool) -> Window:
-        window = window_of(scope, self.kernel_size, self.stride, self.dilation, self.padding, transposed)
+        window = filter_window(scope, self.kernel_size, self.stride, self.dilation, self.padding, transposed)
         channels = scope.shape[1]
         if self.in_channels not in (None, channels):
             raise BadKey("in_channels", f"the input has {channels} channels; write that, or leave it out")
@@ -66,14 +66,10 @@ class _Convolution(_Weighted):
                 "groups",
                 f"use a number that divides both {channels} input and {self.out_channels} output channels",
             )
-        if window.taps > limits.KERNEL_TAPS:
-            raise BadKey(
-                "kernel_size", f"{show(window.kernel)} passes the limit of {limits.KERNEL_TAPS:,} taps"
-            )
         return window
 
 
-class ConvLayer(_Convolution):
+class ConvLayer(Convolution):
     padding_mode: Keyword[PaddingMode] = "zeros"
 
     def build(self, scope: Scope) -> Node:
@@ -85,23 +81,18 @@ class ConvLayer(_Convolution):
         return self._add(scope, Conv(window, self.groups, weight, bias, mode, self.algorithm))
 
 
-class ConvTransposeLayer(_Convolution):
+class ConvTransposeLayer(Convolution):
     output_padding: OneOrMore[Natural] = (0,)
 
     def build(self, scope: Scope) -> Node:
         window = self._window(scope, transposed=True)
         if prod(window.stride) > limits.PHASES:
             raise BadKey("stride", f"{show(window.stride)} passes the limit of {limits.PHASES:,} phases")
-        extra = scope.per_axis("output_padding", self.output_padding)
-        if any(e >= max(s, d) for e, s, d in zip(extra, window.stride, window.dilation, strict=True)):
-            raise BadKey("output_padding", "keep it below the stride or below the dilation")
-        if any(extra) and self.padding in ("same", "causal"):
-            raise BadKey("output_padding", f"{self.padding!r} already fixes the output's size; leave it out")
-        crop = tuple((before, after - e) for (before, after), e in zip(window.padding, extra, strict=True))
+        window = cropping(scope, window, self.padding, self.output_padding)
         shape = (scope.shape[1], self.out_channels // self.groups, *window.kernel)
         terms = shape[0] // self.groups * window.taps
         weight, bias = self._weights(scope, shape, self.out_channels, terms, prod(window.stride))
-        op = ConvTranspose(replace(window, padding=crop), self.groups, weight, bias, self.algorithm)
+        op = ConvTranspose(window, self.groups, weight, bias, self.algorithm)
         return self._add(scope, op)
 
 
@@ -136,6 +127,26 @@ class BatchNormLayer(Layer):
             self.eps,
         )
         return scope.add(op, scope.input)
+
+
+def filter_window(
+    scope: Scope, kernel: Shape, stride: Shape, dilation: Shape, padding: WrittenPadding, transposed: bool
+) -> Window:
+    window = window_of(scope, kernel, stride, dilation, padding, transposed)
+    if window.taps > limits.KERNEL_TAPS:
+        raise BadKey("kernel_size", f"{show(window.kernel)} passes the limit of {limits.KERNEL_TAPS:,} taps")
+    return window
+
+
+def cropping(scope: Scope, window: Window, padding: WrittenPadding, output_padding: Shape) -> Window:
+    """A transposed layer's window, whose padding takes in the output's."""
+    extra = scope.per_axis("output_padding", output_padding)
+    if any(e >= max(s, d) for e, s, d in zip(extra, window.stride, window.dilation, strict=True)):
+        raise BadKey("output_padding", "keep it below the stride or below the dilation")
+    if any(extra) and padding in ("same", "causal"):
+        raise BadKey("output_padding", f"{padding!r} already fixes the output's size; leave it out")
+    crop = tuple((before, after - e) for (before, after), e in zip(window.padding, extra, strict=True))
+    return replace(window, padding=crop)
 
 
 def check_padding_fits(scope: Scope, mode: str, padding: Padding, sizes: Shape) -> None:

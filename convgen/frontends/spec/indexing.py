@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from convgen.frontends.spec.layer import Layer, Scope
+from convgen.frontends.spec.rearranging import Moving
 from convgen.frontends.spec.tables import BadKey, Flag, Integer, Keyword, Length, OneOrMore, Positive
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Node
@@ -15,23 +16,13 @@ from convgen.ir.views import Reshape
 INDEX_TYPES = (DType.INT32, DType.INT64)
 
 
-class _Moves(Layer):
-    @property
-    def keeps_type(self) -> bool:
-        return True
-
-    @property
-    def result_types(self) -> tuple[DType, ...]:
-        return tuple(DType)
-
-    def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
-        return sources[:1]
-
-
-class GatherLayer(_Moves):
+class GatherLayer(Moving):
     arity = range(2, 9)
 
     axis: OneOrMore[Integer] = (1,)
+
+    def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
+        return sources[:1]
 
     def build(self, scope: Scope) -> Node:
         op = Gather(scope.axes("axis", self.axis))
@@ -40,7 +31,7 @@ class GatherLayer(_Moves):
         return scope.add(op, scope.input, *indices)
 
 
-class ScatterLayer(_Moves):
+class ScatterLayer(Moving):
     arity = range(3, 10)
 
     axis: OneOrMore[Integer] = (1,)
@@ -112,7 +103,7 @@ class ArgsortLayer(Layer):
         return scope.add(_argsort(scope, self.axis, self.k, self.descending), scope.input)
 
 
-class SortLayer(_Moves):
+class SortLayer(Moving):
     axis: Integer = -1
     descending: Flag = False
 
@@ -120,7 +111,7 @@ class SortLayer(_Moves):
         return _add_sorted(scope, _argsort(scope, self.axis, None, self.descending))
 
 
-class TopkLayer(_Moves):
+class TopkLayer(Moving):
     k: Length
     axis: Integer = -1
     largest: Flag = True

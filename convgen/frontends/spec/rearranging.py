@@ -1,7 +1,7 @@
 """Layers that move elements and compute nothing."""
 
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, cycle
 from math import prod
 
 from convgen.base import limits
@@ -10,13 +10,12 @@ from convgen.frontends.spec.tables import BadKey, Integer, Length, OneOrMore, Po
 from convgen.ir.dtypes import DType
 from convgen.ir.graph import Node
 from convgen.ir.open_extents import typical
+from convgen.ir.resampling import Pad, Repeat
 from convgen.ir.shapes import Shape, ceil_div, extent, is_open, larger, most, smaller
 from convgen.ir.views import Concat, Reshape, Slice, Transpose
 
 
-class _Rearranging(Layer):
-    casts_inputs = True
-
+class Moving(Layer):
     @property
     def keeps_type(self) -> bool:
         return True
@@ -24,6 +23,10 @@ class _Rearranging(Layer):
     @property
     def result_types(self) -> tuple[DType, ...]:
         return tuple(DType)
+
+
+class _Rearranging(Moving):
+    casts_inputs = True
 
 
 class ConcatLayer(_Rearranging):
@@ -147,3 +150,37 @@ class SplitLayer(_Rearranging):
             for number, (start, stop) in enumerate(zip(starts, [*starts[1:], size], strict=True))
         ]
         return parts[-1]
+
+
+class RollLayer(Moving):
+    """Circular padding at one end of an axis, and a crop at the other."""
+
+    shifts: OneOrMore[Length]
+    axis: OneOrMore[Integer]
+
+    def build(self, scope: Scope) -> Node:
+        padding = [(0, 0)] * len(scope.shape)
+        for axis, shift in _for_each_axis(scope, "shifts", self.shifts, self.axis).items():
+            way = -1 if typical(shift) < 0 else 1
+            scope.require(way * shift, ">=", 0, "rolls one way")
+            cells = way * extent(way * shift % scope.shape[axis])
+            padding[axis] = (cells, -cells)
+        return scope.add(Pad(tuple(padding), "circular"), scope.input)
+
+
+class RepeatLayer(Moving):
+    repeats: OneOrMore[Length]
+    axis: OneOrMore[Integer]
+
+    def build(self, scope: Scope) -> Node:
+        counts = _for_each_axis(scope, "repeats", self.repeats, self.axis)
+        if not all(scope.require(count, ">=", 1, "needs a copy") for count in counts.values()):
+            raise BadKey("repeats", "use numbers from 1 up")
+        every_axis = tuple(counts.get(axis, 1) for axis in range(len(scope.shape)))
+        return scope.add(Repeat(every_axis, self.op == "repeat_interleave"), scope.input)
+
+
+def _for_each_axis(scope: Scope, key: str, lengths: tuple[int | str, ...], axes: Shape) -> dict[int, int]:
+    if len(lengths) not in (1, len(axes)):
+        raise BadKey(key, f"give one number, or one for each of the {len(axes)} axes")
+    return {axis: scope.length(key, length) for axis, length in zip(scope.axes("axis", axes), cycle(lengths))}

@@ -13,6 +13,7 @@ from convgen.frontends.spec import (
     rearranging,
     reductions,
     resampling,
+    sliding,
 )
 from convgen.frontends.spec.layer import Layer
 
@@ -21,6 +22,9 @@ LAYERS: dict[str, type[Layer]] = {
     "conv_transpose": convolutions.ConvTransposeLayer,
     "conv_weight_grad": gradients.ConvWeightGradLayer,
     "conv_bias_grad": gradients.ConvBiasGradLayer,
+    "deform_conv": sliding.DeformConvLayer,
+    "dynamic_conv": sliding.DynamicConvLayer,
+    "dynamic_conv_transpose": sliding.DynamicConvTransposeLayer,
     "linear": convolutions.LinearLayer,
     "matmul": matmul.MatmulLayer,
     "attention": matmul.AttentionLayer,
@@ -39,6 +43,10 @@ LAYERS: dict[str, type[Layer]] = {
     "transpose": rearranging.TransposeLayer,
     "slice": rearranging.SliceLayer,
     "split": rearranging.SplitLayer,
+    "roll": rearranging.RollLayer,
+    **dict.fromkeys(("repeat", "repeat_interleave"), rearranging.RepeatLayer),
+    "unfold": sliding.UnfoldLayer,
+    "fold": sliding.FoldLayer,
     "max_pool": pooling.MaxPoolLayer,
     "max_pool_indices": pooling.MaxPoolIndicesLayer,
     "avg_pool": pooling.AvgPoolLayer,

@@ -15,7 +15,7 @@ from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.pooling import AdaptivePool, AvgPool, MaxPool
 from convgen.ir.quantization import quantizes, stored_parts
 from convgen.ir.reductions import Cumsum, Maximum, Mean, Minimum, Product, Reduction, Sum, Variance
-from convgen.ir.resampling import GridSample, Pad, PixelShuffle, Upsample
+from convgen.ir.resampling import GridSample, Pad, PixelShuffle, Repeat, Upsample
 from convgen.ir.views import Concat, View
 
 _ANGULAR = ("sin", "cos", "asin", "acos", "atan", "atan2")
@@ -130,7 +130,7 @@ def _is_step(node: Node) -> bool:
 
 
 def _moves(node: Node) -> bool:
-    movers = View | Concat | Elementwise | Pad | PixelShuffle | Upsample
+    movers = View | Concat | Elementwise | Pad | PixelShuffle | Repeat | Upsample
     return isinstance(node.op, movers) and not node.epilogue
 
 

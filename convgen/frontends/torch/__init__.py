@@ -10,6 +10,7 @@ from convgen.frontends.torch import (  # noqa: F401
     rearranging,
     reductions,
     resampling,
+    sliding,
 )
 from convgen.frontends.torch.module import read_module
 

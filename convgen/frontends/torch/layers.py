@@ -8,6 +8,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import norms, products, windows
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts, each_rank, optional_weight, weight
+from convgen.ir.open_extents import with_extents
 from convgen.ir.shapes import is_open
 from convgen.ir.window import Window
 
@@ -24,7 +25,7 @@ def _window(call: Call, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: 
     return Window(kernel, stride, dilation, tuple((amount, amount) for amount in padding))
 
 
-@converts(each_rank("conv{}d", "conv{}d.padding"))
+@converts(each_rank("conv{}d", "conv{}d.padding"), symbolic=True)
 def _conv(
     call: Call,
     x: Value,
@@ -36,12 +37,13 @@ def _conv(
     groups: int,
 ) -> Value:
     window = _window(call, w.shape[2:], stride, (0,) if isinstance(padding, str) else padding, dilation)
+    window = with_extents(window, call.writer.symbols.settle)
     if padding == "same":
         window = replace(window, padding=tuple(((reach - 1) // 2, reach // 2) for reach in window.reach))
-    return products.conv(call.writer, x, weight(w), optional_weight(b), window, groups)
+    return products.conv(call.writer, x, w, b, window, groups)
 
 
-@converts("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+@converts("conv_transpose1d conv_transpose2d.input conv_transpose3d.input", symbolic=True)
 def _conv_transpose(
     call: Call,
     x: Value,
@@ -53,15 +55,16 @@ def _conv_transpose(
     groups: int,
     dilation: Sizes,
 ) -> Value:
-    window = _window(call, w.shape[2:], stride, padding, dilation)
+    window = with_extents(_window(call, w.shape[2:], stride, padding, dilation), call.writer.symbols.settle)
+    extra = list(map(call.writer.symbols.settle, extra))
     axes = zip(window.before, tuple(extra) * (window.rank // len(extra)), strict=True)
     window = replace(window, padding=tuple((crop, crop - more) for crop, more in axes))
-    return products.conv_transpose(call.writer, x, weight(w), optional_weight(b), window, groups)
+    return products.conv_transpose(call.writer, x, w, b, window, groups)
 
 
 @converts("linear")
 def _linear(call: Call, x: Value, w: Value, b: Value | None) -> Value:
-    return products.linear(call.writer, x, weight(w), optional_weight(b))
+    return products.linear(call.writer, x, w, b)
 
 
 @converts("matmul mm bmm")

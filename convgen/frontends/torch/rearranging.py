@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from convgen.frontends.importing import rearranging, windows
+import numpy as np
+
+from convgen.errors import SpecError
+from convgen.frontends.importing import indexing, rearranging, windows
 from convgen.frontends.importing.extents import resized
-from convgen.frontends.importing.writer import Tensor, Value
+from convgen.frontends.importing.writer import Tensor, Value, axis_of
 from convgen.frontends.torch.call import Call, converts
 from convgen.ir.shapes import is_open
 
@@ -86,6 +89,24 @@ def _meshgrid(call: Call, lines: Sequence[Value], indexing: str = "ij") -> Seque
 @converts("repeat", symbolic=True)
 def _repeat(call: Call, x: Value, repeats: Sequence[int]) -> Value:
     return rearranging.tile(call.writer, x, tuple(repeats))
+
+
+@converts("repeat_interleave.self_int repeat_interleave.self_Tensor", symbolic=True)
+def _repeat_interleave(call: Call, x: Value, repeats: Any, dim: int | None, size: int | None) -> Value:
+    if isinstance(repeats, Tensor):
+        raise SpecError("its repeats must be constants")
+    x, axis = (x.reshape((-1,)), 0) if dim is None else (x, axis_of(dim, x.ndim))
+    if isinstance(repeats, np.ndarray):
+        cells = np.arange(call.writer.symbols.settle(x.shape[axis]))
+        return indexing.take(call.writer, x, axis, cells.repeat(repeats))
+    return rearranging.repeat(call.writer, call.op, x, {axis: call.writer.symbols.unbatched(repeats)})
+
+
+@converts("roll", symbolic=True)
+def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    return rearranging.roll(call.writer, x if dims else x.reshape((-1,)), shifts, dims or [0]).reshape(
+        x.shape
+    )
 
 
 @converts("pixel_shuffle pixel_unshuffle")

@@ -140,7 +140,9 @@ class _ExactGuards(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         name, keywords = getattr(function, "__name__", ""), keywords or {}
         if _GUARD_FOR_LAYOUT.fullmatch(name):
-            if name not in ("reshape", "view"):  # whose sizes need not be in a list
+            if name.startswith("conv"):  # its groups, which come seventh, may count the samples
+                _guard_numbers(*arguments[:6], *arguments[7:], *(keywords | {"groups": 1}).values())
+            elif name not in ("reshape", "view"):  # whose sizes need not be in a list
                 _guard_numbers(*arguments, *keywords.values())
             with self._without_guards():
                 return function(*arguments, **keywords)

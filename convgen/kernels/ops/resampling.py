@@ -40,7 +40,7 @@ class Upsampling(FixedFamily[Upsample]):
         moved = [axis for axis in range(2, len(task.output.shape)) if axis not in kept]
         if op.mode == "nearest":
             return [cell_plan("upsample", task, moved, moved=moved)]
-        return [_in_boxes(cell_plan("blend", task, moved, moved=moved, radius=RADII[op.mode]), moved)]
+        return [in_boxes(cell_plan("blend", task, moved, moved=moved, radius=RADII[op.mode]), moved)]
 
 
 class AdaptivePooling(FixedFamily[AdaptivePool]):
@@ -50,7 +50,7 @@ class AdaptivePooling(FixedFamily[AdaptivePool]):
     purpose = "a thread finds each window, and folds it"
 
     def plan(self, task: Task[AdaptivePool], schedule: Schedule) -> Sequence[Plan]:
-        return [_in_boxes(cell_plan("adaptive_pool", task, SPATIAL_AXES, widens=False), SPATIAL_AXES)]
+        return [in_boxes(cell_plan("adaptive_pool", task, SPATIAL_AXES, widens=False), SPATIAL_AXES)]
 
 
 class GridSampling(FixedFamily[GridSample]):
@@ -63,10 +63,10 @@ class GridSampling(FixedFamily[GridSample]):
         seen = replace(task, inputs=tuple(t.broadcast((task.batch, *t.shape[1:])) for t in task.inputs))
         values: Any = {"radius": RADII.get(task.op.mode, 0), "coefficient": CUBIC_COEFFICIENT}
         plan = replace(cell_plan("grid_sample", seen, SPATIAL_AXES, **values), reads=seen.reads)
-        return [_in_boxes(plan, range(1, 5))]  # channels share their points
+        return [in_boxes(plan, range(1, 5))]  # channels share their points
 
 
-def _in_boxes(plan: Plan, sharing: Container[int]) -> Plan:
+def in_boxes(plan: Plan, sharing: Container[int], channel_bytes: int = CHANNEL_BYTES) -> Plan:
     """A block takes a box of the output, as near a cube as may be on the axes whose cells share their reads.
 
     So most of what it reads again comes from L1. Sides are counted in threads.
@@ -80,7 +80,7 @@ def _in_boxes(plan: Plan, sharing: Container[int]) -> Plan:
     turns = min(max(task.batch * prod(whole.values()) // (THREADS * ENOUGH_BLOCKS), 1), MOST_TURNS)
 
     box = dict.fromkeys(axes, 1)
-    least_bytes = CHANNEL_BYTES if inner == 1 else ROW_BYTES
+    least_bytes = channel_bytes if inner == 1 else ROW_BYTES
     box[inner] = min(least_bytes // (width * output.dtype.bytes), whole[inner])
     while prod(box.values()) < turns * THREADS and (short := [a for a in axes if box[a] < whole[a]]):
         axis = min(short, key=lambda axis: (axis not in sharing, box[axis] * cells[axis]))

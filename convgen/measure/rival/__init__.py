@@ -5,7 +5,7 @@ channels-last too. Importing this package imports PyTorch.
 """
 
 # Importing them registers their ops.
-from convgen.measure.rival import indexing, resampling  # noqa: F401
+from convgen.measure.rival import indexing, resampling, sliding  # noqa: F401
 from convgen.measure.rival.network import Folded, Rival, Variant
 from convgen.measure.rival.ops import NoRival
 

@@ -223,6 +223,9 @@ def _pad(op: Pad, at: Context) -> Function:
     amounts = [amount for side in reversed(op.padding) for amount in side]
     if op.mode == "constant" and min(amounts) >= 0:
         return lambda x: F.pad(x, amounts, value=op.value)
+    if op.mode == "circular" and not any(map(sum, op.padding)):
+        shifts = {axis: before for axis, (before, _) in enumerate(op.padding) if before} or {0: 0}
+        return lambda x: x.roll(list(shifts.values()), list(shifts))
     fits = all(0 <= min(side) <= max(side) < size for size, side in sides)
     if op.mode != "constant" and fits and 3 <= len(sides) <= 5 and not any(amounts[-4:]):
         return lambda x: F.pad(x, amounts[:-4], op.mode)

@@ -25,6 +25,8 @@ from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler.driver import lower_model
 from convgen.measure.worker import Worker
 from convgen.nvrtc import compile_cuda
+from convgen.program.records import Strided
+from convgen.runtime.gpu.driver import LEGACY_STREAM
 from convgen.runtime.selection import default_target
 
 HERE = Path(__file__).parent
@@ -53,9 +55,17 @@ def warm_calls(torch: Any, device: str) -> Calls:
     named = net_of({"input": [*SHAPE[:2], *sizes], "sizes": sizes, "layers": layers})
     x, out = tensor(), tensor()
     inputs, results = itertools.cycle([tensor(), tensor()]), deque(maxlen=2)
+    stored = one.spec.graph.stored_weights
+    weights = {key: torch.randn(weight.shape, device=device) for key, weight in stored.items()}
+    forms = {key: Strided("float32", tuple(weight.shape), weight.stride()) for key, weight in weights.items()}
+    prepared = one.prepare({"input": SHAPE}, forms, 0)
     return {
         "one layer": lambda: one(x),
         "one layer, with out": lambda: one(x, out=out),
+        "one layer, with live weights": lambda: one.run({"input": x}, weights=weights),
+        "the same, prepared, with its input at a new address": lambda: prepared.launch(
+            LEGACY_STREAM, [each.data_ptr() for each in (next(inputs), out, *weights.values())]
+        ),
         "fifty layers": lambda: fifty(x),
         "fifty layers, input and result at new addresses": lambda: results.append(fifty(next(inputs))),
         "fifty layers with named sizes, at one that repeats": lambda: named(x),

@@ -48,7 +48,9 @@ def compile(
     `arch` defaults to the GPU's, or sm_80 with none.
     `device` is "auto", "cuda", "cuda:1" or "emulator".
     """
-    model = read_source(source, input, weights, _input_type_names(input_dtype), sizes)
+    model = read_source(
+        source, input, weights, _input_type_names(input_dtype), sizes, follows=weights is None
+    )
     device = resolve_device(str(device).lower())
     target = default_target(device) if arch is None else target_named(arch)
     return compile_model(model, dtype_name(dtype), _layout_name(layout), target, device)
@@ -62,7 +64,14 @@ def compile_model(model: Model, dtype: str | None, layout: str | None, target: T
         resized = model.resized or partial(_resized_spec, replace(model, weights=checkpoint))
         recompiler = _Recompiler(resized, graph.dtype, graph.layout, target, device, distrusted)
         provenance = Provenance(model.folder, model.is_generated, read_tuning(model.folder, graph.name))
-        net = Net(compilation, device, checkpoint, specialiser=recompiler, provenance=provenance)
+        net = Net(
+            compilation,
+            device,
+            checkpoint,
+            specialiser=recompiler,
+            provenance=provenance,
+            follow=model.follow,
+        )
         if not model.look or not model.reread:
             return net
         afresh = replace(recompiler, read=model.reread)
@@ -171,4 +180,10 @@ class _Recompiler:
     def _build(self, model: Model) -> Net:
         compilation = lower_model(model, dtype_name(self.dtype), self.target, self.distrusted)
         recompiler = replace(self, read=model.resized) if model.resized else None
-        return Net(compilation, self.device, _checkpoint(model, compilation), specialiser=recompiler)
+        return Net(
+            compilation,
+            self.device,
+            _checkpoint(model, compilation),
+            specialiser=recompiler,
+            follow=model.follow,
+        )

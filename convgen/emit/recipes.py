@@ -16,7 +16,8 @@ from convgen.ir.weight import Weight
 from convgen.program.records import Strided
 
 # The types that a live tensor may have, by NumPy's names.
-CUDA_TYPES = {dtype.numpy.name: dtype.cuda for dtype in DType} | {"float64": "double"}
+CUDA_TYPES = {dtype.numpy.name: dtype.cuda for dtype in DType} | {"float64": "double", "int16": "short"}
+CUDA_TYPES |= {"uint16": "unsigned short", "uint32": "unsigned", "uint64": "unsigned long long"}
 _NARROW = {dtype.numpy.name for dtype in WITHIN_FLOAT32}
 # The compiler never fuses these, so each rounds as NumPy's does.
 _ARITHMETIC = {
@@ -37,7 +38,6 @@ class Function:
 
     name: str
     keys: tuple[str, ...]
-    is_wide: bool  # it gives a double
 
 
 class Recipes:
@@ -55,22 +55,24 @@ class Recipes:
     def function(self, recipe: Weight) -> Function:
         body = _Body(self, recipe)
         name = self._names.setdefault(body.text(), f"recipe_{len(self._names)}")
-        return Function(name, tuple(body.pointers), body.is_wide)
+        return Function(name, tuple(body.pointers))
 
-    def is_wide(self, recipe: Weight) -> bool:
-        """Whether a float may fail to hold its values."""
+    def type_of(self, recipe: Weight) -> str:
+        """One that holds its values exactly."""
         if recipe.step == "stored":
-            return self.tensors[recipe.key].dtype not in _NARROW
+            dtype = self.tensors[recipe.key].dtype
+            return "float" if dtype in _NARROW else CUDA_TYPES[dtype]
         if recipe.step == "full":
-            return float(DType.FLOAT32.store(recipe.numbers[0])) != recipe.numbers[0]
-        return recipe.step in (*_ARITHMETIC, "sum") or any(map(self.is_wide, recipe.operands))
+            return "float" if float(DType.FLOAT32.store(value := recipe.numbers[0])) == value else "double"
+        types = set(map(self.type_of, recipe.operands))
+        return types.pop() if len(types) == 1 and recipe.step not in (*_ARITHMETIC, "sum") else "double"
 
 
 class _Body:
     """Steps that move cells are its lines. Any other ends it, and calls a function for each operand."""
 
     def __init__(self, recipes: Recipes, recipe: Weight) -> None:
-        self._recipes, self._recipe, self.is_wide = recipes, recipe, recipes.is_wide(recipe)
+        self._recipes, self._recipe, self._type = recipes, recipe, recipes.type_of(recipe)
         keys = dict.fromkeys(source.key for source in recipe.sources())
         self.pointers = {key: f"from{number}" for number, key in enumerate(keys)}
         self._lines: list[str] = []
@@ -87,8 +89,8 @@ class _Body:
         while recipe.size and recipe.step in ("reshape", "transpose", "pad", "take"):
             recipe, index = self._before(recipe, index)
         self._say(f"return {self._value(recipe, index) if recipe.size else 0};")
-        result, lines = "double" if self.is_wide else "float", "".join(f"    {s}\n" for s in self._lines)
-        return f"__device__ __forceinline__ {result} {_UNNAMED}({', '.join(parameters)}) {{\n{lines}}}"
+        lines = "".join(f"    {line}\n" for line in self._lines)
+        return f"__device__ __forceinline__ {self._type} {_UNNAMED}({', '.join(parameters)}) {{\n{lines}}}"
 
     def _before(self, recipe: Weight, index: Index) -> tuple[Weight, Index]:
         """The operand of a step, and the cell of it that the step moves to `index`."""
@@ -143,7 +145,7 @@ class _Body:
             case "stored":
                 return self._loaded(recipe.key, index)
             case "full":
-                return (_double_literal if self.is_wide else float_literal)(recipe.numbers[0])
+                return (_double_literal if self._type == "double" else float_literal)(recipe.numbers[0])
             case "eye":
                 return f"{index[0]} == {index[1]}"
             case "concatenate":
@@ -158,7 +160,7 @@ class _Body:
         span = sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
         is_plain = span < 2**32 and all(stride >= 0 for stride in strides)
         cell = f"{self.pointers[key]}[{_offset(index, strides, '' if is_plain else 'll')}]"
-        return f"to_float({cell})" if dtype in ("float16", "bfloat16") else cell
+        return f"to_float({cell})" if dtype in _NARROW - {"float32"} else cell
 
     def _chosen(self, parts: Sequence[Weight], axis: int, index: Index) -> str:
         start, moved = 0, list(index)

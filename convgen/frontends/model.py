@@ -6,9 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from convgen.checkpoint import WeightSource
+from convgen.errors import SpecError
 
 InputShapes = Sequence[int | str] | Mapping[str, Sequence[int | str]]
 Sizes = Mapping[str, int | Mapping[str, int]]  # as a spec's [sizes]
+
+
+class Outdated(SpecError):
+    """A value that shaped a net, such as a mask that picks cells, is no longer what it was."""
+
+    def __str__(self) -> str:
+        return "a value that decides its layers changes while it is being read"
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class Model:
     resized: "Callable[[InputShapes], Model] | None" = None
     look: Callable[[], object] | None = None  # if the net follows its source: changes whenever that does
     reread: "Callable[[InputShapes], Model] | None" = None  # and then reads it as it has become
+    follow: Callable[[], Mapping[str, Any]] | None = None  # gives its weights as they now are, at each call
     is_generated: bool = False  # whether `folder` is one that `build` wrote
 
     def with_layout(self, layout: str | None) -> "Model":

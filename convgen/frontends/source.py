@@ -24,7 +24,9 @@ def read_source(
     weights: WeightSource | None = None,
     input_dtype: object = None,
     sizes: Sizes | None = None,
+    follows: bool = False,
 ) -> Model:
+    """If it `follows`, a module is read for a net that takes its weights as they are at each call."""
     shapes = input.values() if isinstance(input, Mapping) else [input]
     if any(getattr(shape, "ndim", 1) > 1 for shape in shapes):
         raise SpecError("input= takes a shape, not an array; write input=x.shape")
@@ -40,7 +42,7 @@ def read_source(
     if _is_instance(source, "torch.nn", "Module"):
         from convgen.frontends.torch import read_module
 
-        return read_module(source, input, weights, input_dtype, sizes)
+        return read_module(source, input, weights, input_dtype, sizes, follows)
     typed = {} if input_dtype is None else {"input_dtype": input_dtype}
     if isinstance(source, Path):
         if os.path.isdir(source):

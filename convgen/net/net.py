@@ -1,5 +1,6 @@
 """A compiled net: what `convgen.compile` and a generated folder's `load` return."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ import numpy as np
 from convgen import oracle
 from convgen.base.files import path_of
 from convgen.check import Report, examine
-from convgen.checkpoint import Checkpoint, join_buffers, pack_buffers
+from convgen.checkpoint import Checkpoint, join_buffers, load_checkpoint, pack_buffers
 from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.lowering.packing import with_packing
 from convgen.emit.recipes import CUDA_TYPES
@@ -54,8 +55,12 @@ class Net(PicklesAlways):
         packed: Array | None = None,
         specialiser: Specialiser["Net"] | None = None,
         provenance: Provenance | None = None,
+        follow: Callable[[], Mapping[str, Any]] | None = None,
     ) -> None:
-        """`packed` stands in for a checkpoint, as in a generated folder that holds its weights."""
+        """`packed` stands in for a checkpoint, as in a generated folder that holds its weights.
+
+        `follow` gives the weights for each call. The checkpoint then only shows that they fit their types.
+        """
         self.compilation, self.provenance = compilation, provenance or Provenance()
         self.spec, self.program, self.source = compilation.spec, compilation.program, compilation.source
         self.name, self.device = self.program.name, device
@@ -66,6 +71,9 @@ class Net(PicklesAlways):
         self._weights: PackedWeights | None = packed
         if checkpoint is not None:
             self._weights = {name: shared(data) for name, data in pack_buffers(self.program, checkpoint)}
+        self._follow = follow
+        if follow and checkpoint:
+            self._checkpoint = self._weights = None
         self.binary = compile_for(device, self.program, self.source)
         self._specialiser = specialiser
         self._start_afresh()
@@ -91,12 +99,14 @@ class Net(PicklesAlways):
         if type(inputs) is not dict and not isinstance(inputs, Mapping):  # the first test is the quick one
             raise SpecError(f"run takes a mapping from names to arrays, not {type(inputs).__name__}")
         if self.device != EMULATOR and (library := library_of(next(iter(inputs.values()), None))):
-            results = self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu, weights)
+            weights_for = partial(self._weights_for, weights) if weights or self._follow else None
+            results = self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu, weights_for)
             return self._returned(results)
         _check_progress(progress)
         arrays = self._on_host(inputs)
         net = self._for_shapes(shapes := _shapes_of(arrays))
-        live = {key: cells_of(to_numpy(f"the weight {key!r}", w)) for key, w in (weights or {}).items()}
+        given = self._weights_for(weights, shapes)
+        live = {key: cells_of(to_numpy(f"the weight {key!r}", weight)) for key, weight in given.items()}
         program = net.program
         executor = net._executor(net.device, tuple((key, tensor) for key, (_, tensor) in live.items()))
         wanted = executor.extents.require(shapes).shapes[len(shapes) :]
@@ -123,13 +133,13 @@ class Net(PicklesAlways):
 
     def reference(self, /, *arrays: Any, **named: Any) -> Any:
         """The float64 oracle's result, from the inputs as their types hold them."""
-        if self._checkpoint is None:
+        if self._checkpoint is None and not self._follow:
             raise SpecError(f"the oracle for {self.name} needs weights; pass weights= as a mapping or a file")
         inputs = self._on_host(self._bind(arrays, named))
         net = self._for_shapes(shapes := _shapes_of(inputs))
         graph = net._graph_at(net.program.sizes_in(shapes))
         stored = {name: graph[name].dtype.store(array) for name, array in inputs.items()}
-        return self._returned(oracle.evaluate(graph, stored, self._checkpoint))
+        return self._returned(oracle.evaluate(graph, stored, net._present() or {}))
 
     def check(
         self, *arrays: Any, batch: int | None = None, progress: Progress | None = None, **named: Any
@@ -146,7 +156,7 @@ class Net(PicklesAlways):
         elif batch:
             regions = self.program.typical.inputs.items()
             net = self._for_shapes({name: (batch, *region.shape[1:]) for name, region in regions})
-        weights = net._packed if net._checkpoint is None else net._checkpoint
+        weights = net._packed if (checkpoint := net._present()) is None else checkpoint
         load = partial(net._load, net.device)
         return examine(net._graph_at, net.program, load, weights, inputs, batch, progress or (lambda _: None))
 
@@ -159,9 +169,15 @@ class Net(PicklesAlways):
 
         It stops before it would lose a file that was edited, or that it did not write; `force` goes ahead.
         """
-        weights = self._weights
+        weights = self.kept()._weights
         packed = join_buffers(self.program, weights.items()) if isinstance(weights, Mapping) else weights
         return build_folder(self.compilation, self.provenance, packed, path_of("folder", folder), name, force)
+
+    def kept(self) -> "Net":
+        """A net that keeps the weights which this one has now."""
+        if not self._follow:
+            return self
+        return Net(self.compilation, self.device, self._present(), None, self._specialiser, self.provenance)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -169,7 +185,7 @@ class Net(PicklesAlways):
         return kernels_of(self.program, self.binary, where.sm_count)
 
     def workspace_bytes(self, /, batch: int | None = None, **sizes: int) -> int:
-        """The device memory that a call needs beside its inputs, outputs and weights.
+        """The device memory that a call needs beside its inputs, outputs and weights, or their source.
 
         A named size that is left out is the typical one.
         """
@@ -178,7 +194,8 @@ class Net(PicklesAlways):
             raise SpecError(f"{self.name} has no size {min(unknown)!r}; its named sizes are {list(typical)}")
         batch = program.batch if batch is None else _whole_number("batch", batch)
         given = {name: _whole_number(name, value) for name, value in sizes.items()}
-        return program.at(typical | given).workspace_bytes(batch)
+        packed = program.weights_bytes if self._follow else 0
+        return program.at(typical | given).workspace_bytes(batch) + packed
 
     def __repr__(self) -> str:
         graph, count = self.spec.graph, sum(1 for _ in self.program.launches)
@@ -195,8 +212,14 @@ class Net(PicklesAlways):
         self._start_afresh()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Net":
-        """Nothing can change a net, so it serves as its own copy."""
-        return self
+        """Nothing can change a net, so it is its own copy. One that follows a source takes a copy of that."""
+        if not self._follow:
+            return self
+        memo[id(self)] = twin = Net.__new__(Net)
+        vars(twin).update(vars(self))
+        twin._follow, twin._specialiser = copy.deepcopy((self._follow, self._specialiser), memo)
+        twin._start_afresh()
+        return twin
 
     def __copy__(self) -> "Net":
         return self
@@ -208,6 +231,18 @@ class Net(PicklesAlways):
         self._calls = Calls()
         # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.
         self._twins = Twins(self.compilation, self._specialiser, on_change=self._calls.forget)
+
+    def _weights_for(self, given: Mapping[str, Any] | None, shapes: dict[str, Shape]) -> Mapping[str, Any]:
+        """Those that come with a call. A twin has read the source by itself, and may name them otherwise."""
+        if given or not self._follow:
+            return given or {}
+        self._check_names(shapes)
+        follow = self._for_shapes({name: shapes[name] for name in self.program.inputs})._follow
+        return follow() if follow else {}
+
+    def _present(self) -> Checkpoint | None:
+        weights = self._follow and self._follow()
+        return load_checkpoint(weights, self.spec.graph.stored_weights) if weights else self._checkpoint
 
     def _executor(self, device: str, live: Live = ()) -> Executor:
         if live:

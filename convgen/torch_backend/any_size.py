@@ -15,6 +15,7 @@ from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.inputs import Inputs
 from convgen.frontends.importing.symbols import Symbols
 from convgen.frontends.importing.writer import SpecWriter, Tensor
+from convgen.frontends.torch.following import Following
 from convgen.frontends.torch.importer import (
     ROUNDS,
     AtenImporter,
@@ -26,17 +27,16 @@ from convgen.frontends.torch.importer import (
 from convgen.frontends.torch.sizes import TracedSizes
 from convgen.frontends.torch.trace import Trace, trace
 from convgen.ir.shapes import Layout, strides_of
-from convgen.net.net import Net
 from convgen.torch_backend.open_axes import OpenGraph, order_of
 from convgen.torch_backend.partition import owner_of
 from convgen.torch_backend.placements import WHOLE_GRAPH, record
 from convgen.torch_backend.precision import Rounding
-from convgen.torch_backend.segment import Options, UntilWeightsChange, compile_for, with_strides
+from convgen.torch_backend.segment import FedNet, Options, UntilOutdated, compile_for, with_strides
 
 
 @dataclass(frozen=True)
 class _Built:
-    net: Net
+    fed: FedNet
     traced: Trace
 
 
@@ -61,8 +61,9 @@ class AnySizePlan:
         self._is_batch_free = all(0 in axes for axes in self._computed(graph.axes(with_batch=True)).values())
         self._traces: dict[bool, Trace] = {}  # by whether the batch is free
         self._inputs = self._named(graph.tensors(arguments))
-        self._built: UntilWeightsChange[_Built] = UntilWeightsChange(options)
-        self._program = self._current(graph.tensors(arguments)).net.program
+        self._built: UntilOutdated[_Built] = UntilOutdated()
+        build = functools.partial(self._build, graph.tensors(arguments))
+        self._program = self._built.use(build, lambda built: built.fed.net.program)
 
     def takes(self, arguments: Sequence[Any]) -> bool:
         program = self._program
@@ -80,13 +81,17 @@ class AnySizePlan:
     def __call__(self, *arguments: Any) -> Any:
         tensors = self._graph.tensors(arguments)
         try:
-            built = self._current(tensors)
-            results = built.net(*(torch.atleast_1d(x.detach()) for x in self._computed(tensors).values()))
+            return self._built.use(
+                functools.partial(self._build, tensors), functools.partial(self._run, tensors)
+            )
         except (SpecError, DeviceError) as error:  # as when PyTorch's allocator holds all the memory
             record(WHOLE_GRAPH, str(error))
             return self._module(*tensors)
+
+    def _run(self, tensors: Sequence[Any], built: _Built) -> Any:
+        results = built.fed(self._computed(tensors).values(), tensors)
         traced = (node.meta["val"] for node in built.traced.results)
-        return pytree.tree_unflatten(list(map(_as_traced, results.values(), traced)), built.traced.structure)
+        return pytree.tree_unflatten(list(map(_as_traced, results, traced)), built.traced.structure)
 
     def _computed(self, tensors: Sequence[Any]) -> dict[str, Any]:
         return {f"input{n}": each for n, each in enumerate(tensors) if not self._is_weight[n]}
@@ -102,12 +107,9 @@ class AnySizePlan:
             shapes, {name: inputs[key].shape[axis] for key in axes for axis, name in axes[key].items()}
         )
 
-    def _current(self, tensors: Sequence[Any]) -> _Built:
-        weights = (tensor for tensor, marked in zip(tensors, self._is_weight, strict=True) if marked)
-        return self._built.get(weights, functools.partial(self._build, tensors))
-
     def _build(self, tensors: Sequence[Any]) -> _Built:
-        write, batch, sizes = functools.partial(self._write, tensors), self._inputs.batch, self._inputs.sizes
+        following, batch, sizes = Following(), self._inputs.batch, self._inputs.sizes
+        write = functools.partial(self._write, tensors, following)
         written = with_free_batch(write, batch, sizes) if self._is_batch_free else None
         self._is_batch_free = bool(written)
         if not written and not sizes:
@@ -117,15 +119,20 @@ class AnySizePlan:
         edges = [*inputs, *(node.meta["val"] for node in traced.results)]
         is_last = all(order_of(edge) == Layout.CHANNELS_LAST.order(edge.ndim) for edge in edges)
         layout = Layout.CHANNELS_LAST if is_last else Layout.CHANNELS_FIRST
-        net = compile_for(inputs[0], written, layout, self._options)
+        fed = compile_for(inputs[0], *following.finish(written), layout, self._options)
         record(self._ops(traced))
-        return _Built(net, traced)
+        return _Built(fed, traced)
 
-    def _write(self, tensors: Sequence[Any], symbols: Symbols) -> Written:
+    def _write(self, tensors: Sequence[Any], following: Following, symbols: Symbols) -> Written:
         traced = self._traced(tensors, bool(symbols.batch))
         outputs = {f"output{n}": node for n, node in enumerate(traced.results)}
-        importer = AtenImporter(writer := SpecWriter(symbols, outputs), TracedSizes.of(traced, symbols))
-        values = (*traced.stored.values(), *tensors)
+        importer = AtenImporter(
+            writer := SpecWriter(symbols, outputs), TracedSizes.of(traced, symbols), following
+        )
+        values = list(traced.stored.values())
+        for position, (value, marked) in enumerate(zip(tensors, self._is_weight, strict=True)):
+            is_live = marked and not self._options.frozen_weights
+            values.append(following.tensor(position, value, value.device) if is_live else value)
         names = dict(
             zip(
                 self._computed(traced.placeholders[len(traced.stored) :]).values(),

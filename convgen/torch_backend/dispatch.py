@@ -103,7 +103,7 @@ class _Dispatcher:
         return plan(*arguments)
 
     def _plans_for(self, frozen: Sequence[Any]) -> Recent[Run]:
-        """Models of one class share a graph. Frozen weights are never compared, so each set has its own."""
+        """Models of one class share a graph. Frozen weights are packed once, so each set has its own."""
         key, plans = tuple(map(id, frozen)), self._plans
         if key not in plans:
             watchers = [weakref.ref(weight, lambda _: plans.pop(key, None)) for weight in frozen]

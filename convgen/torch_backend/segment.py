@@ -1,10 +1,10 @@
-"""A run of ATen ops as one net, which is built again whenever its weights change."""
+"""A run of ATen ops as one net, which reads its weights at each call."""
 
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,8 +14,9 @@ from convgen.errors import DeviceError, SpecError
 from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.symbols import Symbols
 from convgen.frontends.importing.writer import SpecWriter
+from convgen.frontends.model import Outdated
 from convgen.frontends.spec.tables import Flag, Table
-from convgen.frontends.torch.contents import Contents
+from convgen.frontends.torch.following import Feed, Following
 from convgen.frontends.torch.importer import AtenImporter, op_name, type_of
 from convgen.ir.shapes import Layout, Shape, strides_of
 from convgen.net.net import Net
@@ -26,32 +27,49 @@ from convgen.torch_backend.placements import reason_in, record
 
 Run = Callable[..., list[Any]]
 Built = TypeVar("Built")
+Result = TypeVar("Result")
 
 
 class Options(Table):
     device: str | None = None  # default: the GPU that holds the tensors, or "auto" for tensors on the CPU
     arch: str | None = None
     tfloat32: Flag | None = None  # default: as PyTorch's own settings say, on CUDA tensors
-    frozen_weights: Flag = False  # a promise, which spares each call the comparison and its wait for the GPU
+    frozen_weights: Flag = False  # a promise, so that weights are folded and packed once
     cuda_graphs: Flag = False
     max_autotune: Flag = False
 
 
-class UntilWeightsChange(Generic[Built]):
-    """Keeps what was built from some weights."""
+@dataclass(frozen=True)
+class FedNet:
+    net: Net
+    feed: Feed | None  # the places that it asks for are positions among the arguments
 
-    def __init__(self, options: Options) -> None:
-        self._is_frozen = options.frozen_weights
+    def __call__(self, inputs: Iterable[Any], arguments: Sequence[Any]) -> list[Any]:
+        named = dict(
+            zip(self.net.program.inputs, (torch.atleast_1d(x.detach()) for x in inputs), strict=True)
+        )
+        weights = self.feed(arguments.__getitem__) if self.feed else None
+        return list(self.net.run(named, weights=weights).values())
+
+
+class UntilOutdated(Generic[Built]):
+    """Keeps what was built, for as long as the few values that shaped it stay."""
+
+    def __init__(self) -> None:
         self._built: Built | None = None
-        self._snapshot: Contents | None = None
         self._lock = threading.Lock()
 
-    def get(self, weights: Iterable[Any], build: Callable[[], Built]) -> Built:
+    def use(self, build: Callable[[], Built], action: Callable[[Built], Result]) -> Result:
+        built = self._current(build, None)
+        try:
+            return action(built)
+        except Outdated:
+            return action(self._current(build, built))
+
+    def _current(self, build: Callable[[], Built], outdated: Built | None) -> Built:
         with self._lock:
-            if self._built is None or not self._is_frozen:
-                contents = Contents(weights)
-                if self._built is None or contents != self._snapshot:
-                    self._built, self._snapshot = build(), contents.shared()
+            if self._built is None or self._built is outdated:
+                self._built = build()
             return self._built
 
 
@@ -61,12 +79,10 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.module, self._is_weight, self._options = module, is_weight, options
         self._outputs = module.graph.output_node().args[0]
-        self._run: UntilWeightsChange[Run] = UntilWeightsChange(options)
+        self._run: UntilOutdated[Run] = UntilOutdated()
 
     def forward(self, *arguments: Any) -> list[Any]:
-        return self._run.get(compress(arguments, self._is_weight), partial(self._build, arguments))(
-            *arguments
-        )
+        return self._run.use(partial(self._build, arguments), lambda run: run(*arguments))
 
     def _build(self, arguments: Sequence[Any]) -> Run:
         calls = (node for node in self.module.graph.nodes if node.op == "call_function")
@@ -80,41 +96,45 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
 
         def run(*arguments: Any) -> list[Any]:
             try:
-                results = net(*(torch.atleast_1d(value.detach()) for value in self._inputs(arguments)))
+                results = net(self._inputs(arguments), arguments)
+            except Outdated:
+                raise
             except (SpecError, DeviceError) as error:  # as when PyTorch's allocator holds all the memory
                 record(ops, str(error))
                 return list(self.module.forward(*arguments))
-            return [
-                _as_traced(y, n.meta["val"]) for y, n in zip(results.values(), self._outputs, strict=True)
-            ]
+            return [_as_traced(y, n.meta["val"]) for y, n in zip(results, self._outputs, strict=True)]
 
         return run
 
-    def _compile(self, arguments: Sequence[Any]) -> Net:
+    def _compile(self, arguments: Sequence[Any]) -> FedNet:
         graph, inputs = self.module.graph, self._inputs(arguments)
         outputs = {f"{node.name}:out": node for node in self._outputs}
-        importer = AtenImporter(SpecWriter(Symbols(), outputs))
+        importer = AtenImporter(SpecWriter(Symbols(), outputs), following=(following := Following()))
         placeholders = graph.find_nodes(op="placeholder")
-        for node, value, marked in zip(placeholders, arguments, self._is_weight, strict=True):
-            if marked:
-                importer.bind(node, value)
+        for position, (node, value) in enumerate(zip(placeholders, arguments, strict=True)):
+            if self._is_weight[position]:
+                is_frozen = self._options.frozen_weights
+                importer.bind(
+                    node, value if is_frozen else following.tensor(position, value, inputs[0].device)
+                )
             else:
                 importer.values[node] = importer.writer.input(node.name, tuple(value.shape), type_of(value))
         importer.run(graph.nodes)
         written = finish(importer.writer, {name: importer.values[node] for name, node in outputs.items()})
         edges = [*inputs, *(node.meta["val"] for node in self._outputs)]
-        return compile_for(inputs[0], written, _layout(edges), self._options)
+        return compile_for(inputs[0], *following.finish(written), _layout(edges), self._options)
 
     def _inputs(self, arguments: Sequence[Any]) -> list[Any]:
         return [value for value, marked in zip(arguments, self._is_weight, strict=True) if not marked]
 
 
-def compile_for(input: Any, written: Written, layout: Layout, options: Options) -> Net:
-    model = api.read_model({**written.tables, "name": "segment", "layout": layout}, None, written.weights)
+def compile_for(input: Any, written: Written, feed: Feed | None, layout: Layout, options: Options) -> FedNet:
+    weights = None if feed else written.weights
+    model = api.read_model({**written.tables, "name": "segment", "layout": layout}, None, weights)
     device = resolve_device((options.device or (str(input.device) if input.is_cuda else "auto")).lower())
     target = target_named(options.arch) if options.arch else default_target(device)
     model = autotuned(model, target, device) if options.max_autotune else model
-    return api.compile_model(model, None, None, target, device)
+    return FedNet(api.compile_model(model, None, None, target, device), feed)
 
 
 def with_strides(result: Any, strides: Shape) -> Any:

@@ -72,9 +72,9 @@ def test_otherwise_it_follows_the_module_at_every_size():
     module = Scaled().eval()
     net = compiled(module)
     for change in CHANGES:
-        before = look_at(module)
+        before, weight = look_at(module), module.unsaved.clone()
         change(module)
-        assert look_at(module) != before
+        assert (look_at(module) == before) == (module.unsaved != weight)
     assert_computes(net, module)
     program = net.program
     assert_computes(net, module.train())

@@ -85,7 +85,7 @@ def test_weights_that_do_not_fit_are_refused():
         ({"0.weight": weights["0.weight"]}, "'0.bias' is missing"),
         (weights | {"extra": np.ones(1)}, "'extra' is not one of its own"),
         (weights | {"0.bias": np.ones(5)}, "'0.bias' is 5, but its layer needs 4"),
-        (weights | {"0.bias": np.ones(4, np.uint16)}, "holds uint16"),
+        (weights | {"0.bias": np.ones(4, np.longdouble)}, "holds float128"),
     ]:
         with pytest.raises(convgen.SpecError, match=complaint):
             net.run({"input": values()}, weights=wrong)

@@ -9,7 +9,6 @@ torch = pytest.importorskip("torch")
 
 import convgen  # noqa: E402
 from benchmarks.zoo.seeding import seeded  # noqa: E402
-from convgen.frontends.torch.contents import Contents  # noqa: E402
 from convgen.torch_backend import placements  # noqa: E402
 from convgen.torch_backend.segment import Segment  # noqa: E402
 
@@ -65,7 +64,7 @@ def test_changed_weights_are_never_stale():
         change()
         same(model, fast, x)
         same(model, fast, x)
-    assert ops_in("convgen").count("conv2d") == 4  # built once for each set of weights
+    assert ops_in("convgen").count("conv2d") == 1
     assert not ops_in("pytorch")
 
 
@@ -158,7 +157,7 @@ def test_pytorch_runs_whatever_convgen_fails_on(monkeypatch, place, error):
 
 
 @pytest.mark.slow
-def test_plans_are_bounded_and_share_their_weights(monkeypatch):
+def test_plans_are_bounded(monkeypatch):
     monkeypatch.setattr("convgen.runtime.recent.SIZES", 2)
     model = nn.Conv2d(3, 4, 1)
 
@@ -170,8 +169,7 @@ def test_plans_are_bounded_and_share_their_weights(monkeypatch):
         same(whole, fast, torch.randn(2, 3, 4, width))
     gc.collect()
     segments = [found for found in gc.get_objects() if type(found) is Segment]
-    ours = [kept for found in segments if (kept := found._run._snapshot) == Contents(model.parameters())]
-    assert len(ours) == 2 and ours[0] is ours[1]
+    assert sum(found._outputs[0].meta["val"].shape[:3] == (2, 4, 4) for found in segments) == 2
 
 
 def test_an_unknown_option_is_an_error():

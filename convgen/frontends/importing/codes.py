@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from convgen.frontends.importing.opaque import Opaque
 from convgen.ir.dtypes import Array
 
 _MOVERS = ("reshape", "transpose", "slice", "concat", "pixel_shuffle", "max_pool")
@@ -46,7 +47,7 @@ class Codes:
 
         The weight may be a transposed or reshaped view of one that was dequantized.
         """
-        if _address(weight) not in self._weights:
+        if isinstance(weight, Opaque) or _address(weight) not in self._weights:
             return {"weight": weight}, {}
         real, codes, (scale, zero_point, along) = self._weights[_address(weight)]
         channels = weight.shape[axis], weight.strides[axis]

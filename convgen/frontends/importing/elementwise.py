@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from convgen.frontends.importing.extents import Extents, broadcast
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, same_rows
+from convgen.frontends.importing.opaque import Opaque
+from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, as_value, same_rows
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape
 from convgen.ir.size import BATCH
@@ -42,9 +43,9 @@ def binary(writer: SpecWriter, op: str, left: Value | float, right: Value | floa
 
 def formula(writer: SpecWriter, text: str, **operands: Value | float) -> Tensor:
     """An `elementwise` layer. `text` has each operand's name in braces. Single numbers go into it."""
-    values = {name: each if isinstance(each, Tensor) else np.asarray(each) for name, each in operands.items()}
+    values = {name: as_value(each) for name, each in operands.items()}
     read = {
-        name: each for name, each in values.items() if isinstance(each, Tensor) or each.size > 1
+        name: each for name, each in values.items() if isinstance(each, Tensor | Opaque) or each.size > 1
     } or values
     sources, shape = _lined_up(writer, list(read.values()))
     variables = dict(zip(read, ["x"] if len(read) == 1 else read, strict=True))
@@ -92,7 +93,7 @@ def scaled(writer: SpecWriter, x: Value, factor: float) -> Value:
 
 def power(writer: SpecWriter, x: Value | float, exponent: Value | float) -> Value:
     """Roots, squares and cubes are plain layers, in which `patterns.py` finds norms and activations."""
-    if isinstance(x, Tensor) and not isinstance(exponent, Tensor) and np.size(exponent) == 1:
+    if isinstance(x, Tensor) and not isinstance(exponent, Tensor | Opaque) and np.size(exponent) == 1:
         shape, number = broadcast(x.shape, np.shape(exponent)), np.asarray(exponent).item()
         if number == 0.5:
             return activation(writer, "sqrt", x).reshape(shape)
@@ -112,7 +113,7 @@ def prelu(writer: SpecWriter, x: Value, slope: Value) -> Tensor:
 
 def _lined_up(writer: SpecWriter, values: Sequence[Value | float]) -> tuple[list[str], Extents]:
     """Layers that hold the values and broadcast as they do, and the shape of that."""
-    operands = [value if isinstance(value, Tensor) else np.asarray(value) for value in values]
+    operands = list(map(as_value, values))
     shape = broadcast(*(value.shape for value in operands))
     # The layer holds two open extents to each other, but an open one must first become the number it meets.
     operands = [writer.conformed(value, shape) for value in operands]

@@ -72,7 +72,7 @@ def rms_norm(writer: SpecWriter, x: Value, axis: int, weight: Value | None, eps:
     axis = axis_of(axis, x.ndim)
     source, shape = writer.framed(x, (axis,))[0], x.shape[axis:]
     keys: Table = {"normalized_shape": list(shape), "eps": eps}
-    if isinstance(weight, np.ndarray) and weight.shape == shape:
+    if weight is not None and not isinstance(weight, Tensor) and weight.shape == shape:
         return writer.layer("rms_norm", source, stored={"weight": weight}, **keys).reshape(x.shape)
     y = writer.layer("rms_norm", source, elementwise_affine=False, **keys).reshape(x.shape)
     return y if weight is None else binary(writer, "mul", y, weight)
@@ -108,7 +108,7 @@ def layer_norm(
     source, shape = writer.framed(x, (axis,))[0], x.shape[axis:]
     keys: Table = {"normalized_shape": list(shape), "eps": eps}
     given = {key: value for key, value in {"weight": weight, "bias": bias}.items() if value is not None}
-    stored = {key: v for key, v in given.items() if isinstance(v, np.ndarray) and v.shape == shape}
+    stored = {key: v for key, v in given.items() if not isinstance(v, Tensor) and v.shape == shape}
     if "weight" in stored and len(stored) == len(given):
         return writer.layer("layer_norm", source, stored=stored, bias="bias" in stored, **keys).reshape(
             x.shape
@@ -130,7 +130,8 @@ def instance_norm(
     writer: SpecWriter, x: Value, weight: Array | None, bias: Array | None, eps: float
 ) -> Tensor:
     stored = _both(weight, bias)
-    if isinstance(x, Tensor) and stored and (stored["weight"] == 1).all() and not stored["bias"].any():
+    is_known = bool(stored) and all(isinstance(each, np.ndarray) for each in stored.values())
+    if isinstance(x, Tensor) and is_known and (stored["weight"] == 1).all() and not stored["bias"].any():
         # PyTorch exports a group norm as a reshape to [batch, groups, -1] and an instance norm.
         before = writer.result_of(x.layer).shape
         if len(before) > 1 and before[0] == x.shape[0] and before[1] % x.shape[1] == 0:
@@ -141,8 +142,8 @@ def instance_norm(
 def _both(weight: Array | None, bias: Array | None) -> dict[str, Array]:
     """These layers have a weight and a bias, or neither."""
     if weight is None:
-        return {} if bias is None else {"weight": np.ones_like(bias), "bias": bias}
-    return {"weight": weight, "bias": np.zeros_like(weight) if bias is None else bias}
+        return {} if bias is None else {"weight": np.ones(bias.shape, bias.dtype), "bias": bias}
+    return {"weight": weight, "bias": np.zeros(weight.shape, weight.dtype) if bias is None else bias}
 
 
 def _reduced(shape: Shape, axes: Sequence[int], keepdim: bool) -> Shape:

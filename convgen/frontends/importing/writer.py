@@ -19,6 +19,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing.codes import Codes, Scaling, only_picks
 from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, per_sample, reshaped
 from convgen.frontends.importing.inputs import WrittenShape
+from convgen.frontends.importing.opaque import Opaque
 from convgen.frontends.importing.padded import Padded, padding_after
 from convgen.frontends.importing.refusals import TooLarge
 from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols, has_batch
@@ -189,10 +190,11 @@ class SpecWriter:
 
     def constant(self, array: Array) -> Tensor:
         """A layer that gives `array` for every sample."""
-        if array.dtype.kind in "iu" and self.dtype.is_integer and (np.abs(array) > 2**53).any():
+        is_known = not isinstance(array, Opaque)
+        if is_known and array.dtype.kind in "iu" and self.dtype.is_integer and (np.abs(array) > 2**53).any():
             raise SpecError("an integer constant past 2**53 is not supported")
         with self.giving(self.type_of(array) if self.dtype.is_integer else self.dtype):
-            if array.shape == ():
+            if is_known and array.shape == ():
                 return self.layer("constant", value=float(array))
             return self.layer("constant", stored={"value": array}, shape=list(array.shape))
 
@@ -364,7 +366,13 @@ def _as_text(value: Any) -> Any:
 
 
 def same_rows(array: Array) -> bool:
-    return len(array) == 1 or array.strides[0] == 0 or bool((array == array[:1]).all())
+    if len(array) == 1 or isinstance(array, Opaque):
+        return len(array) == 1
+    return array.strides[0] == 0 or bool((array == array[:1]).all())
+
+
+def as_value(value: Value | float) -> Value:
+    return value if isinstance(value, Tensor | Opaque) else np.asarray(value)
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -375,4 +383,6 @@ def axis_of(axis: int, rank: int) -> int:
 
 def _identity(array: Array) -> object:
     """Equal for two views of the same elements, while their memory lives."""
+    if isinstance(array, Opaque):
+        return id(array)
     return array.__array_interface__["data"][0], array.shape, array.strides

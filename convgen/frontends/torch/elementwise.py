@@ -94,7 +94,7 @@ def _remainder(call: Call, left: Value | float, right: Value | float) -> Value:
 @converts(_overloads(" ".join(_COMPARISONS), "Tensor Scalar"))
 def _compare(call: Call, left: Value, right: Value | float) -> Value:
     """Both sides first take one type, so a float16 0.1 equals the number 0.1."""
-    other = call.traced[-1] if isinstance(right, Tensor | np.ndarray) else right
+    other = right if isinstance(right, int | float) else call.traced[-1]
     common = torch.result_type(call.traced[0], other)
     with call.writer.giving(DType(str(common).removeprefix("torch."))):
         sides = [_promoted(call, side, common) for side in (left, right)]

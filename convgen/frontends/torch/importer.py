@@ -12,11 +12,14 @@ from torch.fx.node import map_arg
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import BatchAxis
+from convgen.frontends.importing.opaque import ValuesNeeded
 from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
+from convgen.frontends.importing.symbols import NeedsFixedBatch
 from convgen.frontends.importing.writer import SpecWriter, Tensor
 from convgen.frontends.torch.autocast import OFF, under
 from convgen.frontends.torch.call import CONVERTERS, TAKE_SIZES, TRAINING, Call
 from convgen.frontends.torch.definitions import definition
+from convgen.frontends.torch.following import Following, Live
 from convgen.frontends.torch.repeated import folds_for_one_sample
 from convgen.frontends.torch.sizes import SYMBOLIC, TracedSizes
 from convgen.ir.dtypes import DType
@@ -71,16 +74,21 @@ def _follows_from(node: Any, constants: Container[Any]) -> bool:
 
 class AtenImporter:
     def __init__(
-        self, writer: SpecWriter, sizes: TracedSizes | None = None, within: tuple[Any, ...] = ()
+        self,
+        writer: SpecWriter,
+        sizes: TracedSizes | None = None,
+        following: Following | None = None,
+        within: tuple[Any, ...] = (),
     ) -> None:
         """`within` has the nodes whose definitions are being written, from the outermost."""
-        self.writer, self._within = writer, within
+        self.writer, self._within, self._following = writer, within, following or Following()
         self._sizes = sizes or TracedSizes(writer.symbols, {})
         self.values: dict[Any, Any] = {}  # as converters see them
         self._constants: dict[Any, Any] = {}  # as PyTorch holds them
         self._repeated: set[Any] = set()  # of those, the ones that are one sample of a batch
 
     def bind(self, node: Any, constant: Any, key: str = "") -> None:
+        """A `Live` one leaves no mark of its values on any layer."""
         self._constants[node] = constant
         self.values[node] = to_numpy(key or node.name, constant) if torch.is_tensor(constant) else constant
         if key:
@@ -112,12 +120,33 @@ class AtenImporter:
     def convert(self, node: Any) -> None:
         """By its converter, or else by PyTorch's definition of it."""
         try:
-            self._by_converter(node)
+            self._as_live_as_possible(node)
         except TooLarge:
             raise
         except SpecError as error:
             if str(error) == TRAINING or not (self._by_definition(node) or self._folded_at_typical(node)):
                 raise
+
+    def _as_live_as_possible(self, node: Any) -> None:
+        """A converter that wants a weight's values gets a layer instead. If it refuses that, they settle."""
+        with suppress(ValuesNeeded):
+            return self._by_converter(node)
+        live: dict[Any, Any] = {
+            each: value for each in node.all_input_nodes if isinstance(value := self.values[each], Live)
+        }
+        with suppress(SpecError, NeedsFixedBatch):
+            return self._given(node, {each: self.writer.known(value) for each, value in live.items()})
+        settled = {each: self._following.settled(value) for each, value in live.items()}
+        return self._given(node, {each: to_numpy(each.name, value) for each, value in settled.items()})
+
+    def _given(self, node: Any, values: dict[Any, Any]) -> None:
+        """Other ops may still read those sources as they were."""
+        before = {source: self.values[source] for source in values}
+        self.values |= values
+        try:
+            self._by_converter(node)
+        finally:
+            self.values |= before
 
     def _folded_at_typical(self, node: Any) -> bool:
         """The last resort for an op on constants and named sizes. It settles those."""
@@ -134,7 +163,7 @@ class AtenImporter:
             (node.args, node.kwargs), lambda n: self._sizes.number(self._constants[n])
         )
         with torch.no_grad():
-            self.bind(node, node.target(*arguments, **keywords))
+            self.bind(node, self._following.folded(node.target, arguments, keywords))
         return True
 
     def _by_definition(self, node: Any) -> bool:
@@ -144,7 +173,10 @@ class AtenImporter:
             return False
         if (module := definition(node, self._sizes)) is None:
             return False
-        inner, graph = AtenImporter(self.writer, self._sizes, (*self._within, node)), module.graph
+        inner, graph = (
+            AtenImporter(self.writer, self._sizes, self._following, (*self._within, node)),
+            module.graph,
+        )
         for source, own in zip(sources, graph.find_nodes(op="placeholder"), strict=True):
             inner.values[own] = self.values[source]
             if source in self._constants:
@@ -212,7 +244,7 @@ class AtenImporter:
 
         arguments, keywords = map_arg((node.args, node.kwargs), read)
         with torch.no_grad():
-            self.bind(node, node.target(*arguments, **keywords))
+            self.bind(node, self._following.folded(node.target, arguments, keywords))
         if is_repeated:
             self._repeated.add(node)
             sample = self.values[node]

@@ -94,7 +94,7 @@ def _scatter(
 ) -> Value:
     if reduce not in _REDUCTIONS or not include_self:
         raise SpecError("a mean, and include_self = False, are not supported")
-    if not isinstance(updates, Tensor | np.ndarray):
+    if isinstance(updates, int | float):
         updates = np.full((1,) * x.ndim, updates)
     combination = "add" if call.op == "scatter_add" else _REDUCTIONS[reduce]
     return indexing.scatter_elements(call.writer, x, dim, indices, updates, combination)

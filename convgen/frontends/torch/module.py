@@ -21,9 +21,10 @@ from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from, input_types
 from convgen.frontends.torch.autocast import Autocast, present_autocast, under
 from convgen.frontends.torch.eager import TRACING
+from convgen.frontends.torch.following import Feed, Following
 from convgen.frontends.torch.importer import DTYPES, AtenImporter, type_of
 from convgen.frontends.torch.sizes import TracedSizes
-from convgen.frontends.torch.state import Snapshot, look_at
+from convgen.frontends.torch.state import Place, Snapshot, is_dense, look_at, weight_at, weights_of
 from convgen.frontends.torch.trace import Trace, trace
 from convgen.ir.dtypes import DType
 from convgen.ir.size import BATCH
@@ -36,6 +37,7 @@ def read_module(
     weights: WeightSource | None = None,
     input_dtype: object = None,
     sizes: Sizes | None = None,
+    follows: bool = False,
 ) -> Model:
     """Several inputs go under the names of `forward`'s parameters. `weights` replace the module's own."""
     origin = type(module).__name__
@@ -46,13 +48,14 @@ def read_module(
         types, inputs = input_types(input_dtype, shapes), Inputs.of(shapes, sizes)
         with TRACING:
             snapshot = Snapshot(module, _replacements(module, weights))
-        written, autocast = _written(snapshot, types, inputs), present_autocast()
+        written, feed = _written(snapshot, types, inputs, follows)
     warn_of_bounds(written, origin)
-    resized = _Resized(snapshot, types, origin, autocast, inputs, _fingerprint(written))
+    autocast = present_autocast()
+    resized = _Resized(snapshot, types, origin, follows, autocast, inputs, _fingerprint(written))
     reread = functools.partial(_reread, module, autocast, input_dtype, sizes)
-    look = functools.partial(look_at, module) if weights is None else None
+    look = functools.partial(look_at, module) if follows else None
     return replace(
-        _model(origin, bounded(written, inputs.batches)), resized=resized, look=look, reread=reread
+        _model(origin, bounded(written, inputs.batches), feed), resized=resized, look=look, reread=reread
     )
 
 
@@ -60,7 +63,7 @@ def _reread(
     module: Any, autocast: Autocast, input_dtype: object, sizes: Sizes | None, input: InputShapes
 ) -> Model:
     with under(autocast):
-        return read_module(module, input, None, input_dtype, sizes)
+        return read_module(module, input, None, input_dtype, sizes, follows=True)
 
 
 @dataclass(frozen=True)
@@ -70,29 +73,36 @@ class _Resized:
     snapshot: Snapshot
     types: dict[str, DType]  # of the inputs that do not have the weights'
     origin: str
+    follows: bool
     autocast: Autocast  # this and the rest are of the first reading
     inputs: Inputs
     fingerprint: bytes
 
     def __call__(self, input: InputShapes) -> Model:
         with located(self.origin), under(self.autocast):
-            written = _written(
-                self.snapshot,
-                self.types,
-                replace(self.inputs, shapes=given_shapes(input, list(self.inputs.shapes))),
-            )
+            inputs = replace(self.inputs, shapes=given_shapes(input, list(self.inputs.shapes)))
+            written, feed = _written(self.snapshot, self.types, inputs, self.follows)
             # No snapshot holds all that Python code can read, so the first reading has to come out again.
-            if _fingerprint(_written(self.snapshot, self.types, self.inputs)) != self.fingerprint:
+            again, _ = _written(self.snapshot, self.types, self.inputs, self.follows)
+            if _fingerprint(again) != self.fingerprint:
                 raise SpecError(
                     "it computes another function than when it was compiled, since something that it reads "
                     "has changed, such as a global; compile it again"
                 )
         warn_of_bounds(written, self.origin)
-        return _model(self.origin, written)
+        return _model(self.origin, written, feed)
 
 
-def _model(origin: str, written: Written) -> Model:
-    return Model({"name": identifier_from(origin.lower()), **written.tables}, written.weights, origin, None)
+def _model(origin: str, written: Written, feed: Feed | None) -> Model:
+    tables = {"name": identifier_from(origin.lower()), **written.tables}
+    return Model(
+        tables, written.weights, origin, None, follow=functools.partial(_fed, feed) if feed else None
+    )
+
+
+def _fed(feed: Feed) -> dict[str, Any]:
+    with TRACING:
+        return feed(weight_at)
 
 
 def _fingerprint(written: Written) -> bytes:
@@ -126,20 +136,33 @@ def _replacements(module: Any, weights: WeightSource | None) -> dict[int, Any]:
     return replacements
 
 
-def _written(snapshot: Snapshot, types: dict[str, DType], inputs: Inputs) -> Written:
-    traced = functools.cache(functools.partial(_traced, snapshot, types, inputs))
+def _written(
+    snapshot: Snapshot, types: dict[str, DType], inputs: Inputs, follows: bool
+) -> tuple[Written, Feed | None]:
+    traced, following = functools.cache(functools.partial(_traced, snapshot, types, inputs)), Following()
 
     def write(symbols: Symbols) -> Written:
-        return _write(traced(bool(symbols.batch)), inputs, symbols)
+        graph, places, device = traced(bool(symbols.batch))
+        live = {
+            key: following.tensor(place, graph.stored[key], device)
+            for key, place in places.items()
+            if follows
+        }
+        return _write(replace(graph, stored=graph.stored | live), inputs, symbols, following)
 
     batch, sizes = inputs.batch, inputs.sizes
-    return with_free_batch(write, batch, sizes) or with_fixed_batch(write, batch, sizes)
+    return following.finish(with_free_batch(write, batch, sizes) or with_fixed_batch(write, batch, sizes))
 
 
-def _traced(snapshot: Snapshot, types: dict[str, DType], inputs: Inputs, is_batch_free: bool) -> Trace:
+def _traced(
+    snapshot: Snapshot, types: dict[str, DType], inputs: Inputs, is_batch_free: bool
+) -> tuple[Trace, dict[str, Place], Any]:
+    """Also the places of those stored tensors that are the module's weights, and the module's device."""
     shapes = [(str(BATCH), *shape[1:]) if is_batch_free else shape for shape in inputs.shapes.values()]
     axes = [{axis: name for axis, name in enumerate(shape) if isinstance(name, str)} for shape in shapes]
+    own = weights_of(snapshot.module)  # a closure reaches these, whatever the module holds meanwhile
     with snapshot.restored() as module:
+        places = {_memory_of(tensor): place for place, tensor in (*own, *weights_of(module))}
         weights = (t for t in module.state_dict().values() if torch.is_tensor(t) and t.is_floating_point())
         example = next(weights, torch.empty(0))
         if example.dtype not in DTYPES:
@@ -149,17 +172,23 @@ def _traced(snapshot: Snapshot, types: dict[str, DType], inputs: Inputs, is_batc
             name: example.new_empty(size, dtype=given.get(name)) for name, size in inputs.typical.items()
         }
         arguments, keywords = ([tensors["input"]], {}) if list(tensors) == ["input"] else ([], tensors)
-        return trace(module, arguments, keywords, axes)
+        traced = trace(module, arguments, keywords, axes)
+    found = {key: places.get(_memory_of(each)) for key, each in traced.stored.items() if is_dense(each)}
+    return traced, {key: place for key, place in found.items() if place}, example.device
 
 
-def _write(traced: Trace, inputs: Inputs, symbols: Symbols) -> Written:
+def _memory_of(tensor: Any) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _write(traced: Trace, inputs: Inputs, symbols: Symbols, following: Following) -> Written:
     sizes = TracedSizes.of(traced, symbols)
     leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(traced.results, traced.structure))
     outputs = {
         ".".join(str(step).strip("[].'") for step in path): node for path, node in leaves if node is not None
     }
     writer = SpecWriter(symbols, [name or "output" for name in outputs], may_pad=True)
-    importer, placeholders = AtenImporter(writer, sizes), iter(traced.placeholders)
+    importer, placeholders = AtenImporter(writer, sizes, following), iter(traced.placeholders)
     for (key, tensor), node in zip(traced.stored.items(), placeholders, strict=False):
         importer.bind(node, tensor, key)
     for (name, shape), node in zip(inputs.shapes.items(), placeholders, strict=True):

@@ -2,6 +2,9 @@
 
 That is the attributes of the module, of the modules under it, and of the plain records that they hold, such
 as a configuration. Any other object is known by its identity alone.
+
+Parameters, buffers and all tensors off the CPU are weights, whose values a net reads at each call. The code
+that is traced can turn any other tensor into numbers unseen, so a look takes in its values.
 """
 
 from collections import OrderedDict
@@ -9,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
+from functools import reduce
+from operator import getitem
 from pathlib import PurePath
 from typing import Any
 
@@ -16,7 +21,6 @@ import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 
-from convgen.frontends.torch.contents import Contents
 from convgen.frontends.torch.eager import TRACING
 
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
@@ -26,6 +30,8 @@ _DEPTH = 8  # of containers and records, which may hold themselves
 
 # An object with attributes, its class, and a copy of those attributes.
 Part = tuple[Any, type, dict[str, Any]]
+# Such an object, and then the keys that lead from its attributes to a weight.
+Place = tuple[Any, ...]
 
 
 class Snapshot:
@@ -35,14 +41,14 @@ class Snapshot:
         """`replacements` are values for some of the tensors, by their ids."""
 
         def saved(value: Any) -> Any:
-            if _is_dense(value):
+            if is_dense(value):
                 given = replacements.get(id(value))
                 copy = value.detach().to("cpu", copy=True) if given is None else given
                 return _Saved(copy, value.device, isinstance(value, torch.nn.Parameter))
             return value.copy() if isinstance(value, np.ndarray) else value
 
         with TRACING:
-            self._module, self._parts = module, _parts(module, _once(saved))
+            self.module, self._parts = module, _parts(module, _once(saved))
 
     @contextmanager
     def restored(self) -> Iterator[Any]:
@@ -53,7 +59,7 @@ class Snapshot:
             try:
                 for part, kind, attributes in self._parts:
                     _become(part, kind, _mapped(attributes, restore))
-                yield self._module
+                yield self.module
             finally:
                 for part, kind, attributes in present:
                     _become(part, kind, attributes)
@@ -61,18 +67,51 @@ class Snapshot:
 
 def look_at(module: Any) -> object:
     """Equal to an earlier look for as long as the state is the same."""
-    tensors = []
+    buffers, numbers = _buffers_of(module), dict[int, int]()
 
     def seen(value: Any) -> object:
-        if _is_dense(value):
-            tensors.append(value)
-            return value.shape, value.dtype
+        if is_dense(value):
+            form = value.shape, value.dtype, value.device, numbers.setdefault(id(value), len(numbers))
+            return form, None if _is_weight(value, buffers) else _bytes_of(value)
         return (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else _Same(value)
 
     with TRACING:
         parts = _parts(module, seen)
-        states = [(kind, held | {"training": _Mode(held.get("training"))}) for _, kind, held in parts]
-        return states, Contents(tensors)
+        return [(kind, held | {"training": _Mode(held.get("training"))}) for _, kind, held in parts]
+
+
+def weights_of(module: Any) -> list[tuple[Place, Any]]:
+    """Each with a place that holds for as long as the state is the same."""
+    buffers = _buffers_of(module)
+
+    def within(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+        if is_dense(value) and _is_weight(value, buffers):
+            yield place, value
+        elif isinstance(value, dict | list | tuple) and len(place) <= _DEPTH:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from within(item, (*place, key))
+
+    with TRACING:
+        parts = _parts(module, lambda value: value)
+        return [found for part, _, _ in parts for found in within(vars(part), (part,))]
+
+
+def weight_at(place: Place) -> Any:
+    return reduce(getitem, place[1:], vars(place[0]))
+
+
+def _buffers_of(module: Any) -> set[int]:
+    return set(map(id, module.buffers()))
+
+
+def _is_weight(tensor: Any, buffers: set[int]) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or id(tensor) in buffers or not tensor.is_cpu
+
+
+def _bytes_of(tensor: Any) -> bytes:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Not reshape, which leaves a lone element any stride.
+    return bytes(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy())
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +180,7 @@ def _is_record(value: Any, depth: int = _DEPTH) -> bool:
     return all(isinstance(leaf, _DATA) or (depth and _is_record(leaf, depth - 1)) for leaf in leaves)
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and not (isinstance(value, FakeTensor) or torch.nn.parameter.is_lazy(value))

@@ -44,7 +44,7 @@ class Calls:
         outs: Mapping[str, Any],
         stream: Any,
         find: ExecutorFinder,
-        weights: Mapping[str, Any] | None = None,
+        weights_for: Callable[[dict[str, Shape]], Mapping[str, Any]] | None = None,
     ) -> dict[str, Any]:
         chosen = None if stream is None else handle_of(stream)
         arrays = [*inputs.values(), *outs.values()]
@@ -63,6 +63,9 @@ class Calls:
             forms.append(form)
 
         key: tuple[object, ...] = (*inputs, *forms, *outs)
+        weights = weights_for and weights_for(
+            {name: form[2] for name, form in zip(inputs, forms, strict=False)}
+        )
         live = LiveWeights(weights, library, forms[0][0], chosen) if weights else None
         if live:
             key += tuple(live.tensors.items())

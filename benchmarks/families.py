@@ -294,7 +294,9 @@ SAMPLES = [
     Sample("depthwise_norm", [2, 32, 20, 19], [DEPTHWISE, {"op": "layer_norm", "axis": 1}]),
     Sample("depthwise_excited", [2, 32, 20, 19], [conv("auto", 32, 3, groups=32), *EXCITATION]),
     Sample("reduce_excited", [2, 32, 20, 19], EXCITATION, "bfloat16"),
-    Sample("narrow_streamed", [2, 136, 20, 20], [conv("narrow", 136, 3, padding=1), RESIDUAL], arch="sm_90"),
+    Sample("narrow_streamed", [2, 136, 16, 16], [conv("narrow", 136, 3, padding=1), RESIDUAL], arch="sm_90"),
+    Sample("narrow_tall", [2, 136, 20, 20], [conv("narrow", 136, 3, padding=1), RESIDUAL], arch="sm_90"),
+    Sample("narrow_shared", [33, 192, 5, 5], [conv("narrow", 16, 2)], arch="sm_90"),
     Sample(
         "narrow_pair",
         [2, 32, 700],
@@ -321,7 +323,7 @@ _ALSO_NAMED = (
     *("depthwise_moments", "depthwise_norm", "depthwise_excited"),
     *("direct", "im2col", "gemm_float16", "gemm_split", "gemm_unaligned", "gemm_phases", "gemm_merged"),
     *("wgmma_im2col", "wgmma_1d", "wgmma_3d", "wgmma_phases", "wgmma_split", "narrow_2d", "narrow_3d"),
-    *("narrow_streamed", "narrow_pair"),
+    *("narrow_streamed", "narrow_tall", "narrow_pair"),
     *("stem_7x7", "grouped_4", "depthwise_3x3", "causal_last", "banded_tiled", "separable"),
     *("separable_bottleneck", "pair_resident"),
 )

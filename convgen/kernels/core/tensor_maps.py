@@ -99,6 +99,13 @@ def patch_map(tensor: Tensor, samples: Size, patch: Shape, channels: int) -> Map
     return replace(_map(tensor, _map_sizes(tensor, samples), _strides(tensor), box), swizzle=0)
 
 
+def tall_map(tensor: Tensor, samples: Size, patch: Shape, channels: int) -> Map:
+    """Patches of a 2D tensor in which each sample's first line follows the last of the one before."""
+    height, width = tensor.sizes
+    sizes = (Size.of(tensor.channels), Size.of(width), samples * height)
+    return replace(_map(tensor, sizes, _strides(tensor)[:2], (channels, *patch[::-1])), swizzle=0)
+
+
 def as_operand(tensor_map: Map) -> Map:
     """The same map, rounding float32 to tfloat32 as it loads. The tensor cores alone would truncate."""
     rounds = tensor_map.data_type is MapType.FLOAT32

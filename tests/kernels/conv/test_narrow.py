@@ -141,7 +141,8 @@ def test_it_says_why_it_declines(input, keys, arch, reason):
         ("unet3d_enc1_conv2", "sm_90", "narrow"),
         ("hifigan_v1_mrf_k11_d5", "sm_90", "narrow"),
         ("sd_vae_dec_512", "sm_90", "narrow"),
-        ("resnet50_s4_3x3", "sm_90", "wgmma"),
+        ("resnet50_s4_3x3", "sm_90", "narrow"),
+        ("resnet50_s4_3x3_b1", "sm_90", "wgmma"),
         ("hifigan_v1_mrf_k11_d5", "sm_80", "narrow"),
         # Its weights leave room for one small block on each SM.
         ("resnet50_s1_3x3", "sm_80", "implicit_gemm"),

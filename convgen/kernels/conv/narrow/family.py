@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 
 from convgen.ir.conv import Conv
-from convgen.kernels.conv.narrow.patching import (
-    MOST_KEPT_CHANNELS,
-    Patched,
-    Patching,
-    can_keep_weights,
-    can_stream_weights,
-    patchings,
-)
+from convgen.ir.shapes import extent
+from convgen.kernels.conv.narrow.offers import can_keep_weights, can_stream_weights, patchings
+from convgen.kernels.conv.narrow.patching import MOST_KEPT_CHANNELS, Patched, Patching
 from convgen.kernels.conv.narrow.work import PREPARERS, work_of
 from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Parameter, Plan
 from convgen.kernels.core.statistics import STATISTICS, cannot_summarise, producer_of
+from convgen.kernels.core.stream_k import SharedGrid
 from convgen.kernels.core.task import Task
-from convgen.kernels.core.tensor_maps import matrix_map, patch_map, unmappable
+from convgen.kernels.core.tensor_maps import matrix_map, patch_map, tall_map, unmappable
 from convgen.kernels.core.tile_grid import PersistentGrid, several
 from convgen.kernels.gemm.wgmma.family import THREADS
 
@@ -57,26 +53,30 @@ class Narrow(Family[Conv, Patching]):
         patched, hopper = Patched(task, schedule), task.target.features.wgmma
         first, statistics = patched.first, patched.statistics
         # A box is wider than a patch's channels. Past the tensor's, TMA fills it with zeros.
-        source = patch_map(task.input, task.samples, first.box, first.pitch) if hopper else task.input
+        mapping = tall_map if schedule.tall else patch_map
+        source = mapping(task.input, task.samples, first.box, first.pitch) if hopper else task.input
         reads: dict[str, Parameter] = {"input": source, **(task.prologue.operands if task.prologue else {})}
         for product in patched.products:
             weights = matrix_map(product.weights(), product.columns) if hopper else product.weights()
             reads |= {f"{product.task.prefix}weights": weights, **product.task.operands}
-        tiles = dict(zip(("x_tile", "y_tile", "z_tile"), reversed(patched.tile_counts), strict=False))
+        writes: dict[str, Parameter] = {
+            **producer_of(task).writes,
+            **(statistics.writes if statistics else {}),
+        }
+        # Tiles of the same pixels run together, and share their input in L2.
+        axes = {**several(channel_tile=first.column_tiles), **patched.tile_axes(extent(task.samples))}
+        grid = PersistentGrid(patched.blocks_per_sm, **axes)
+        if schedule.splits > 1:
+            grid = SharedGrid(patched.sharing.splits, **axes)
+            writes |= patched.sharing.scratch
         kernel = "streamed" if patched.streams else "wgmma" if hopper else "mma"
         return [
             Plan(
                 f"conv/narrow/narrow_{kernel}",
                 task,
                 reads,
-                {**producer_of(task).writes, **(statistics.writes if statistics else {})},
-                # Tiles of the same pixels run together, and share their input in L2.
-                grid=PersistentGrid(
-                    patched.blocks_per_sm,
-                    **several(channel_tile=first.column_tiles),
-                    **tiles,
-                    sample=task.samples,
-                ),
+                writes,
+                grid,
                 threads=THREADS if hopper else 128,
                 shared_bytes=patched.shared_bytes,
                 blocks_per_sm=patched.blocks_per_sm,

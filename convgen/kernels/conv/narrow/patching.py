@@ -1,23 +1,21 @@
-"""The ways to cut a layer into patches, and what each keeps on chip."""
+"""One way to cut a layer into patches, and what it keeps on chip."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
-from math import prod
+from math import gcd, prod
 
 from convgen.ir.conv import Conv
+from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.kernels.conv.narrow.product import SLICE, Product
 from convgen.kernels.core import cost
 from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.statistics import Statistics, producer_of
+from convgen.kernels.core.stream_k import Sharing
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor_maps import LONGEST_BOX
 
 STRIPS = 64  # of four warps
-WIDTHS = (8, 16, 32, STRIPS)
-STRIP_ROWS = (1, 2, 3, 4, 6, 8)
 MOST_KEPT_CHANNELS = 96
 MOST_SUMS = 128
 MOST_STREAMED_SUMS = 160
@@ -36,6 +34,9 @@ class Patching(Schedule):
     # Both are 0 where all the weights stay on chip.
     tile_channels: int = 0
     tile_depth: int = 0
+    # These two need streamed weights.
+    tall: int = 0  # 1: the samples are stacked, and a tile is the next so many pixels of a band of that stack
+    splits: int = 1  # the most blocks for each tile. Above 1, they share the last waves' patches evenly
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,19 @@ class Patched:
     def strips(self) -> int:
         return STRIPS * (2 if self.streams else 1)
 
+    @property
+    def pixels(self) -> int:
+        """Of one tile."""
+        return self.strips * self.patching.strip_rows
+
     @cached_property
     def tile(self) -> Shape:
-        """The pixels that are multiplied."""
+        """The pixels that are multiplied. A tall tile may have only a part of its first line and its last."""
         width, rows = self.patching.tile_width, self.patching.strip_rows
+        if self.patching.tall:
+            return ceil_div(self.pixels + width - gcd(self.pixels, width), width), width
         rank = self.task.op.window.rank
-        return (self.strips * rows,) if rank == 1 else (1, self.strips // width * rows, width)[-rank:]
+        return (self.pixels,) if rank == 1 else (1, self.strips // width * rows, width)[-rank:]
 
     @cached_property
     def products(self) -> tuple[Product, ...]:
@@ -67,10 +75,11 @@ class Patched:
         patching, rows = self.patching, self.patching.strip_rows
         if self.streams:
             planes = (1, 1, *first.op.window.kernel)[-3]
-            return (Product(first, self.tile, rows, patching.tile_channels, patching.tile_depth, planes),)
+            sizes = rows, patching.tile_channels, patching.tile_depth, planes
+            return (Product(first, self.tile, *sizes, tall=bool(patching.tall)),)
 
         def kept(layer: Task[Conv], most_columns: int, feeds_next: bool = False) -> Product:
-            columns = _even_share(layer.op.out_channels, most_columns)
+            columns = even_columns(layer.op.out_channels, most_columns)
             return Product(
                 layer, self.tile, rows, columns, round_up(layer.op.in_channels, SLICE), 1, feeds_next
             )
@@ -109,6 +118,23 @@ class Patched:
         """In one sample, on each axis."""
         return tuple(map(ceil_div, self.last.task.output.sizes, self.step))
 
+    def tile_axes(self, samples: int) -> dict[str, int]:
+        """Those of the grid, but for the channels."""
+        axes = dict(zip(("x_tile", "y_tile", "z_tile"), reversed(self.tile_counts), strict=False))
+        if not self.patching.tall:
+            return axes | {"sample": samples}
+        band = samples * self.task.output.sizes[0] * self.patching.tile_width
+        return axes | {"y_tile": (band + self.pixels - 1) // self.pixels}
+
+    @cached_property
+    def tiles(self) -> int:
+        """At the spec's batch and typical sizes."""
+        return prod(map(typical, self.tile_axes(self.task.batch).values())) * self.first.column_tiles
+
+    @cached_property
+    def sharing(self) -> "SharedPatches":
+        return SharedPatches(self, self.patching.splits)
+
     @cached_property
     def statistics(self) -> Statistics | None:
         """A part is what four warps have of a tile."""
@@ -126,10 +152,16 @@ class Patched:
     def summaries_at(self) -> int:
         return self.shared_bytes - self.summary_bytes
 
+    @property
+    def zero_bytes(self) -> int:
+        """What a tall tile reads for a line of padding: a window's width of zeros, starting in any bank."""
+        pixels = (7 + self.task.op.window.reach[-1]) * self.patching.tall
+        return round_up(2 * pixels * self.first.pitch, 128)
+
     @cached_property
     def stage_bytes(self) -> int:
-        """A second layer's patch is written over the first's."""
-        return round_up(max(each.patch_bytes for each in self.products), 128)
+        """A second layer's patch is written over the first's. A tall patch has its zeros behind it."""
+        return round_up(max(each.patch_bytes for each in self.products), 128) + self.zero_bytes
 
     @cached_property
     def weight_slots(self) -> int:
@@ -171,8 +203,9 @@ class Patched:
     def burst(self) -> int:
         """A lane's channels whose operands it loads at once, each for all its pixels."""
         last, hopper = self.last, self.task.target.features.wgmma
-        spare = (self._register_limit if hopper else self.registers) - last.sums - 48
         cells = 2 * last.strip_rows
+        addresses = 48 + 4 * cells * self.patching.tall  # a tall tile's cells each have their own
+        spare = (self._register_limit if hopper else self.registers) - last.sums - addresses
         each = sum(1 if load.per_channel else cells * load.tensor.dtype.bytes / 4 for load in last.task.loads)
         return max(int(spare / max(each * last.width, 1)), 1) * last.width
 
@@ -210,37 +243,30 @@ class Patched:
         return stages * self.stage_bytes + signals * self.task.target.features.wgmma + self.summary_bytes
 
 
-def can_keep_weights(task: Task[Conv]) -> bool:
-    return max(task.op.in_channels, task.op.out_channels) <= MOST_KEPT_CHANNELS
+@dataclass(frozen=True)
+class SharedPatches(Sharing):
+    """Blocks that share a tile each take some of its patches."""
+
+    patched: Patched
+    most_splits: int
+
+    @property
+    def task(self) -> Task[Conv]:
+        return self.patched.task
+
+    @property
+    def tiles(self) -> int:
+        return self.patched.tiles
+
+    @property
+    def units(self) -> int:
+        return self.patched.first.patches
+
+    @property
+    def sums(self) -> int:
+        return self.patched.pixels * self.patched.first.columns
 
 
-def can_stream_weights(task: Task[Conv]) -> bool:
-    """With one tap, nothing would read a patch twice."""
-    return task.target.features.wgmma and task.op.window.taps > 1 and not producer_of(task).later
-
-
-def patchings(task: Task[Conv]) -> Iterator[Patching]:
-    """All that fit."""
-    return (patching for patching in _patchings(task) if Patched(task, patching).fits)
-
-
-def _patchings(task: Task[Conv]) -> Iterator[Patching]:
-    op = task.op
-    widths = (STRIPS,) if op.window.rank == 1 else WIDTHS
-    if can_keep_weights(task):
-        # Each of Hopper's two consumers has its own patches. Elsewhere other blocks hide a block's loads.
-        stages = (2, 4) if task.target.features.wgmma else (1,)
-        yield from (Patching(*fields) for fields in product(widths, STRIP_ROWS, stages))
-    if can_stream_weights(task):
-        depths = dict.fromkeys(min(depth, round_up(op.in_channels, SLICE)) for depth in (64, 48, 32))
-        fewest_zeros = sorted(depths, key=lambda depth: round_up(op.in_channels, depth))[:2]
-        for channels in dict.fromkeys(_even_share(op.out_channels, most) for most in (160, 128, 64)):
-            # The more pixels a tile has, the less often the weights are read.
-            longest = [rows for rows in STRIP_ROWS if rows * channels // 2 <= MOST_STREAMED_SUMS][-3:]
-            for width, rows, depth in product(widths, longest, fewest_zeros):
-                yield Patching(width, rows, 2, channels, depth)
-
-
-def _even_share(channels: int, most: int) -> int:
+def even_columns(channels: int, most: int) -> int:
     """The columns of each of the fewest equal tiles that hold the channels."""
     return round_up(ceil_div(channels, ceil_div(channels, most // 16 * 16)), 16)

@@ -27,6 +27,7 @@ class Product:
     depth: int  # the input channels of a patch
     planes: int = 1  # the patches among which a 3D filter's planes are divided
     feeds_next: bool = False  # its results are the patch of a second layer
+    tall: bool = False  # its rows are runs of pixels in a band, and `tile` is the most that they span
 
     @property
     def column_tiles(self) -> int:
@@ -66,6 +67,10 @@ class Product:
 
     @cached_property
     def box(self) -> Shape:
+        if self.tall:
+            # Eight pixels that pass the end of a line must still cover all the banks.
+            (lines, columns), width = self.halo, self.tile[1]
+            return lines, width + round_up(columns - width, 8) if width % 8 else columns
         # Eight pixels are a multiple of the 128 bytes on which each copy must start.
         return self.halo if self.boxes == 1 else (round_up(ceil_div(self.halo[0], self.boxes), 8),)
 
@@ -108,7 +113,7 @@ class Product:
     @property
     def fragment_step(self) -> int:
         """From one tap's fragments to those of the tap below it."""
-        return min(self.dilation_down, self.strip_rows)
+        return self.strip_rows if self.tall else min(self.dilation_down, self.strip_rows)
 
     @property
     def fragments(self) -> int:

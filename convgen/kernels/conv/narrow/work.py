@@ -1,6 +1,7 @@
 """What a patching asks of the machine."""
 
-from math import prod
+from dataclasses import replace
+from math import ceil, prod
 
 from convgen.ir.shapes import ceil_div
 from convgen.ir.window import Window
@@ -9,6 +10,7 @@ from convgen.kernels.conv.narrow.product import SLICE, Product
 from convgen.kernels.core.cost import IDLE, Usage, Work
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.statistics import producer_of
+from convgen.kernels.core.stream_k import Sharing
 from convgen.kernels.core.traffic import cells_under, taps_inside
 from convgen.kernels.core.work import (
     START_INSTRUCTIONS,
@@ -26,16 +28,16 @@ DRAIN_INSTRUCTIONS = 400  # that could issue while the tensor cores stand betwee
 def work_of(patched: Patched) -> Work:
     task, first, last = patched.task, patched.first, patched.last
     hopper = task.target.features.wgmma
-    tiles = task.batch * prod(patched.tile_counts) * first.column_tiles
+    tiles = patched.tiles
     load, prepare = _loading(patched, tiles), _preparing(patched, tiles)
     multiply = _multiplying(patched, first)
     channels = last.columns * (last.column_tiles if patched.is_chain else 1)
-    finish = finishing(last.task, tiles, prod(patched.tile), channels, 4 * last.width)
+    finish = finishing(last.task, tiles, patched.pixels, channels, 4 * last.width)
     memory = memory_bytes(producer_of(task))
     if statistics := patched.statistics:
         groups = patched.strips // STRIPS
         # Dealing the channels out to the lanes about halves the merges.
-        finish = finish.beside(statistics.usage(prod(patched.tile), channels, 16 * groups, groups))
+        finish = finish.beside(statistics.usage(patched.pixels, channels, 16 * groups, groups))
         memory += statistics.bytes
     if patched.streams:
         parts = first.patches * first.parts
@@ -51,7 +53,7 @@ def work_of(patched: Patched) -> Work:
         waits = Usage(round_trips=bursts * any(not each.per_channel for each in task.loads))
         stretches: tuple[Usage, ...] = (multiply.beside(load, prepare, stream), drains, waits, finish)
         setup = Usage(instructions=prepare.instructions / first.patches, round_trips=2)
-        return Work(tiles, 8, 1, memory, stretches, setup)
+        return _shared(Work(tiles, 8, 1, memory, stretches, setup), patched.sharing)
 
     sms = min(tiles, task.target.sm_count)
     blocks = min(tiles, sms * patched.blocks_per_sm)
@@ -66,6 +68,26 @@ def work_of(patched: Patched) -> Work:
         stretches += (_handing_over(first), _multiplying(patched, last))
     together = 2 if hopper else patched.blocks_per_sm
     return Work(tiles, 4, together, memory, (*stretches, finish), setup)
+
+
+def _shared(work: Work, sharing: Sharing) -> Work:
+    """A tile becomes all that one block does. L2's bytes are the mean block's, and the rest the busiest's."""
+    if not sharing.shared_tiles:
+        return work
+    mean = work.tiles / sharing.blocks
+    most = ceil_div(work.tiles * sharing.units, sharing.blocks) / sharing.units
+    loop, drains, *endings = work.stretches
+
+    def repeated(usage: Usage, times: float) -> Usage:
+        return Usage(*(times * each for each in usage))._replace(l2_bytes=mean * usage.l2_bytes)
+
+    stretches = (
+        repeated(loop, most),
+        repeated(drains, most),
+        *(repeated(each, ceil(mean)) for each in endings),
+        sharing.moving_parts(sharing.blocks),
+    )
+    return replace(work, tiles=sharing.blocks, stretches=stretches, last_trips=sharing.last_trips)
 
 
 def _multiplying(patched: Patched, product: Product) -> Usage:
@@ -126,11 +148,23 @@ def _pixels_read(patched: Patched) -> int:
     """By all the tiles, without padding."""
     task, first = patched.task, patched.first
     window, sizes, outputs = task.op.window, task.input.sizes, patched.last.task.output.sizes
-    pixels = task.batch * first.column_tiles
-    for axis, (halo, step, before) in enumerate(zip(first.halo, patched.step, patched.before, strict=True)):
+    pixels = first.column_tiles * (1 if first.tall else task.batch)
+    box = first.box if first.tall else first.halo
+    for axis, (halo, step, before) in enumerate(zip(box, patched.step, patched.before, strict=True)):
         along = (sizes[axis],), (outputs[axis],)
-        if axis == 0 and first.planes > 1:
+        if axis == 0 and first.tall:
+            pixels *= _lines_read(patched)
+        elif axis == 0 and first.planes > 1:
             pixels *= taps_inside(Window((first.planes,), (1,), window.dilation[:1], ((before, 0),)), *along)
         else:
             pixels *= cells_under(Window((halo - step + 1,), (1,), (1,), ((before, 0),)), *along, (step,))
     return pixels
+
+
+def _lines_read(patched: Patched) -> int:
+    """By the tall tiles of one band. The first starts above the image, and the last may end below it."""
+    task, width, box = patched.task, patched.patching.tile_width, patched.first.box[0]
+    lines, above = task.batch * task.input.sizes[0], patched.before[0]
+    others = ceil_div(lines * width, patched.pixels) - 1
+    last_top = others * patched.pixels // width - above
+    return others * box + min(box, lines - last_top) - above

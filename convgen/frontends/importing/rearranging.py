@@ -77,6 +77,8 @@ def sliced(writer: SpecWriter, x: Value, axis: int, cut: slice) -> Value:
     cells = range(x.shape[axis])[cut]
     if cells == range(x.shape[axis]):
         return x
+    if not cells and isinstance(x, Tensor):  # no layer can read it, but a concat leaves it out
+        return Tensor(x.layer, resized(x.shape, axis, 0))
     source, shift = writer.framed(x, (axis,))
     if len(cells) < 2:
         cells = range(cells.start, cells.start + len(cells))

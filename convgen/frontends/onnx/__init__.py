@@ -3,6 +3,7 @@
 # Importing a file of ops registers their converters.
 from convgen.frontends.onnx import (  # noqa: F401
     attention,
+    composites,
     counting,
     elementwise,
     indexing,

@@ -13,11 +13,11 @@ from convgen.frontends.importing.writer import Positions, Tensor, Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import DType
 from convgen.ir.pooling import AvgPool
-from convgen.ir.shapes import larger
+from convgen.ir.shapes import Shape, larger
 from convgen.ir.window import Window
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-_POOL_ATTRIBUTES = "kernel_shape strides dilations pads ceil_mode"
+POOL_ATTRIBUTES = "kernel_shape strides dilations pads ceil_mode"
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
@@ -35,10 +35,12 @@ def window_of(node: Node, kernel: Sequence[int]) -> Window:
     return replace(window, padding=windows.same_padding(window, node.x.shape[2:], auto_pad == "SAME_UPPER"))
 
 
-@converts("MaxPool", f"{_POOL_ATTRIBUTES} storage_order", auto_pad=AUTO_PADS)
+@converts("MaxPool", f"{POOL_ATTRIBUTES} storage_order", auto_pad=AUTO_PADS)
 def _max_pool(node: Node) -> Sequence[Value]:
     writer, sizes = node.writer, node.x.shape[2:]
-    y, within = windows.max_pool(writer, node.x, window_of(node, node.get("kernel_shape")), _ceil_mode(node))
+    y, within = windows.max_pool(
+        writer, node.x, window_of(node, node.get("kernel_shape")), ceil_mode_of(node)
+    )
 
     def indices() -> Tensor:
         """They number the whole batch's cells. A storage order of 1 reverses the spatial axes."""
@@ -62,23 +64,28 @@ def _max_pool(node: Node) -> Sequence[Value]:
     return [y, replace(within, written=cache(indices))]
 
 
-@converts("AveragePool", f"{_POOL_ATTRIBUTES} count_include_pad", auto_pad=AUTO_PADS)
+@converts("AveragePool", f"{POOL_ATTRIBUTES} count_include_pad", auto_pad=AUTO_PADS)
 def _average_pool(node: Node) -> Value:
-    window, ceil_mode = window_of(node, node.get("kernel_shape")), _ceil_mode(node)
+    window, ceil_mode = window_of(node, node.get("kernel_shape")), ceil_mode_of(node)
     count_pad = bool(node.get("count_include_pad"))
     # Does the part of a last window that ceil_mode lets hang over the padding count? PyTorch and ONNX Runtime
     # say no. ONNX's own test, whose window is dilated, says yes. No exporter dilates, so each has its way.
     if ceil_mode and count_pad and max(window.dilation) > 1:
-        counts = AvgPool(window, ceil_mode, count_pad).output_shape(node.x.shape)[2:]
-        axes = zip(node.x.shape[2:], counts, window.stride, window.reach, window.padding, strict=True)
-        grown = tuple(
-            (a, larger(b, (n - 1) * step + reach - size - a)) for size, n, step, reach, (a, b) in axes
-        )
-        window = replace(window, padding=grown)
+        window = padded_for(window, ceil_mode, node.x.shape)
     return windows.avg_pool(node.writer, node.x, window, ceil_mode, count_pad)
 
 
-def _ceil_mode(node: Node) -> bool:
+def padded_for(window: Window, ceil_mode: bool, shape: Shape) -> Window:
+    """With enough padding that no window hangs over it."""
+    if not ceil_mode:
+        return window
+    counts = AvgPool(window, ceil_mode, True).output_shape(shape)[2:]
+    axes = zip(shape[2:], counts, window.stride, window.reach, window.padding, strict=True)
+    grown = tuple((a, larger(b, (n - 1) * step + reach - size - a)) for size, n, step, reach, (a, b) in axes)
+    return replace(window, padding=grown)
+
+
+def ceil_mode_of(node: Node) -> bool:
     """With auto_pad, ONNX's formulas give the same size either way."""
     return bool(node.get("ceil_mode")) and node.get("auto_pad") == "NOTSET"
 

@@ -1,12 +1,8 @@
 """ONNX's own node tests, through the kernels. benchmarks/onnx_nodes.py runs them all."""
 
-from dataclasses import replace
-
 import pytest
 
 pytest.importorskip("onnx")
-
-from onnx.reference import ReferenceEvaluator
 
 from benchmarks.onnx_nodes import cases_by_op, run_case
 
@@ -14,18 +10,11 @@ QUICK = """conv_with_strides_and_asymmetric_padding convtranspose_output_shape c
     maxpool_2d_same_lower averagepool_2d_ceil gemm_all_attributes matmul_bcast softmax_axis_0
     resize_upsample_scales_linear reduce_mean_default_axes_keepdims_random constant_pad slice_neg_steps
     split_equal_parts_1d_opset13 prelu_broadcast instancenorm_epsilon argmax_default_axis_random
-    depthtospace_example elu softplus erf exp sqrt_example attention_3d_gqa_causal"""
+    depthtospace_example elu softplus erf exp sqrt_example attention_3d_gqa_causal
+    triu_neg lppool_2d_pads lrn rotary_embedding bitwise_not_3d"""
 
-
-# ONNX worked these out in float16, and so is itself more than a step from the exact result.
-ROUNDED_AT_EVERY_STEP = ("test_attention_4d_fp16", "test_attention_4d_causal_fp16")
-
-
-def with_exact_results(case):
-    ((inputs, _),) = case.data_sets
-    feeds = {info.name: x.astype("float64") for info, x in zip(case.model.graph.input, inputs, strict=True)}
-    results = ReferenceEvaluator(case.model).run(None, feeds)
-    return replace(case, data_sets=[(inputs, [y.astype("float16") for y in results])])
+WHOLE = ("Conv", "ConvTranspose", "AveragePool", "MaxPool", "Resize", "GridSample")  # none is refused
+DISPUTED = ("test_attention_4d_fp16", "test_attention_4d_causal_fp16")  # docs/onnx.md says why
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +33,6 @@ def test_a_slice_of_the_node_tests(cases):
 def test_every_node_test(cases):
     for op, group in cases.items():
         for case in group:
-            case = with_exact_results(case) if case.name in ROUNDED_AT_EVERY_STEP else case
             outcome = run_case(case)
-            is_window = op in ("Conv", "ConvTranspose", "AveragePool", "MaxPool")
-            may_be_refused = not is_window or "uint8" in case.name or "argmax" in case.name
-            assert outcome.kind in ("passed", "refused" if may_be_refused else "passed"), (case.name, outcome)
+            allowed = ["disputed"] if case.name in DISPUTED else ["passed", *["refused"] * (op not in WHOLE)]
+            assert outcome.kind in allowed, (case.name, outcome)

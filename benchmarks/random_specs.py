@@ -30,6 +30,7 @@ Maker = Callable[[Random, Node, Graph], list[Table]]
 
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 8, 12, 16, 16, 24, 32, 32, 40, 48, 64, 64, 72, 96, 128, 136]
 TYPES = [str(dtype) for dtype in (*FLOATS, *DType)]
+INTEGERS = [str(dtype) for dtype in DType if dtype.is_integer]
 MOST_ELEMENTS = 60_000
 MOST_MULTIPLY_ADDS = 6_000_000
 
@@ -106,8 +107,12 @@ def _on_integers(random: Random, x: Node) -> list[Table]:
             "(x - y) / 3 + (x == 2)",
         ]
     )
-    first = {"op": "cast", "name": f"{x.name} whole", "from": x.name, "dtype": random.choice(TYPES[-5:])}
-    keys = {"expr": expr, "dtype": random.choice(TYPES[-7:]), "wrap": random.random() < 0.3}
+    first = {"op": "cast", "name": f"{x.name} whole", "from": x.name, "dtype": random.choice(INTEGERS)}
+    keys = {
+        "expr": expr,
+        "dtype": random.choice([*INTEGERS, "float16", "bfloat16"]),
+        "wrap": random.random() < 0.3,
+    }
     return [first, {"op": "elementwise", "from": {"x": first["name"], "y": x.name}, **keys}]
 
 

@@ -86,5 +86,5 @@ def _examine(
 
 def _as_stored(graph: Graph, program: Program) -> Graph:
     """A folder from 0.1.0 stores in 16 bits what now stays float32 between elementwise steps."""
-    types = {group.holds: group.result.dtype for group in program.groups if group.result.dtype.bytes == 2}
+    types = {group.holds: group.result.dtype for group in program.groups if group.result.dtype.is_half}
     return graph.with_nodes(replace(node, dtype=types.get(node.name, node.dtype)) for node in graph)

@@ -111,7 +111,7 @@ def functions(exprs: Iterable[tuple[Expr, DType]]) -> list[Function]:
 
 
 def _is_fast(part: Call, result: DType) -> bool:
-    return result.bytes == 2 and _has_fast_form(part.function)
+    return result.is_half and _has_fast_form(part.function)
 
 
 @cache

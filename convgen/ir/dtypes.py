@@ -19,6 +19,9 @@ class DType(StrEnum):
     FLOAT8_E4M3FN = "float8_e4m3fn"  # it has no infinity
     UINT8 = "uint8"
     INT8 = "int8"
+    UINT16 = "uint16"
+    INT16 = "int16"
+    UINT32 = "uint32"
     INT32 = "int32"
     INT64 = "int64"
     BOOL = "bool"
@@ -46,6 +49,11 @@ class DType(StrEnum):
         return self.numpy.kind in "biu"
 
     @property
+    def is_half(self) -> bool:
+        """Whether it is a float of 16 bits."""
+        return self in (DType.FLOAT16, DType.BFLOAT16)
+
+    @property
     def saturates(self) -> bool:
         """Whether a number past its range becomes the nearest in it. No kernel skips such a rounding."""
         return self.is_integer or self is DType.FLOAT8_E4M3FN
@@ -64,7 +72,7 @@ class DType(StrEnum):
         if not other.is_integer:
             return self.numpy in (other.numpy, np.float32)
         if not self.is_integer:
-            return other.bytes == 1
+            return other.bytes < self.bytes
         return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
 
     def store(self, values: ArrayLike) -> Array:
@@ -98,6 +106,9 @@ _STORAGE: dict[DType, tuple[np.dtype[Any], str]] = {
     DType.FLOAT8_E4M3FN: (np.dtype(ml_dtypes.float8_e4m3fn), "e4m3"),
     DType.UINT8: (np.dtype(np.uint8), "u8"),
     DType.INT8: (np.dtype(np.int8), "i8"),
+    DType.UINT16: (np.dtype(np.uint16), "u16"),
+    DType.INT16: (np.dtype(np.int16), "i16"),
+    DType.UINT32: (np.dtype(np.uint32), "u32"),
     DType.INT32: (np.dtype(np.int32), "int"),
     DType.INT64: (np.dtype(np.int64), "i64"),
     DType.BOOL: (np.dtype(np.bool_), "bool"),

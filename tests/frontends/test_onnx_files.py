@@ -50,8 +50,8 @@ def test_one_error_names_every_unsupported_node_and_attribute():
     ("signature", "body", "opset", "complaint"),
     [
         ("(float[N, 4, H, W] x) => (float[] y)", "y = Relu(x)", 17, "open sizes.*--input-shape"),
-        ("(uint16[1, 4] x) => (float[] y)", "y = Cast<to=1>(x)", 17, "'x' is uint16"),
-        (PICTURE, "i = Cast<to=5>(x) y = Cast<to=1>(i)", 17, "cast to INT16"),
+        ("(uint64[1, 4] x) => (float[] y)", "y = Cast<to=1>(x)", 17, "'x' is uint64"),
+        (PICTURE, "i = Cast<to=13>(x) y = Cast<to=1>(i)", 17, "cast to UINT64"),
         (PICTURE, "y = Relu(x)", 6, "opset 6 is too old"),
         (PICTURE, "y = Relu(x)", 999, "opset 999 is newer"),
         (PICTURE, "y = Relu(z)", 17, "reads 'z'"),

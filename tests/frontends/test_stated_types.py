@@ -49,8 +49,8 @@ def test_a_16_bit_body_uses_tensor_cores_whatever_its_edges(given, element):
 
 
 def test_an_edge_of_a_type_that_no_tensor_has_is_refused():
-    with pytest.raises(SpecError, match="the input 'x' is uint16"):
-        read_source(model_of("(uint16[1,2] x) => (float[1,2] y)", "y = Cast<to=1>(x)"))
+    with pytest.raises(SpecError, match="the input 'x' is uint64"):
+        read_source(model_of("(uint64[1,2] x) => (float[1,2] y)", "y = Cast<to=1>(x)"))
 
 
 def test_indices_are_int64_as_the_model_says():

@@ -51,7 +51,7 @@ def _chain(graph: Graph, nodes: dict[str, Node], mixing: Node, side: int) -> lis
         and all(graph.uses[node.name] == 1 for node in chain)
         and scoring.shape[:-2] == mixing.shape[:-2]
         and multiplied == {dtype.numpy}
-        and (scoring.op.dtype is dtype or (scoring.op.dtype is DType.FLOAT32 and dtype.bytes == 2))
+        and (scoring.op.dtype is dtype or (scoring.op.dtype is DType.FLOAT32 and dtype.is_half))
     )
     return chain if is_attention and max(typical(heads)) <= WIDEST else []
 

@@ -69,7 +69,7 @@ def _may_stay_in_float32(producer: Node, node: Node, rounds: bool) -> bool:
         return isinstance(last, Call) and last.function in CONDITIONS and isinstance(producer.op, Elementwise)
     if producer.dtype.numpy == node.dtype.numpy:
         return True
-    return not rounds and (quantizes(node) or not (node.dtype.is_integer and producer.dtype.bytes == 2))
+    return not rounds and (quantizes(node) or not (node.dtype.is_integer and producer.dtype.is_half))
 
 
 def _as_if_stored(node: Node, nodes: Mapping[str, Node]) -> Expr:

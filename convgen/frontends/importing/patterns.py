@@ -62,7 +62,7 @@ class _Patterns:
     def __init__(self, writer: SpecWriter) -> None:
         self.writer, self.layers = writer, writer.layers
         # The constants of a spelling were rounded to the model's own type.
-        self.tolerance = 1e-3 if any(writer.type_of(name).bytes == 2 for name in self.layers) else 1e-6
+        self.tolerance = 1e-3 if any(writer.type_of(name).is_half for name in self.layers) else 1e-6
 
     def activation(self, name: str) -> Table | None:
         if not self._sources(name, *_ARITHMETIC):

@@ -289,6 +289,8 @@ class SpecWriter:
         """A layer that gives the value in exactly this shape; by default, its own."""
         if isinstance(value, Positions):
             value = value.written()
+        if 0 in value.shape:
+            raise SpecError("an empty tensor is not supported")
         shape = value.shape if shape is None else shape
         if self.batch:
             if shape[:1] != (BATCH,) and not (shape[:1] == (1,) and self.is_batchless(value)):
@@ -330,7 +332,7 @@ class SpecWriter:
 
     def _may_wrap(self, op: str, sources: Iterable[str]) -> bool:
         types = list(map(self.type_of, sources))
-        is_narrow = self.dtype in (DType.UINT8, DType.INT8, DType.INT32)
+        is_narrow = self.dtype.is_integer and self.dtype not in (DType.INT64, DType.BOOL)
         return (
             is_narrow and all(t.is_integer for t in types) and not (op == "cast" and self.dtype.holds(*types))
         )

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.writer import SpecWriter, Value
-from convgen.ir.dtypes import DType
+from convgen.ir.dtypes import WITHIN_FLOAT32, DType
 
 DTYPES: dict[int, DType] = {
     helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if dtype is not DType.TFLOAT32
@@ -19,15 +19,14 @@ def declared_type(role: str, info: onnx.ValueInfoProto) -> DType:
         return DTYPES[element]
     is_known = element in helper.get_all_tensor_dtypes()
     found = helper.tensor_dtype_to_np_dtype(element) if is_known else "no tensor"
-    remedy = ", unless weights= gives its values" * (role == "input")
-    raise SpecError(
-        f"the {role} {info.name!r} is {found}; it must be one of {', '.join(DTYPES.values())}{remedy}"
-    )
+    remedy = f"export the model with one of {', '.join(DTYPES.values())}"
+    remedy += ", or give its values in weights=" * (role == "input")
+    raise SpecError(f"the {role} {info.name!r} is {found}; {remedy}")
 
 
 def cast_type(element: int, source: DType) -> DType:
     """Kernels compute in float32, so that stands for a double if it holds every value of the source."""
-    if element == TensorProto.DOUBLE and source in (DType.INT32, DType.INT64):
+    if element == TensorProto.DOUBLE and source not in WITHIN_FLOAT32:
         raise SpecError(f"a cast from {source} to float64 is not supported, since float32 would round it")
     if element not in (*DTYPES, TensorProto.DOUBLE):
         raise SpecError(f"a cast to {TensorProto.DataType.Name(element)} is not supported")

@@ -38,7 +38,7 @@ class ConvWeightGradLayer(Layer):
                 "kernel_size", f"{show(window.kernel)} passes the limit of {limits.KERNEL_TAPS:,} taps"
             )
         # Products of 16-bit numbers are exact in float32, so a wider result needs no wider operands.
-        stay = x.dtype is dy.dtype and x.dtype.bytes == 2 and scope.dtype.holds(x.dtype)
+        stay = x.dtype is dy.dtype and x.dtype.is_half and scope.dtype.holds(x.dtype)
         mode = self.padding_mode if any(map(any, window.padding)) else "zeros"
         op = ConvWeightGrad(window, self.groups, x.dtype if stay else scope.dtype, mode, self.algorithm)
         return scope.add(op, *(scope.inputs if stay else map(scope.cast, scope.inputs)))

@@ -57,7 +57,7 @@ def _coordinates(graph: Graph, typed: Container[str]) -> set[str]:
         is_plain = _is_step(node) or _moves(node) or isinstance(node.op, Constant)
         if node.name in leading and is_plain and node.name not in typed and node.name not in outputs:
             leading.update(node.reads)
-            found.update([node.name] * (node.dtype.bytes == 2))
+            found.update([node.name] * node.dtype.is_half)
     return found
 
 
@@ -65,7 +65,7 @@ def _read_only_by_arithmetic(graph: Graph, typed: Container[str]) -> set[str]:
     """The 16-bit nodes whose values reach no product and no output, however they are moved."""
     found, outputs = set[str](), set(graph.outputs.values())
     for node in reversed(list(graph)):
-        if node.dtype.bytes != 2 or node.name in typed or node.name in outputs:
+        if not node.dtype.is_half or node.name in typed or node.name in outputs:
             continue
         if all(
             reader.name in found

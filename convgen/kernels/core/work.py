@@ -54,7 +54,7 @@ def instructions_of(expression: Expr) -> int:
 @lru_cache(64)
 def _cost_of(epilogue: Expr, result: DType) -> tuple[int, int]:
     """Its instructions and its special functions, for one cell."""
-    fast = FAST_FORMS if result.bytes == 2 else {}
+    fast = FAST_FORMS if result.is_half else {}
     names = [call.function for call in in_primitives(epilogue, tuple(fast)).calls]
     costs = [fast.get(name, (EXPONENTIAL_INSTRUCTIONS if name in EXPONENTIAL else 1, 0)) for name in names]
     return sum(cost[0] for cost in costs), sum(cost[1] for cost in costs)

@@ -111,9 +111,7 @@ class TensorCoreMatmul(Family[Matmul, MatmulSchedule]):
     def declines(self, task: Task[Matmul]) -> str | None:
         """A float32 product of 16-bit tensors suits it too, since their products are exact."""
         left, right = (tensor.dtype for tensor in task.inputs)
-        suits = (
-            left is right and on_tensor_cores(task) and (left.bytes == 2 or task.op.dtype is DType.TFLOAT32)
-        )
+        suits = left is right and on_tensor_cores(task) and (left.is_half or task.op.dtype is DType.TFLOAT32)
         return None if suits else OtherKind("tensor cores cannot multiply its types")
 
     def schedules(self, task: Task[Matmul]) -> Sequence[MatmulSchedule]:

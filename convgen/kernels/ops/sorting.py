@@ -27,7 +27,7 @@ class Sorting(FixedFamily[Argsort]):
         run = min(power_of_two_above(max(typical(length), 2)), LONGEST_RUN)
         runs = 1 if most(length) <= run else ceil_div(length, run)
         kept, slots = smaller(task.op.count, run), max(run, 2 * THREADS)
-        is_wide = task.input.dtype is DType.INT64
+        is_wide = task.input.dtype in (DType.INT64, DType.UINT32)
         values = {
             "seen": seen,
             "key": "long long" if is_wide else "int",

@@ -43,7 +43,7 @@ class _Spelling:
     def spell(self, opset: int, is_widened: bool) -> None:
         """It adds no nodes for any other op. A sum of integers is taken only if it `is_widened` to floats."""
         node, given = self._node, [*self._node.input, *[""] * 9]
-        op, first, second = node.op_type.removeprefix("QLinear"), given[:3], given[3:6]
+        op, first, second = str(node.op_type).removeprefix("QLinear"), given[:3], given[3:6]
         numbers = {attribute.name: attribute.i for attribute in node.attribute}
         match "" if node.domain in STANDARD_DOMAINS else node.domain, node.op_type:
             case "" | "com.microsoft", "QLinearConv":

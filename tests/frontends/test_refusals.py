@@ -10,13 +10,15 @@ from convgen.frontends.source import read_source
 from tests.frontends.graphs import model_of, onnx
 
 DOCS = Path(__file__).parents[2] / "docs"
+# These are folded, or spelt out in other ops first.
+NEED_NO_CONVERTER = {"Constant", "Shape", "Size"}
+NEED_NO_CONVERTER |= {"QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
 INPUTS = "(float[1, 2, 4, 4] x, int64[1] n) => (float[] y)"
 CONSTANTS = {"one": [1.0], "zero": [0], "shape": [1, 2, 9, 9], "yes": True, "half": 0.5, "two": [1.0, 2.0]}
 CONSTANTS |= {"scales": [1.0, 1.0, 2.0, 2.0], "first": [2.0, 1.0, 1.0, 1.0], "count": [3]}
 
 # The graph, and a part of the reason.
 IN_ONNX = {
-    "computed filters": ("y = Conv(x, x)", "must be a constant"),
     "a diagonal": ('y = Einsum<equation="abii->abi">(x)', "diagonal"),
     "an `output_shape` of its own, unless the indices come straight from a `MaxPool`": (
         "i = Cast<to=7>(x) y = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(x, i, shape)",
@@ -37,7 +39,6 @@ IN_ONNX = {
 }
 # The call, on a picture `x` and indices `i` of its shape, and the op that the error names.
 IN_PYTORCH = {
-    "computed filters": ("F.conv2d(x, x)", "conv2d"),
     "`divisor_override`": ("F.avg_pool2d(x, 2, divisor_override=3)", "avg_pool2d"),
     "the indices of an adaptive pool whose windows differ": (
         "F.adaptive_max_pool2d(x, 3, True)[1]",
@@ -54,6 +55,7 @@ IN_PYTORCH = {
     "`include_self=False`": ("x.scatter_reduce(1, i, x, 'sum', include_self=False)", "scatter_reduce"),
     "gamma and Bessel functions, `erfinv`": ("x.lgamma(), x.i0(), x.erfinv()", "(?s)lgamma.*i0.*erfinv"),
     "`rrelu` in training": ("F.rrelu(x, training=True)", "rrelu"),
+    "computed repeats": ("x.repeat_interleave(i[0, :, 0, 0], 1)", "repeat_interleave"),
 }
 
 
@@ -93,7 +95,7 @@ def test_the_guide_names_the_very_ops_of_onnx_that_are_not_taken():
     }
     lacking = {op for op in ops - CONVERTERS.keys() if not is_defined(onnx.NodeProto(op_type=op), 23)}
     paragraph = re.search(r"these are not taken.*?\n\n", (DOCS / "onnx.md").read_text(), re.DOTALL)[0]
-    assert set(re.findall(r"`(\w+)`", paragraph)) == lacking - {"Constant", "Shape", "Size"}
+    assert set(re.findall(r"`(\w+)`", paragraph)) == lacking - NEED_NO_CONVERTER
 
 
 def test_a_whole_kind_of_op_has_its_own_advice():

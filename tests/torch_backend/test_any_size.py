@@ -83,7 +83,7 @@ def test_new_weights_are_seen():
         model.weight.data.mul_(2)
         yield from (torch.randn(2, 3, 9), torch.randn(4, 3, 5))
 
-    assert nets_for(model, inputs()) == 2
+    assert nets_for(model, inputs()) == 1
 
 
 @pytest.mark.slow

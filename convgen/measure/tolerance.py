@@ -10,8 +10,7 @@ from convgen.ir.dtypes import DType
 from convgen.ir.expr import JUMPS, PARTIAL, POLES, Call, Number
 from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.matmul import Attention, Matmul
-from convgen.ir.quantization import is_scale
-from convgen.kernels.core.task import Task
+from convgen.kernels.core.task import Load, Task
 
 # Of one operand. That of tfloat32 allows for the rounded queries and keys too.
 _ROUNDING = {DType.FLOAT16: 2**-11, DType.BFLOAT16: 2**-8, DType.TFLOAT32: 2**-8}
@@ -66,7 +65,9 @@ def _of_operands(task: Task[Any]) -> float:
 
 def _quantizes(call: Call) -> bool:
     """Whether it may be a part of rounding to eight bits, which moves a result by one step at most."""
-    return call.function in ("round", "eq", "where") or is_scale(call.arguments[-1])
+    divisor = call.arguments[-1]
+    is_scaling = call.function == "div" and isinstance(divisor, Load) and divisor.is_weight
+    return is_scaling or call.function in ("round", "eq", "where")
 
 
 def _magnifies_rounding(call: Call) -> bool:

@@ -21,7 +21,7 @@ from convgen.compiler.lowering.packing import with_packing
 from convgen.emit.recipes import CUDA_TYPES
 from convgen.errors import SpecError
 from convgen.explain.report import explain
-from convgen.ir.dtypes import Array
+from convgen.ir.dtypes import EIGHT_BITS, Array
 from convgen.ir.graph import Graph
 from convgen.ir.named_sizes import Values
 from convgen.ir.shapes import Shape, show
@@ -286,6 +286,8 @@ class Net(PicklesAlways):
                 raise SpecError(
                     f"weights: {key!r} is {show(shape)}, but its layer needs {show(wanted[key].shape)}"
                 )
+            if (holds := wanted[key].holds) in EIGHT_BITS and dtype != holds:
+                raise SpecError(f"weights: {key!r} is {dtype}, but must be {holds}")
             if dtype not in CUDA_TYPES:
                 raise SpecError(f"weights: {key!r} holds {dtype}; give one of {', '.join(CUDA_TYPES)}")
 

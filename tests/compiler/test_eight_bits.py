@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 import convgen
+from benchmarks.packing import compare_packing
+from convgen.checkpoint import seeded_checkpoint
 from convgen.errors import SpecError
+from convgen.runtime.emulated import EmulatedDevice
 from tests.quantized import EIGHT_BITS, dequantize, quantize, quantized
 from tests.support import conv, layer, lowered, spec_of, verify
 
@@ -105,6 +108,13 @@ def test_a_residual_block_keeps_eight_bits(dtype):
     assert not any(call.function == "div" for task in tasks[1:] for call in task.epilogue.calls)
 
 
+@pytest.mark.parametrize("dtype", ["int8", FLOAT8])
+def test_a_kernel_packs_eight_bit_weights_as_the_host_does(dtype):
+    made = lowered(spec_of((1, 4, 3, 3), *quantized(direct(4, 1), weight_dtype=dtype), input_dtype=dtype))
+    graph = made.spec.graph
+    compare_packing(made.program, seeded_checkpoint(graph.stored_weights, graph.dtype), EmulatedDevice())
+
+
 def test_a_quantize_can_be_a_prologue():
     spec = spec_of((2, 3, 5, 5), quantize("x"), *quantized(direct(4, 3, padding=1), "x"), dtype="float32")
     (task,) = verify(spec, fusing="most").lowered.tasks
@@ -128,6 +138,7 @@ def test_a_pair_on_floats_keeps_its_rounding_and_has_no_nan():
             "int8",
             "no dequantize with one scale",
         ),
+        ([dequantize("input"), layer("matmul", "input_real", "input_real")], "int8", "are computed"),
         ([conv(8, 3, weight_dtype="uint8")], "float16", "no dequantize with one scale"),
     ],
 )

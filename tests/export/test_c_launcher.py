@@ -8,6 +8,7 @@ import pytest
 from benchmarks.families import SAMPLES
 from tests.export.exports import GAP, LARGE_TENSOR_BIT, Export, assert_same_work, build
 from tests.export.standin_runtime import INVALID_VALUE, NEWER_DRIVER, link, needs_nvcc, run
+from tests.quantized import quantize, quantized
 from tests.support import conv, layer, spec_of
 
 pytestmark = needs_nvcc
@@ -181,3 +182,12 @@ def test_the_wrong_architecture_is_refused_with_the_right_options(exports, tmp_p
 def test_every_family_exports(sample, tmp_path):
     program, folder = build(tmp_path, sample.name, sample.spec, sample.arch or "sm_80")
     assert_same_work(Export(program, link(tmp_path / "net.so", folder / "net.o"), folder), 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_a_quantized_net_is_launched_as_python_launches_it(tmp_path, dtype):
+    product = quantized(conv(64, 3, padding=1, algorithm="wgmma"), "x", weight_dtype=dtype, result=dtype)
+    spec = spec_of((2, 64, 8, 8), quantize("x", dtype=dtype), *product)
+    program, folder = build(tmp_path, "quantized", spec, "sm_90")
+    assert_same_work(Export(program, link(tmp_path / "net.so", folder / "net.o"), folder), 3, 132)

@@ -1,6 +1,7 @@
 """Models as ONNX Runtime's and NVIDIA's quantizers write them."""
 
 import logging
+import tomllib
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ import convgen
 from convgen.errors import SpecError
 from convgen.frontends.source import read_source
 from tests.frontends.graphs import evaluate, model_of, onnx, ops_of, random, run_onnxruntime
+from tests.project.test_docs import example
 from tests.support import lowered
 
 from benchmarks.quantizing import quantized  # isort: skip
@@ -24,7 +26,8 @@ def block():
         pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(active)
         inner = Conv<pads = [1, 1, 1, 1], group = 16>(pooled, w2, b1)  sum = Add(inner, pooled)
         side = Conv(pooled, w3)  gate = Sigmoid(side)  gated = Mul(side, gate)  leaky = LeakyRelu(sum)
-        both = Concat<axis = 1>(leaky, gated)  smooth = AveragePool<kernel_shape = [2, 2]>(both)
+        both = Concat<axis = 1>(leaky, gated)
+        smooth = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1>(both)
         mean = GlobalAveragePool(smooth)  flat = Flatten(mean)  y = Gemm<transB = 1>(flat, w4, b4)""",
         w1=random(16, 3, 3, 3) / 5,
         b1=random(16),
@@ -61,12 +64,12 @@ def test_a_model_from_onnx_runtime_keeps_its_meaning_and_its_eight_bits(how, cap
     (step,) = (onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == "y_scale")
     np.testing.assert_allclose(found, wanted, 0, 1.01 * step)
 
-    products = ("conv", "linear")
+    products = ("conv", "linear")  # `direct` takes even the weights' zero points
     layers = [t | {"algorithm": "direct"} if t["op"] in products else t for t in imported.tables["layers"]]
     *inner, last = lowered(imported.tables | {"layers": layers}).tasks
     assert all(task.output.dtype.bytes == 1 for task in inner)
     assert sum(stage.in_eight_bits for task in (*inner, last) for stage in task.stages) == 4
-    assert len(inner) < 9
+    assert len(inner) < 10
 
 
 def pairs(body, dtype, opset=19, signature="(float[N, 4, 6, 6] x) => (float[] y)", **more):
@@ -148,3 +151,18 @@ def test_a_bad_scale_or_zero_point_names_its_node(change, message):
     model = pairs("[culprit] y = QLinearConv(x, s, z, w, t, wz, s, z)", np.int8, 10, signature, **constants)
     with pytest.raises(SpecError, match=f"(?s)culprit.*{message}|{message}.*culprit"):
         read_source(model)
+
+
+@pytest.mark.slow
+def test_the_guide(cli):
+    onnx.save(block(), "model.onnx")
+    x = random(*SHAPE)
+    code = example("docs/eight_bits.md", "python").replace(
+        'compile("int8.onnx"', f'compile("int8.onnx", input={SHAPE}'
+    )
+    exec(code, names := {"samples": [x]})
+    net = names["net"]
+    assert "in floats" not in str(net.explain())
+    np.testing.assert_array_equal(convgen.load(net.build("built"))(x), net(x))
+    tasks = lowered(tomllib.loads(example("docs/eight_bits.md", "toml"))).tasks
+    assert any(task.in_eight_bits for task in tasks)

@@ -20,6 +20,7 @@ from convgen.measure.rig import Rig
 from convgen.measure.trial import choice_in, reference_of, trial_of
 from convgen.runtime.gpu.device import open_gpu
 from tests.measure.test_trials import SameProcess, unmet_gpu, written
+from tests.quantized import quantize, quantized
 from tests.standin.harness import net_of
 from tests.standin.system import system
 from tests.support import conv, layer, lowered, spec_of
@@ -164,3 +165,23 @@ def test_bench_checks_a_fused_group_and_gives_it_one_line(tmp_path):
         in_this_process(patch)
         done = CliRunner().invoke(app, ["bench", str(path), "--no-cudnn", "--groups"], catch_exceptions=False)
     assert re.search(r"^b +pointwise_pair +1 +[\d.]+ +a, b *$", done.stdout, re.MULTILINE), done.stdout
+
+
+@pytest.mark.slow
+@standin
+def test_a_quantized_net_meets_a_gpu_and_is_tuned(tmp_path):
+    unmet_gpu()
+    layers = [
+        quantize("x"),
+        *quantized(conv(32, 3), "x", "a"),
+        *quantized(conv(32, 1), "a", "b", result=None),
+    ]
+    spec = spec_of((1, 3, 6, 6), *layers, name="tiny")
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
+        in_this_process(patch)
+        net_of(spec)
+        assert "compare" in system.ran
+        outcomes = tuned(path := written(tmp_path, spec))
+        assert outcomes and not any(outcome["rejected"] for outcome in outcomes)
+        assert '"zero_points": ["input"]' in (tmp_path / "tiny.tuning.json").read_text()
+        assert any("tuning file" in group.reason for group in convgen.compile(path).program.groups)

@@ -10,7 +10,8 @@ from convgen.compiler.passes.pipeline import Pass, run_passes
 from convgen.ir.conv import Product
 from convgen.ir.dtypes import EIGHT_BITS
 from convgen.ir.graph import Graph, Node
-from convgen.ir.quantization import stored_parts
+from convgen.ir.matmul import Attention, Matmul
+from convgen.ir.quantization import is_scale, stored_parts
 from convgen.program.target import Target
 
 
@@ -28,9 +29,11 @@ def rewritten_for(target: Target, graph: Graph, passes: tuple[Pass, ...]) -> Gra
         graph = replace(graph, unfolded=graph.unfolded.union(layers))
 
 
-def why_in_floats(node: Node, target: Target) -> str | None:
-    """For a product that widens a weight of eight bits."""
+def why_in_floats(graph: Graph, node: Node, target: Target) -> str | None:
+    """For a product of quantized operands that widens them."""
     op = node.op
+    if isinstance(op, Matmul | Attention) and all(_is_dequantized(graph.owner(n)) for n in node.inputs[:2]):
+        return "it multiplies in floats, since both of its operands are computed"
     if not isinstance(op, Product) or op.in_eight_bits:
         return None
     if stored_parts(op.weight):
@@ -40,3 +43,7 @@ def why_in_floats(node: Node, target: Target) -> str | None:
             "it multiplies in floats, since its input is no dequantize with one scale, of its weight's kind"
         )
     return None
+
+
+def _is_dequantized(node: Node) -> bool:
+    return any(last.function == "mul" and is_scale(last.arguments[1]) for last in node.epilogue.calls[-1:])

@@ -144,7 +144,9 @@ class _Lowering:
             raise SpecError(f"layer {(*piece.layers, node.name)[0]!r}: {error}") from None
         holds, result = self._original(node, self.tensors[node.name])
         also = (self._original(each, self.tensors[each.name]) for each in others)
-        notes = dict.fromkeys(filter(None, (why_in_floats(each, self.target) for each in piece.nodes)))
+        notes = dict.fromkeys(
+            filter(None, (why_in_floats(self.graph, each, self.target) for each in piece.nodes))
+        )
         return Group(
             name=node.name,
             layers=piece.layers,

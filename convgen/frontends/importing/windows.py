@@ -96,6 +96,11 @@ def avg_pool(
     writer: SpecWriter, x: Value, window: Window, ceil_mode: bool, count_include_pad: bool
 ) -> Tensor:
     keys: Table = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+    _, scaling = writer.dequantized.get(writer.held(x), ("", None))
+    if scaling and scaling.zero_point is not None and count_include_pad and not ceil_mode:
+        # The pool can read eight bits only once they are padded with their zero point.
+        x = pad(writer, x, [(0, 0), (0, 0), *window.padding])
+        window = replace(window, padding=((0, 0),) * window.rank)
     return writer.layer("avg_pool", writer.held(x), **window_keys(writer, window, x), **keys)
 
 

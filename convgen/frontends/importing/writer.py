@@ -164,7 +164,7 @@ class SpecWriter:
             "zero_point": False if scaling.zero_point is None and coded.is_integer else None,
         }
         y = self.once(
-            (op, source, id(scaling), self.dtype),
+            (op, source, id(scaling), shift, self.dtype),
             lambda: self.layer(op, source, stored=scaling.stored, **keys),
         )
         if op == "dequantize" and scaling.axis is None:

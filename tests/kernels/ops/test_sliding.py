@@ -109,7 +109,9 @@ def test_named_sizes():
     verify(reading(shapes, *layers, sizes={"height": 8, "width": 8}, dtype="float16"), sizes=sizes)
 
 
-@pytest.mark.parametrize("table", [layer("repeat", repeats=2, axis=[2, 3]), layer("roll", shifts=5, axis=[2, 3])])
+@pytest.mark.parametrize(
+    "table", [layer("repeat", repeats=2, axis=[2, 3]), layer("roll", shifts=5, axis=[2, 3])]
+)
 def test_copies_move_little_more_than_their_least_bytes(table):
     result = verify(spec_of([1, 64, 12, 12], table))
     cells = sum(prod(node.shape) for node in result.lowered.spec.graph)

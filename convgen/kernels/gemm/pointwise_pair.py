@@ -14,7 +14,7 @@ from convgen.kernels.core.cost import IDLE, Usage, Work
 from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.fragments import SIDE, as_fragments, by_chunk_of_outputs, multiplying
 from convgen.kernels.core.sizes import LINE, WARP
-from convgen.kernels.core.task import Task
+from convgen.kernels.core.task import Load, Task
 from convgen.kernels.core.tile_grid import PersistentGrid
 from convgen.kernels.core.traffic import bytes_of
 from convgen.kernels.core.work import finishing, instructions_of, memory_bytes, ring_trips
@@ -70,6 +70,12 @@ class PairTile:
         """Whether it takes its input as it lies. The compiler sees that of 16-bit floats for itself."""
         return self.task.in_eight_bits and not self.task.prologue and self.task.input.alignment >= RUN
 
+    @cached_property
+    def ahead(self) -> list[Load]:
+        """The first epilogue's operands that are fetched a chunk early. As bytes, they take few registers."""
+        loads = (load for load in self.task.loads if self.task.in_eight_bits and not load.per_channel)
+        return [load for load in loads if load.tensor.dtype.bytes == 1 and load.tensor.alignment >= RUN]
+
     @property
     def slab_bytes(self) -> int:
         """Both layers' weights for one chunk."""
@@ -86,7 +92,9 @@ class PairTile:
         held = sum(
             chunk // 4 * (1 if load.per_channel else 2 * tall) if any(load.tensor.strides) else 1
             for load in self.task.loads
+            if load not in self.ahead
         )
+        held += len(self.ahead) * tall * chunk // 4
         held += chunk // 4 * bool(self.task.op.input_zero_point)
         inputs = self.inputs * self.task.dtype.bytes // 8
         return round_up(tall * (inputs + self.outputs // 2 + chunk // 2) + held + OTHER_REGISTERS, 8)
@@ -201,7 +209,7 @@ def _work(tile: PairTile) -> Work:
             l2_bytes=between.l2_bytes - unwritten,
         )
     # An operand that differs from row to row comes from memory, while the first product runs.
-    trips = 1 if any(not load.per_channel for load in task.loads) else STEP_ROUND_TRIPS
+    trips = 1 if any(not load.per_channel and load not in tile.ahead for load in task.loads) else STEP_ROUND_TRIPS
     waits = Usage(instructions=turns * STEP_INSTRUCTIONS, round_trips=steps * trips)
 
     size = steps * tile.slab_bytes
@@ -214,7 +222,7 @@ def _work(tile: PairTile) -> Work:
 
     ending = finishing(tile.second, tiles, tile.rows, tile.outputs, GROUP)
     ending = ending._replace(round_trips=any(not load.per_channel for load in tile.second.loads))
-    stretches = (start, products.beside(between, ring), waits, ending)
+    stretches = (start, products.beside(between, ring, Usage(round_trips=steps * bool(tile.ahead))), waits, ending)
     run = inf if task.input.channel_stride == 1 else task.input.dtype.bytes
     return Work(
         tiles, schedule.warps, tile.blocks_per_sm, memory_bytes(task), stretches, setup, run_bytes=run

@@ -222,6 +222,9 @@ WITNESSES = {
     "wgmma-a-in-registers": functools.partial(
         product, 90, "fp16", (64, 32, 32), [r"wgmma\.mma_async.*\}, \{"], rectify=True
     ),
+    "wgmma-s8-in-registers": functools.partial(
+        product, 90, "i8", (64, 32, 64), [r"k32\S*s8.*\}, \{"], result="i32", rectify=True
+    ),
     "tma-swizzle-32": functools.partial(product_by_tma, "fp16", (64, 16, 16), [*TMA, "stmatrix"]),
     "tma-swizzle-64": functools.partial(
         product_by_tma, "bf16", (64, 32, 32), [*TMA, "stmatrix"], b_by_rows=True

@@ -135,3 +135,17 @@ def test_a_stem_quantizes_its_image_and_pools(layout):
         quantize("pooled", weights="y"),
     ]
     runs_on("stem", spec_of([2, 3, 20, 24], *layers, dtype="float32", layout=layout), "sm_80")
+
+
+@pytest.mark.parametrize(("hidden", "dtype"), [(48, "int8"), (96, "uint8"), (32, FLOAT8)])
+def test_a_pointwise_layer_takes_its_input_from_registers(hidden, dtype):
+    keys = {"weight_dtype": FLOAT8 if dtype == FLOAT8 else "int8", "result": dtype}
+    layers = [
+        *quantized(conv(hidden, 3, padding=1, algorithm="wgmma", activation="relu"), name="a", **keys),
+        *quantized(conv(208, 1, algorithm="wgmma"), "a", name="b", **keys),
+        dequantize("b"),
+        dequantize("input"),
+        layer("add", "b_real", "input_real"),
+        quantize("y", dtype=dtype),
+    ]
+    runs_on("wgmma", spec_of([3, 208, 13, 9], *layers, dtype="float32", input_dtype=dtype), "sm_90", sm_count=2)

@@ -21,9 +21,10 @@ from convgen.kernels.core.tensor_maps import (
     unmappable,
 )
 from convgen.kernels.core.tile_grid import several
-from convgen.kernels.core.zero_points import cannot_multiply
+from convgen.kernels.core.zero_points import ZeroPoints, cannot_multiply
 from convgen.kernels.gemm.shortcut import joined
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem, problem_of
+from convgen.kernels.gemm.wgmma.sequel import Sequel
 from convgen.kernels.gemm.wgmma.source import Source
 from convgen.kernels.gemm.wgmma.tiling import (
     CONSUMERS,
@@ -54,7 +55,7 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
             return OtherKind("it needs sm_90")
         if reason := cannot_summarise(task):
             return reason
-        if (producer := producer_of(task)).later and not joined(producer):
+        if (producer := producer_of(task)).later and not (joined(producer) or Sequel.of(producer)):
             return OtherKind("what follows is neither added to it nor a statistic")
         for stage in producer.stages:
             if reason := _stage_objection(stage):
@@ -66,6 +67,8 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
             farthest = max(map(max, source.tap_offsets))
             if reason := source.pixel_box.objection(source.task.input.sizes, farthest):
                 return reason
+        if product.carries and not tilings(product):
+            return "no tile has room for all of it"
         return _prologue_objection(task.prologue, product.sources[0]) if task.prologue else None
 
     def schedules(self, task: Task[Conv | ConvTranspose]) -> Sequence[WgmmaSchedule]:
@@ -84,8 +87,12 @@ class Wgmma(Family[Conv | ConvTranspose, WgmmaSchedule]):
             **(task.prologue.operands if task.prologue else {}),
             **(task.operands if product.carries else {}),
             **{load.name: load.tensor for load in product.fetched},
-            **{name: each for source in product.sources for name, each in source.zero_points.reads.items()},
         }
+        for stage in product.producer.stages:
+            reads |= ZeroPoints(stage).reads
+        if product.sequel:
+            matrix = product.packed(product.sequel.weights(schedule.tile_channels))
+            reads["stage2_weights"] = matrix_map(matrix, schedule.tile_channels)
         if product.residual:
             reads |= _slab_maps(product, space, product.residual, ending.operands[product.residual])
         writes: dict[str, Parameter] = {

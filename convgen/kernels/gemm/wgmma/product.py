@@ -14,6 +14,7 @@ from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tensor_maps import unmappable
 from convgen.kernels.core.work import instructions_of, per_task
 from convgen.kernels.gemm.shortcut import joined
+from convgen.kernels.gemm.wgmma.sequel import Sequel
 from convgen.kernels.gemm.wgmma.source import Source
 from convgen.program.records import Packed
 
@@ -36,11 +37,17 @@ class WgmmaProblem:
     @cached_property
     def sources(self) -> list[Source]:
         """The sum runs over one after another."""
-        return list(map(Source, self.producer.stages))
+        return list(map(Source, self.producer.stages[: 1 if self.sequel else None]))
+
+    @cached_property
+    def sequel(self) -> Sequel | None:
+        return Sequel.of(self.producer)
 
     @cached_property
     def ending(self) -> Task[Conv | ConvTranspose]:
         """The stage whose epilogue takes the sum, and whose output takes the result."""
+        if self.sequel:
+            return self.sequel.task
         ending = joined(self.producer) if self.producer.later else self.producer
         assert ending
         return ending
@@ -48,7 +55,7 @@ class WgmmaProblem:
     @property
     def carries(self) -> bool:
         """Whether the first convolution's results wait in registers, rather than start the second's sums."""
-        return len(self.sources) > 1 and self.task.in_eight_bits
+        return bool(self.producer.later) and self.task.in_eight_bits
 
     @property
     def phases(self) -> list[Phase]:
@@ -112,9 +119,12 @@ class WgmmaProblem:
         return sum(source.steps(depth) for source in self.sources)
 
     def weights(self, depth: int) -> Packed:
-        """In eight bits, each 16 columns are dealt so that a lane's sums are four adjacent channels."""
-        rows = Weight.concatenate([source.weights(depth) for source in self.sources])
+        return self.packed(Weight.concatenate([source.weights(depth) for source in self.sources]))
+
+    def packed(self, rows: Weight) -> Packed:
+        """In eight bits, each 16 filters are dealt so that a lane's sums are four adjacent channels."""
         if self.task.in_eight_bits:
+            depth = rows.shape[1]
             rows = rows.reshape(-1, 4, 2, 2 * depth).transpose(0, 2, 1, 3).reshape(-1, depth)
         return Packed(rows, self.task.weight_dtype)
 

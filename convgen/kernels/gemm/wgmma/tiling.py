@@ -22,8 +22,10 @@ TILE_ROWS = (256, 128, 64)
 TILE_CHANNELS = (256, 192, 160, 128, 96, 64, 32)
 MOST_SUMS = 160  # for one thread, which has 232 registers
 MOST_WITH_PROLOGUE = 192  # of those, for its sums, and the prologue's fragments and operands
+SEQUEL_SLOTS = 4  # a sequel's slabs leave one after another, and so many hide each other's trips
 STAGES = range(3, 9)
 BARRIER_BYTES = KB
+MOST_SLOTS = 16  # whose barriers fit there
 LEAST_STAGING = 16 * KB  # for one consumer
 
 
@@ -45,6 +47,7 @@ class Footprint:
     dtype: DType
     result: DType
     limit: int
+    laps: int = 0  # of a sequel
 
     @property
     def consumer_rows(self) -> int:
@@ -65,7 +68,12 @@ class Footprint:
     @property
     def slabs(self) -> int:
         """In one tile."""
-        return self.tiling.tile_channels // self.slab_channels
+        return max(self.laps, 1) * self.tiling.tile_channels // self.slab_channels
+
+    @property
+    def fixed_bytes(self) -> int:
+        """Of the barriers, and a sequel's weights."""
+        return BARRIER_BYTES + self.laps * self.tiling.tile_channels**2
 
     @cached_property
     def stages(self) -> int:
@@ -75,22 +83,21 @@ class Footprint:
     @property
     def slots(self) -> int:
         """The slabs that each consumer has room for."""
-        spare = self.limit - BARRIER_BYTES - self.stages * self.stage_bytes
-        return min(spare // (CONSUMERS * self.slab_bytes), self.slabs)
+        spare = self.limit - self.fixed_bytes - self.stages * self.stage_bytes
+        return min(spare // (CONSUMERS * self.slab_bytes), self.slabs, MOST_SLOTS)
 
     @property
     def bytes(self) -> int:
-        return self.stages * self.stage_bytes + CONSUMERS * self.slots * self.slab_bytes + BARRIER_BYTES
+        return self.stages * self.stage_bytes + CONSUMERS * self.slots * self.slab_bytes + self.fixed_bytes
 
     def stages_beside(self, slots: int) -> int:
-        spare = self.limit - BARRIER_BYTES - CONSUMERS * min(slots, self.slabs) * self.slab_bytes
+        spare = self.limit - self.fixed_bytes - CONSUMERS * min(slots, self.slabs) * self.slab_bytes
         return min(spare // self.stage_bytes, STAGES[-1])
 
 
 def footprint(product: WgmmaProblem, tiling: WgmmaSchedule) -> Footprint:
-    return Footprint(
-        tiling, product.task.dtype, product.ending.output.dtype, product.task.target.shared_bytes
-    )
+    task, laps = product.task, product.sequel.laps(tiling.tile_channels) if product.sequel else 0
+    return Footprint(tiling, task.dtype, product.ending.output.dtype, task.target.shared_bytes, laps)
 
 
 def division_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> Division:
@@ -112,6 +119,7 @@ def tilings(product: WgmmaProblem) -> list[WgmmaSchedule]:
             space = footprint(product, replace(shape, splits=splits))
             # Room for a whole result lets a consumer go straight on. Less may buy another stage.
             slots = [space.slabs, ceil_div(LEAST_STAGING, space.slab_bytes), *[0] * (splits > 1)]
+            slots += [SEQUEL_SLOTS] * bool(product.sequel)
             depths = sorted({space.stages_beside(n) for n in slots}.intersection(STAGES))
             spaces = (replace(space, tiling=replace(space.tiling, stages=stages)) for stages in depths)
             found += {each.stages: each.tiling for each in spaces if each.stages > 1}.values()
@@ -145,7 +153,7 @@ def _shapes(product: WgmmaProblem) -> Iterator[WgmmaSchedule]:
     # A shallower step is worth offering only where it multiplies fewer zeros.
     depths = {product.steps(row // size) * row: row // size for row in (32, 64, 128)}
     for depth in depths.values():
-        for channels in (n for n in TILE_CHANNELS if n <= widest):
+        for channels in (n for n in TILE_CHANNELS if n <= widest and not (product.sequel and n < op.out_channels)):
             for rows in TILE_ROWS:
                 for ping_pong in (0, 1):
                     shape = WgmmaSchedule(rows, channels, depth, STAGES[0], ping_pong)

@@ -25,23 +25,30 @@ def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> list[Work]:
         round_trips=together * ring_trips(steps, space.stages, space.stage_bytes),
     ).beside(_prologue_usage(product, tiling, steps))
     endings = max(share, 1)  # of the blocks that have one
-    finish = finishing(product.ending, tiles, round(rows * endings), channels)
+    finished = channels * max(space.laps, 1)
+    finish = finishing(product.ending, tiles, round(rows * endings), finished)
     if product.carries:
         finish = finish.beside(carrying(task, tiles, rows, channels))
     if statistics := product.statistics(space.consumer_rows):
         strips = round(rows // space.consumer_rows * endings)
         unstored = Usage(l2_bytes=0 if product.ending.stored else -bytes_of(product.ending.output) / tiles)
-        finish = finish.beside(statistics.usage(round(rows * endings), channels, 8, strips), unstored)
+        finish = finish.beside(statistics.usage(round(rows * endings), finished, 8, strips), unstored)
     # A slab with no free slot waits for a store, and then for its residual.
     stalls = Usage(round_trips=endings * (space.slabs - space.slots) * (1.5 if product.residual else 0.5))
+    # A sequel's consumer has other slabs to go on with meanwhile.
+    stretches: tuple[Usage, ...] = (loop, finish, stalls)
+    if product.sequel:
+        waits = Usage(round_trips=stalls.round_trips / max(space.slots - 1, 1))
+        depth = rows * finished * channels
+        stretches = (loop, Usage(wgmma_flops=depth, shared_bytes=depth / BLOCK_ROWS), finish.beside(waits))
     work = Work(
         tiles,
         warps=4 if tiling.ping_pong else 4 * CONSUMERS,
         tiles_per_sm=together,
         memory_bytes=memory_bytes(product.producer) + (statistics.bytes if statistics else 0),
-        stretches=(loop, finish, stalls, division.moving_parts(tiles)),
+        stretches=(*stretches, division.moving_parts(tiles)),
         # The producer runs ahead, so only the first loads and the last epilogue are waited for.
-        setup=Usage(instructions=finish.instructions / endings * (together - 1), round_trips=2),
+        setup=Usage(instructions=finish.instructions / endings * (together - 1), l2_bytes=space.laps * channels**2, round_trips=2),
         last_trips=division.last_trips,
     )
     return [work, statistics.work] if statistics else [work]

@@ -149,3 +149,34 @@ def test_a_pointwise_layer_takes_its_input_from_registers(hidden, dtype):
         quantize("y", dtype=dtype),
     ]
     runs_on("wgmma", spec_of([3, 208, 13, 9], *layers, dtype="float32", input_dtype=dtype), "sm_90", sm_count=2)
+
+
+DEPTHWISE = {
+    "3x3": ([2, 32, 9, 7], conv(32, 3, groups=32, padding=1, activation="relu6"), {}),
+    "strided": ([2, 6, 9, 12], conv(6, 5, groups=6, stride=2, dilation=[1, 2], padding=4), UNSIGNED),
+    "reflected": ([1, 5, 6, 7], conv(5, 3, groups=5, padding=1, padding_mode="reflect"), {"result": None}),
+    "float8": ([2, 16, 6, 7], conv(16, 3, groups=16, padding=1), {"dtype": FLOAT8}),
+    "1D": ([2, 16, 21], conv(16, 4, groups=16, padding="causal"), UNSIGNED),
+    "1D planar": ([2, 5, 24], conv(5, 3, groups=5, padding=1), {"layout": "channels_first"}),
+}
+
+
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_depthwise_layers(name):
+    shape, product, keys = DEPTHWISE[name]
+    family = "depthwise" if len(shape) == 4 else "depthwise_1d"
+    runs_on(family, one_product(shape, {**product, "algorithm": family}, **keys), "sm_80")
+
+
+@pytest.mark.parametrize(
+    ("family", "groups", "pool"),
+    [
+        ("implicit_gemm", 1, layer("max_pool", kernel_size=2)),
+        ("wgmma", 1, layer("global_avg_pool")),
+        ("depthwise", 32, layer("global_avg_pool")),
+    ],
+)
+def test_pools_of_stored_bytes(family, groups, pool):
+    product = quantized(conv(32, 3, padding=1, groups=groups, algorithm=family))
+    layers = [*product, dequantize("y"), pool, quantize("pooled")]
+    runs_on(family, spec_of([3, 32, 6, 8], *layers, dtype="float32", input_dtype="int8"), "sm_90")

@@ -29,6 +29,7 @@ from convgen.kernels.core.statistics import (
 )
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.work import instructions_of, per_task
+from convgen.kernels.core.zero_points import input_zero_point
 
 MOST_TAPS = 13 * 13  # a thread holds them all in registers
 MOST_TURNS = 16  # of a lane over a pixel that it helps to normalise
@@ -117,6 +118,7 @@ class Depthwise(Family[Conv, DepthwiseSchedule]):
     takes_large = True
     fuses = f"(elementwise )?conv( layer_norm|{STATISTICS})"
     purpose = "a small depthwise filter stays in registers while each input row passes once"
+    eight_bits = True
 
     def declines(self, task: Task[Conv]) -> str | None:
         if objection := cannot_walk(task.op) or cannot_summarise(task):
@@ -150,6 +152,7 @@ class Depthwise(Family[Conv, DepthwiseSchedule]):
             reads={
                 "input": task.input,
                 "weights": tile.weights,
+                **input_zero_point(task),
                 **task.reads,
                 **(norm.stage.operands if norm else {}),
             },

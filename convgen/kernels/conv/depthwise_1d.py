@@ -12,6 +12,7 @@ from convgen.kernels.core.sizes import WARP, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.traffic import cells_under
 from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
+from convgen.kernels.core.zero_points import depthwise_filters, input_zero_point
 from convgen.program.records import Packed
 
 THREADS = 128
@@ -31,6 +32,7 @@ class Depthwise1d(Family[Conv, LineSchedule]):
     name = "depthwise_1d"
     ops = (Conv,)
     purpose = "a short 1D depthwise filter reads its input once, in the layout that it has"
+    eight_bits = True
 
     def declines(self, task: Task[Conv]) -> str | None:
         window = task.op.window
@@ -113,11 +115,12 @@ def _plan_across(task: Task[Conv], schedule: LineSchedule) -> Plan:
     lanes = _lanes(pieces)
     dilation = op.window.dilation[0]
     runs = ceil_div(task.output.pixels, schedule.repeats * dilation) * dilation
-    weights = Packed(op.weight.reshape(op.groups, -1).transpose(1, 0), task.dtype)
+    filters, dtype = depthwise_filters(task)
+    weights = Packed(filters.transpose(1, 0), dtype)
     return Plan(
         "conv/depthwise_1d_last",
         task,
-        reads={"input": task.input, "weights": weights, **task.operands},
+        reads={"input": task.input, "weights": weights, **input_zero_point(task), **task.operands},
         writes={"output": task.output},
         grid=(task.samples * (runs * pieces)).tiles(THREADS),
         threads=THREADS,
@@ -158,12 +161,13 @@ def _registers_along(task: Task[Conv], schedule: LineSchedule) -> int:
 
 def _plan_along(task: Task[Conv], schedule: LineSchedule) -> Plan:
     op, seen = task.op, task.with_channel_axis(2)
-    at_once = min(power_of_two_above(op.window.taps), task.dtype.lanes)
-    weights = Packed(op.weight.reshape(op.groups, -1).pad_to_multiple(1, at_once), task.dtype)
+    filters, dtype = depthwise_filters(task)
+    at_once = min(power_of_two_above(op.window.taps), dtype.lanes)
+    weights = Packed(filters.pad_to_multiple(1, at_once), dtype)
     return Plan(
         "conv/depthwise_1d_first",
         task,
-        reads={"input": task.input, "weights": weights, **task.operands},
+        reads={"input": task.input, "weights": weights, **input_zero_point(task), **task.operands},
         writes={"output": task.output},
         grid=(seen.rows * (task.output.pixels // schedule.width)).tiles(THREADS * schedule.repeats),
         threads=THREADS,

@@ -21,6 +21,7 @@ from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.traffic import cells_under
 from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
+from convgen.kernels.core.zero_points import depthwise_filters
 from convgen.program.records import Packed
 from convgen.program.target import KB, REGISTERS, SCHEDULERS
 
@@ -30,6 +31,7 @@ LONGEST_STRIDE = 4
 # What an SM must have on order to keep memory busy: its share of the bandwidth times a loaded round trip.
 BYTES_IN_FLIGHT = 40 * KB
 MOST_STAGES = 8
+WIDENING = {1: 3.5, 2: 1, 4: 0}  # instructions to make a float of a cell of so many bytes
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,8 @@ class DepthwiseTile:
         """Somewhat more than ptxas needs, so that the launch bounds never force a spill."""
         s, layer = self.schedule, self.layer
         held = layer.op.window.taps + self.open_rows * s.columns + len(layer.operands)
-        return round_up(s.channels * (held + 1) + 2 * self.copies + 30, 8)
+        zero_points = self._span(s.columns) * bool(layer.op.input_zero_point)
+        return round_up(s.channels * (held + 1) + 2 * self.copies + zero_points + 30, 8)
 
     @cached_property
     def blocks_per_sm(self) -> int:
@@ -159,14 +162,13 @@ class DepthwiseTile:
     @property
     def weights(self) -> Packed:
         """As [tap][channel], in whole tiles."""
-        op = self.layer.op
-        by_tap = op.weight.reshape(op.groups, op.window.taps).transpose(1, 0)
-        return Packed(by_tap.pad_to_multiple(1, self.channels), self.layer.dtype)
+        filters, dtype = depthwise_filters(self.layer)
+        return Packed(filters.transpose(1, 0).pad_to_multiple(1, self.channels), dtype)
 
     def step_instructions(self) -> float:
         """That one thread issues in one step."""
         s, window = self.schedule, self.layer.op.window
-        reading = self._span(s.columns) * (1 + s.channels * (self.layer.dtype.bytes == 2)) + 5 * self.copies
+        reading = self._span(s.columns) * (1 + s.channels * WIDENING[self.layer.dtype.bytes]) + 5 * self.copies
         return s.columns * (s.channels * window.taps + 3) + window.stride[0] * reading + 30
 
     def work(self, whole: Task[Any], beside: Usage) -> Work:

@@ -83,7 +83,9 @@ def cannot_summarise(task: Task[Any]) -> str | None:
     chain = [(i, f"{stage.prefix}input", i - 1) for i, stage in enumerate(rest, len(own))]
     if links != chain or rest[0].input.shape != source.shape or any(stage.prologue for stage in rest):
         return OtherKind("the statistic is not of its output")
-    if source.dtype.is_integer or is_open(source.channels):
+    if any(stage.in_eight_bits for stage in rest):
+        return OtherKind("a product after the statistic is in eight bits")
+    if (source.dtype.is_integer and not own[-1].in_eight_bits) or is_open(source.channels):
         return "statistics need a fixed number of channels of floats"
     return cannot_excite(_from_statistic(task))
 

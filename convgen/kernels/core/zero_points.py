@@ -141,6 +141,21 @@ class ZeroPoints:
         return Border(size, outputs, corner, 1, 1, by_phase)
 
 
+def depthwise_filters(task: Task[Conv]) -> tuple[Weight, DType]:
+    """As [channel][tap], for multiply-adds in float32, which is exact for up to 258 products of bytes."""
+    op = task.op
+    filters = op.weight.reshape(op.groups, -1)
+    if op.weight_zero_point:
+        filters -= op.weight_zero_point.reshape(-1, 1)
+    return filters, DType.FLOAT32 if op.in_eight_bits else task.dtype
+
+
+def input_zero_point(task: Task[Conv]) -> dict[str, Packed]:
+    """For a kernel that takes it off each cell."""
+    zero_point = task.op.input_zero_point
+    return {"input_zero_point": Packed(zero_point, DType.INT32)} if zero_point else {}
+
+
 def cannot_multiply(task: Task[Conv | ConvTranspose], takes_weight_zero_points: bool = False) -> str | None:
     """For a family that sums eight-bit products on tensor cores, of one stage."""
     if not task.in_eight_bits:

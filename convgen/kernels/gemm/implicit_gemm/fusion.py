@@ -56,7 +56,7 @@ def _cannot_pool(task: ConvTask, pool: Task[Any]) -> str | None:
     window = pool.op.window
     if not (window.kernel == window.reach == window.stride) or any(map(any, window.padding)):
         return OtherKind("the pool's windows do not lie side by side")
-    if window.taps not in (2, 4, 8) or task.output.dtype.is_integer:
+    if window.taps not in (2, 4, 8) or (task.output.dtype.is_integer and not task.in_eight_bits):
         return "a lane pools 2, 4 or 8 floats"
     if pool.op.ceil_mode and any(size % k for size, k in zip(task.output.sizes, window.kernel, strict=True)):
         return "the pool's last window is cut short"

@@ -50,7 +50,35 @@ def filtered_by_itself(op: str, shape: list[int], **keys: Any) -> list[dict[str,
     return [{"op": "reshape", "shape": shape}, {"op": op, "from": ["input", "0"], **keys}]
 
 
+def quantize(name: str, dtype: str = "int8", **keys: Any) -> dict[str, Any]:
+    return {"op": "quantize", "name": name, "dtype": dtype, **keys}
+
+
+def dequantize(source: str, name: str) -> dict[str, Any]:
+    return {"op": "dequantize", "name": name, "from": source, "weights": source}
+
+
+def in_eight_bits(
+    product: dict[str, Any], source: str = "x", name: str = "y", dtype: str = "int8"
+) -> list[dict[str, Any]]:
+    """Between a `dequantize` and a `quantize`. The source "x" is the sample's input, quantized."""
+    stored = {"weight_dtype": dtype, "weight_zero_point": dtype == "uint8"}
+    first = [quantize("x", dtype)] if (source, name) == ("x", "y") else []
+    return [*first, dequantize(source, f"{name}_input"), product | stored, quantize(name, dtype)]
+
+
+def added(first: str, second: str) -> list[dict[str, Any]]:
+    total = {"op": "add", "from": ["left", "right"], "activation": "relu"}
+    return [dequantize(first, "left"), dequantize(second, "right"), total, quantize("sum")]
+
+
+def projected(family: str) -> list[dict[str, Any]]:
+    shortcut = in_eight_bits(conv(family, 64, 1, stride=2))
+    return [*shortcut, *in_eight_bits(conv(family, 64, 3, stride=2, padding=1), name="z"), *added("y", "z")]
+
+
 SLID: dict[str, Any] = {"kernel_size": 3, "stride": 2, "padding": 1}
+FLOAT8 = "float8_e4m3fn"
 SQUARED = [{"op": "transpose", "dim0": 1, "dim1": 2}, {"op": "matmul", "from": ["input", "0"]}]
 RESIDUAL = {"op": "add", "from": ["0", "input"], "activation": "relu"}
 EXPANDED = [conv("auto", 128, 1, activation="relu6"), conv("auto", 128, 3, groups=128, padding=1)]
@@ -316,6 +344,52 @@ SAMPLES = [
         ],
         arch="sm_90",
     ),
+    Sample("gemm_int8", [2, 64, 12, 12], in_eight_bits(conv("implicit_gemm", 64, 3, padding=1))),
+    Sample(
+        "gemm_uint8", [2, 32, 12, 12], in_eight_bits(conv("implicit_gemm", 48, 3, padding=1), dtype="uint8")
+    ),
+    Sample(
+        "gemm_float8", [2, 64, 9, 9], in_eight_bits(conv("implicit_gemm", 64, 3), dtype=FLOAT8), arch="sm_90"
+    ),
+    Sample("gemm_int8_shortcut", [2, 64, 14, 14], projected("implicit_gemm")),
+    Sample("wgmma_int8", [1, 512, 7, 7], in_eight_bits(conv("wgmma", 64, 3, padding=1)), arch="sm_90"),
+    Sample("wgmma_float8", [4, 160, 12, 12], in_eight_bits(conv("wgmma", 64, 3), dtype=FLOAT8), arch="sm_90"),
+    Sample("wgmma_int8_shortcut", [3, 64, 14, 14], projected("wgmma"), arch="sm_90"),
+    Sample(
+        "wgmma_int8_sequel",
+        [4, 128, 14, 14],
+        [
+            *in_eight_bits(conv("wgmma", 64, 3, padding=1)),
+            *in_eight_bits(conv("wgmma", 128, 1), "y", "z"),
+            *added("z", "x"),
+        ],
+        arch="sm_90",
+    ),
+    Sample(
+        "stem_int8",
+        [2, 3, 24, 40],
+        [
+            *in_eight_bits(conv("stem", 64, 7, stride=2, padding=3)),
+            dequantize("y", "real"),
+            {"op": "max_pool", "kernel_size": 3, "stride": 2, "padding": 1},
+            quantize("pooled", weights="y"),
+        ],
+    ),
+    Sample(
+        "pair_int8",
+        [2, 96, 9, 11],
+        [
+            *in_eight_bits(conv("auto", 96, 1)),
+            *added("y", "x"),
+            *in_eight_bits(conv("auto", 32, 1), "sum", "z"),
+        ],
+    ),
+    Sample("depthwise_int8", [2, 32, 20, 19], in_eight_bits(DEPTHWISE)),
+    Sample(
+        "causal_uint8",
+        [2, 64, 50],
+        in_eight_bits(conv("depthwise_1d", 64, 4, padding="causal", groups=64), dtype="uint8"),
+    ),
 ]
 
 # Named sizes change a kernel's parameters and its index arithmetic, but none of its barriers.
@@ -326,6 +400,7 @@ _ALSO_NAMED = (
     *("narrow_streamed", "narrow_tall", "narrow_pair"),
     *("stem_7x7", "grouped_4", "depthwise_3x3", "causal_last", "banded_tiled", "separable"),
     *("separable_bottleneck", "pair_resident"),
+    *("gemm_int8", "wgmma_int8", "stem_int8", "depthwise_int8"),
 )
 _NAMED = [replace(s, name=f"{s.name}_named", named=True) for s in SAMPLES if s.name in _ALSO_NAMED]
 EVERY_SAMPLE = SAMPLES + _NAMED

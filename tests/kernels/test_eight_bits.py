@@ -7,6 +7,11 @@ from tests.quantized import dequantize, quantize, quantized
 from tests.support import conv, layer, lowered, spec_of, verify
 
 FLOAT8 = "float8_e4m3fn"
+SLOW = pytest.mark.slow
+
+
+def cases(named, *quick):
+    return pytest.mark.parametrize("name", [n if n in quick else pytest.param(n, marks=SLOW) for n in named])
 
 
 def one_product(shape, product, dtype="int8", layout="channels_last", **keys):
@@ -38,7 +43,7 @@ DENSE = {
 }
 
 
-@pytest.mark.parametrize("name", DENSE)
+@cases(DENSE, "transposed", "float8")
 @pytest.mark.parametrize(("family", "arch"), [("implicit_gemm", "sm_89"), ("wgmma", "sm_90")])
 def test_dense_layers(family, arch, name):
     shape, product, keys = DENSE[name]
@@ -54,7 +59,7 @@ GENERAL = {
 }
 
 
-@pytest.mark.parametrize("name", GENERAL)
+@cases(GENERAL, "weight zero points")
 def test_what_only_the_general_family_takes(name):
     shape, product, keys = GENERAL[name]
     runs_on("implicit_gemm", one_product(shape, {**product, "algorithm": "implicit_gemm"}, **keys), "sm_80")
@@ -62,7 +67,11 @@ def test_what_only_the_general_family_takes(name):
 
 @pytest.mark.parametrize(
     ("family", "arch", "channels"),
-    [("implicit_gemm", "sm_80", 16), ("wgmma", "sm_90", 16), ("stem", "sm_80", 3)],
+    [
+        ("implicit_gemm", "sm_80", 16),
+        pytest.param("wgmma", "sm_90", 16, marks=SLOW),
+        pytest.param("stem", "sm_80", 3, marks=SLOW),
+    ],
 )
 def test_borders_at_any_size(family, arch, channels):
     spec = with_open_axes(one_product([2, channels, 9, 8], conv(16, 5, padding=2, algorithm=family)))
@@ -85,7 +94,7 @@ def with_shortcut(shape, channels, family, dtype="int8", stride=2):
     return spec_of(shape, *layers, dtype="float32", input_dtype=dtype)
 
 
-@pytest.mark.parametrize("dtype", ["int8", FLOAT8])
+@pytest.mark.parametrize("dtype", ["int8", pytest.param(FLOAT8, marks=SLOW)])
 @pytest.mark.parametrize(("family", "arch"), [("implicit_gemm", "sm_89"), ("wgmma", "sm_90")])
 def test_a_projected_shortcut_waits_in_registers(family, arch, dtype):
     runs_on(family, with_shortcut([3, 32, 9, 12], 48, family, dtype), arch)
@@ -102,12 +111,13 @@ def with_residual(shape, product, *rest, dtype="int8"):
     return spec_of(shape, *layers, *rest, dtype="float32", input_dtype=dtype)
 
 
+@SLOW
 def test_a_residual_comes_by_tma():
     run = runs_on("wgmma", with_residual([3, 64, 13, 12], conv(64, 3, padding=1, algorithm="wgmma")), "sm_90")
     assert run.lowered.device_code.count("const __grid_constant__ TensorMap") == 4
 
 
-@pytest.mark.parametrize("dtype", ["uint8", FLOAT8])
+@pytest.mark.parametrize("dtype", ["uint8", pytest.param(FLOAT8, marks=SLOW)])
 def test_two_pointwise_layers(dtype):
     second = quantized(conv(24, 1), "sum", weight_dtype=FLOAT8 if dtype == FLOAT8 else "int8", result=dtype)
     runs_on("pointwise_pair", with_residual([2, 72, 5, 7], conv(72, 1), *second, dtype=dtype), "sm_89")
@@ -121,11 +131,12 @@ def test_two_pointwise_layers(dtype):
         (conv(16, 3, stride=2, padding=1), {"dtype": FLOAT8}),
     ],
 )
+@SLOW
 def test_stems(product, keys):
     runs_on("stem", one_product([2, 3, 9, 20], {**product, "algorithm": "stem"}, **keys), "sm_89")
 
 
-@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize("layout", ["channels_first", pytest.param("channels_last", marks=SLOW)])
 def test_a_stem_quantizes_its_image_and_pools(layout):
     layers = [
         quantize("image"),
@@ -137,7 +148,10 @@ def test_a_stem_quantizes_its_image_and_pools(layout):
     runs_on("stem", spec_of([2, 3, 20, 24], *layers, dtype="float32", layout=layout), "sm_80")
 
 
-@pytest.mark.parametrize(("hidden", "dtype"), [(48, "int8"), (96, "uint8"), (32, FLOAT8)])
+@pytest.mark.parametrize(
+    ("hidden", "dtype"),
+    [(48, "int8"), pytest.param(96, "uint8", marks=SLOW), pytest.param(32, FLOAT8, marks=SLOW)],
+)
 def test_a_pointwise_layer_takes_its_input_from_registers(hidden, dtype):
     keys = {"weight_dtype": FLOAT8 if dtype == FLOAT8 else "int8", "result": dtype}
     layers = [
@@ -148,7 +162,9 @@ def test_a_pointwise_layer_takes_its_input_from_registers(hidden, dtype):
         layer("add", "b_real", "input_real"),
         quantize("y", dtype=dtype),
     ]
-    runs_on("wgmma", spec_of([3, 208, 13, 9], *layers, dtype="float32", input_dtype=dtype), "sm_90", sm_count=2)
+    runs_on(
+        "wgmma", spec_of([3, 208, 13, 9], *layers, dtype="float32", input_dtype=dtype), "sm_90", sm_count=2
+    )
 
 
 DEPTHWISE = {
@@ -161,7 +177,7 @@ DEPTHWISE = {
 }
 
 
-@pytest.mark.parametrize("name", DEPTHWISE)
+@cases(DEPTHWISE, "strided", "1D")
 def test_depthwise_layers(name):
     shape, product, keys = DEPTHWISE[name]
     family = "depthwise" if len(shape) == 4 else "depthwise_1d"
@@ -176,6 +192,7 @@ def test_depthwise_layers(name):
         ("depthwise", 32, layer("global_avg_pool")),
     ],
 )
+@SLOW
 def test_pools_of_stored_bytes(family, groups, pool):
     product = quantized(conv(32, 3, padding=1, groups=groups, algorithm=family))
     layers = [*product, dequantize("y"), pool, quantize("pooled")]

@@ -168,7 +168,9 @@ class DepthwiseTile:
     def step_instructions(self) -> float:
         """That one thread issues in one step."""
         s, window = self.schedule, self.layer.op.window
-        reading = self._span(s.columns) * (1 + s.channels * WIDENING[self.layer.dtype.bytes]) + 5 * self.copies
+        reading = (
+            self._span(s.columns) * (1 + s.channels * WIDENING[self.layer.dtype.bytes]) + 5 * self.copies
+        )
         return s.columns * (s.channels * window.taps + 3) + window.stride[0] * reading + 30
 
     def work(self, whole: Task[Any], beside: Usage) -> Work:

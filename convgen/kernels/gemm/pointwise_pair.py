@@ -209,7 +209,9 @@ def _work(tile: PairTile) -> Work:
             l2_bytes=between.l2_bytes - unwritten,
         )
     # An operand that differs from row to row comes from memory, while the first product runs.
-    trips = 1 if any(not load.per_channel and load not in tile.ahead for load in task.loads) else STEP_ROUND_TRIPS
+    trips = (
+        1 if any(not load.per_channel and load not in tile.ahead for load in task.loads) else STEP_ROUND_TRIPS
+    )
     waits = Usage(instructions=turns * STEP_INSTRUCTIONS, round_trips=steps * trips)
 
     size = steps * tile.slab_bytes
@@ -222,7 +224,12 @@ def _work(tile: PairTile) -> Work:
 
     ending = finishing(tile.second, tiles, tile.rows, tile.outputs, GROUP)
     ending = ending._replace(round_trips=any(not load.per_channel for load in tile.second.loads))
-    stretches = (start, products.beside(between, ring, Usage(round_trips=steps * bool(tile.ahead))), waits, ending)
+    stretches = (
+        start,
+        products.beside(between, ring, Usage(round_trips=steps * bool(tile.ahead))),
+        waits,
+        ending,
+    )
     run = inf if task.input.channel_stride == 1 else task.input.dtype.bytes
     return Work(
         tiles, schedule.warps, tile.blocks_per_sm, memory_bytes(task), stretches, setup, run_bytes=run

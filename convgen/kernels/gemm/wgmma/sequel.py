@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import gcd
+from typing import Any
 
 from convgen.ir.conv import Conv
 from convgen.ir.shapes import ceil_div
@@ -10,7 +11,8 @@ from convgen.kernels.core.fragments import is_pointwise
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.zero_points import ZeroPoints
 
-MOST_FLOAT8_TERMS = 128  # that the tensor cores may add up
+# Whole tiles, so that no NaN meets a packed zero, and few enough terms for the tensor cores to add up.
+FLOAT8_INPUTS = (32, 64, 96, 128)
 
 
 @dataclass(frozen=True)
@@ -20,14 +22,14 @@ class Sequel:
     task: Task[Conv]
 
     @classmethod
-    def of(cls, producer: Task[Conv]) -> "Sequel | None":
+    def of(cls, producer: Task[Any]) -> "Sequel | None":
         if not (producer.in_eight_bits and producer.later and producer.is_chain) or producer.stored:
             return None
         second = producer.later[0]
         alike = (second.dtype, second.weight_dtype) == (producer.dtype, producer.weight_dtype)
         follows = is_pointwise(second.op) and second.input.shape == producer.output.shape
-        is_short = second.dtype.is_integer or second.op.in_channels <= MOST_FLOAT8_TERMS
-        return cls(second) if alike and follows and is_short and not second.prologue else None
+        suits = second.dtype.is_integer or second.op.in_channels in FLOAT8_INPUTS
+        return cls(second) if alike and follows and suits and not second.prologue else None
 
     @property
     def zero_points(self) -> ZeroPoints:

@@ -153,7 +153,9 @@ def _shapes(product: WgmmaProblem) -> Iterator[WgmmaSchedule]:
     # A shallower step is worth offering only where it multiplies fewer zeros.
     depths = {product.steps(row // size) * row: row // size for row in (32, 64, 128)}
     for depth in depths.values():
-        for channels in (n for n in TILE_CHANNELS if n <= widest and not (product.sequel and n < op.out_channels)):
+        for channels in (
+            n for n in TILE_CHANNELS if n <= widest and not (product.sequel and n < op.out_channels)
+        ):
             for rows in TILE_ROWS:
                 for ping_pong in (0, 1):
                     shape = WgmmaSchedule(rows, channels, depth, STAGES[0], ping_pong)

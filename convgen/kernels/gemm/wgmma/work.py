@@ -48,7 +48,11 @@ def work_of(product: WgmmaProblem, tiling: WgmmaSchedule) -> list[Work]:
         memory_bytes=memory_bytes(product.producer) + (statistics.bytes if statistics else 0),
         stretches=(*stretches, division.moving_parts(tiles)),
         # The producer runs ahead, so only the first loads and the last epilogue are waited for.
-        setup=Usage(instructions=finish.instructions / endings * (together - 1), l2_bytes=space.laps * channels**2, round_trips=2),
+        setup=Usage(
+            instructions=finish.instructions / endings * (together - 1),
+            l2_bytes=space.laps * channels**2,
+            round_trips=2,
+        ),
         last_trips=division.last_trips,
     )
     return [work, statistics.work] if statistics else [work]

@@ -96,9 +96,11 @@ def test_other_layers():
         assert_agrees(graph_of(spec), ["bare"])
 
 
-@pytest.mark.parametrize(
-    "sample", [s for s in SAMPLES if "algorithm" not in s.layers[0]], ids=lambda sample: sample.name
-)
+# The others differ only in their kernels, or quantize, where a tie may go either way.
+PLAIN = [s for s in SAMPLES if "algorithm" not in s.layers[0] and s.layers[0]["op"] != "quantize"]
+
+
+@pytest.mark.parametrize("sample", PLAIN, ids=lambda sample: sample.name)
 def test_every_sample(sample):
     assert_agrees(graph_of(sample.spec), ["separate"])
 

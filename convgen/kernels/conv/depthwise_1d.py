@@ -12,7 +12,7 @@ from convgen.kernels.core.sizes import WARP, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.traffic import cells_under
 from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
-from convgen.kernels.core.zero_points import depthwise_filters, input_zero_point
+from convgen.kernels.core.zero_points import depthwise_filters, filter_dtype, input_zero_point
 from convgen.program.records import Packed
 
 THREADS = 128
@@ -70,11 +70,8 @@ class Depthwise1d(Family[Conv, LineSchedule]):
             float32_flops=2 * THREADS * cells * window.taps,
             instructions=warps * (cells * window.taps + loads * (3 + schedule.width) + START_INSTRUCTIONS),
             shared_bytes=THREADS * (loads + schedule.repeats) * max(schedule.width * task.dtype.bytes, 4),
-            l2_bytes=(
-                task.batch * task.input.channels * read / tiles
-                + min(channels, task.input.channels) * window.taps
-            )
-            * task.dtype.bytes,
+            l2_bytes=task.batch * task.input.channels * read / tiles * task.dtype.bytes
+            + min(channels, task.input.channels) * window.taps * filter_dtype(task).bytes,
         )
         stretches = (usage.beside(finishing(task, tiles, positions, channels)), Usage(round_trips=2))
         together = occupancy(task.target, THREADS, 0, _registers(task, schedule) + OTHER_REGISTERS)

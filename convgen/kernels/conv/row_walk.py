@@ -21,7 +21,7 @@ from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.traffic import cells_under
 from convgen.kernels.core.work import finishing, memory_bytes, ring_trips
-from convgen.kernels.core.zero_points import depthwise_filters
+from convgen.kernels.core.zero_points import depthwise_filters, filter_dtype
 from convgen.program.records import Packed
 from convgen.program.target import KB, REGISTERS, SCHEDULERS
 
@@ -189,7 +189,7 @@ class DepthwiseTile:
         )
         start = Usage(
             instructions=warps * (window.taps * (s.channels + 1) + 100),
-            l2_bytes=self.channels * window.taps * layer.dtype.bytes,
+            l2_bytes=self.channels * window.taps * filter_dtype(layer).bytes,
             round_trips=2,
         )
         last = whole.later[-1] if whole.later else whole

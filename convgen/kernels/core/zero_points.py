@@ -147,7 +147,11 @@ def depthwise_filters(task: Task[Conv]) -> tuple[Weight, DType]:
     filters = op.weight.reshape(op.groups, -1)
     if op.weight_zero_point:
         filters -= op.weight_zero_point.reshape(-1, 1)
-    return filters, DType.FLOAT32 if op.in_eight_bits else task.dtype
+    return filters, filter_dtype(task)
+
+
+def filter_dtype(task: Task[Conv]) -> DType:
+    return DType.FLOAT32 if task.op.in_eight_bits else task.dtype
 
 
 def input_zero_point(task: Task[Conv]) -> dict[str, Packed]:

@@ -45,6 +45,13 @@ def modulated(x):
     return [y.reshape(batch, channels, *y.shape[2:]) for y in results]
 
 
+def blurs(x):
+    planes = F.conv2d(x.reshape(-1, 1, *x.shape[2:]), FILTERS[:1, :1], padding=1)
+    halves = x.unflatten(1, (2, 4)).transpose(0, 1).flatten(0, 1)
+    halves = F.conv2d(halves, FILTERS[:4, :1], FILTERS[0, :4, 0, 0], padding=1, groups=4)
+    return [planes.reshape(x.shape), halves.unflatten(0, (2, -1)).transpose(0, 1)]
+
+
 def shared(x):
     filters, bias = FILTERS * x.mean(), x[0, :, 0, 0]
     return [
@@ -78,7 +85,7 @@ def assert_agrees(net, function, x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [rolls, repeats, windows, strips, modulated])
+@pytest.mark.parametrize("function", [rolls, repeats, windows, strips, modulated, blurs])
 def test_one_net_takes_any_batch_and_size(function):
     sizes = {"height": 8, "width": 10}
     net = convgen.compile(Calling(function), input=(1, 8, *sizes), sizes=sizes, device="emulator")

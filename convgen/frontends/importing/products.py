@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import binary
 from convgen.frontends.importing.extents import Extents, batch_axis, broadcast, per_sample, resized
@@ -10,6 +12,7 @@ from convgen.frontends.importing.rearranging import expand, swap_axes
 from convgen.frontends.importing.symbols import NeedsFixedBatch, has_batch
 from convgen.frontends.importing.windows import pad, per_axis, same_padding, window_keys
 from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value
+from convgen.ir.dtypes import Array
 from convgen.ir.open_extents import open_extents
 from convgen.ir.size import BATCH
 from convgen.ir.window import Window
@@ -21,6 +24,9 @@ def conv(
     if has_batch(groups):
         return _sample_by_sample(conv, writer, x, weight, bias, window, groups)
     x = _with_channels(writer, x, weight.shape[-window.rank - 1] * groups)
+    is_depthwise = weight.shape[:2] == (groups, 1)
+    if is_depthwise and batch_axis(x.shape) == 0 and x.shape[0] != BATCH and not isinstance(weight, Tensor):
+        return _as_more_channels(writer, x, weight, bias, window)
     if open_extents(window.padding) and window.padding != same_padding(window, x.shape[2:]):
         x = pad(writer, x, [(0, 0), (0, 0), *window.padding])
         window = replace(window, padding=((0, 0),) * window.rank)
@@ -109,6 +115,20 @@ def _sample_by_sample(
         bias = bias.reshape((BATCH, -1) if batch_axis(bias.shape) == 0 else bias.shape)
     y = convolve(writer, x, weight, bias, window, *per_sample([groups]))
     return y.reshape((1, -1, *y.shape[2:]))
+
+
+def _as_more_channels(
+    writer: SpecWriter, x: Value, weight: Array, bias: Value | None, window: Window
+) -> Value:
+    """A depthwise layer over several pictures of each sample, as a blur of (batch x channels, 1, ...) is."""
+    if isinstance(bias, Tensor):
+        raise NeedsFixedBatch
+    pictures = writer.symbols.settle(per_sample(x.shape)[0])
+    weights, biases = np.concatenate([weight] * pictures), None if bias is None else np.tile(bias, pictures)
+    source = writer.result_of(writer.held(x, (BATCH, len(weights), *x.shape[2:])))
+    y = conv(writer, source, weights, biases, window, len(weights))
+    assert isinstance(y, Tensor)
+    return Tensor(y.layer, (*x.shape[:2], *y.shape[2:]))
 
 
 def linear(writer: SpecWriter, x: Value, weight: Value, bias: Value | None) -> Value:

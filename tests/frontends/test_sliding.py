@@ -157,6 +157,17 @@ def test_deformable_convolutions(deform, computed):
     assert_agrees(net, function, example(3, 8, 3, 6))
 
 
+def test_a_mask_that_is_built_in_forward_is_folded():
+    def masked(x):
+        mask = x.new_zeros(3, 4)
+        mask[1:, :2] = 5
+        return [x + mask.roll(1, 1)]
+
+    net = convgen.compile(Calling(masked), input=(2, 3, 4), device="emulator")
+    assert len(net.kernels) == 1
+    assert_agrees(net, masked, example(3, 3, 4))
+
+
 def test_an_onnx_filter_may_be_an_input():
     model = pytest.importorskip("onnx.parser").parse_model("""
         <ir_version: 9, opset_import: ["" : 17]>

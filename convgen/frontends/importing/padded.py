@@ -14,7 +14,8 @@ from convgen.ir.shapes import Shape
 
 UNKNOWN_LENGTH = "it needs the number of boxes that were kept, which is known only when the net runs"
 _CELL_BY_CELL = (*ACTIVATIONS, "add", "sub", "mul", "div", "elementwise", "cast", "identity")
-_ALONG_AXES = ("concat", "slice", "gather", "softmax", "argmax", "argmin", "max", "min", "sum", "mean")
+_MOVES = ("concat", "slice", "gather", "roll", "repeat", "repeat_interleave")
+_ALONG_AXES = (*_MOVES, "softmax", "argmax", "argmin", "max", "min", "sum", "mean")
 
 
 @dataclass(frozen=True)

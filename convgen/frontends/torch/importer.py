@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.node import map_arg
 
@@ -224,6 +225,12 @@ class AtenImporter:
             result = self.writer.cast(result)
         self._check(result if isinstance(result, list | tuple) else [result], expected)
         self.values[node] = result
+        if name.startswith("new_") and isinstance(result, np.ndarray) and result.size:
+            # It took only a type from its tensor, so what is built on it can be folded, as Swin's mask is.
+            like = expected[0]
+            self._constants[node] = torch.full(
+                result.shape, result.item(0), dtype=like.dtype, device=like.device
+            )
 
     def _folded(self, node: Any) -> bool:
         """Works out an op on constants and sizes, unless its result differs from call to call."""

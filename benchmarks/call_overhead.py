@@ -136,16 +136,16 @@ def _held() -> str:
     )
 
 
-def main() -> None:
+def with_idle_driver(measure: Callable[[], list[str]]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = ["cc", "-shared", "-fPIC", HERE / "idle_driver.c", "-o", Path(folder, "libcuda.so.1")]
         subprocess.run(command, check=True)
         for capability in CAPABILITIES:
             with Worker({"LD_LIBRARY_PATH": folder, "IDLE_CAPABILITY": str(capability)}) as worker:
-                print(f"sm_{capability}", *worker.call(600, without_gpu), sep="\n", flush=True)
+                print(f"sm_{capability}", *worker.call(600, measure), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
     from benchmarks import call_overhead  # under its own name, so that the worker can find its functions
 
-    call_overhead.main()
+    with_idle_driver(call_overhead.without_gpu)

@@ -28,3 +28,10 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#\s]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_training_guide(capsys):
+    pytest.importorskip("convgen.torch_backend").placements(clear=True)
+    exec(code := example("docs/training.md", "python"), {})
+    assert capsys.readouterr().out.splitlines() == re.findall("^# (.*)", code, re.MULTILINE)

@@ -15,6 +15,7 @@ from convgen.program.target import PORTABLE  # noqa: E402
 from convgen.torch_backend import autotuning, captured, dispatch  # noqa: E402
 from tests.measure.test_trials import GEMM, SameProcess, unmet_gpu  # noqa: E402
 from tests.standin.system import system  # noqa: E402
+from tests.torch_backend.standin import on_standin  # noqa: E402
 from tests.torch_backend.test_backend import afresh, block, compiled, ops_in  # noqa: E402, F401
 
 nn, F = torch.nn, torch.nn.functional
@@ -136,8 +137,11 @@ def test_modes_need_no_gpu(mode, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.standin
-def test_autotuning_times_a_layer_once():
+def test_autotuning_times_a_layer_once(standin_variables):
+    on_standin(standin_variables, autotune_twice)
+
+
+def autotune_twice():
     unmet_gpu()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuning_run, "Worker", SameProcess)

@@ -9,7 +9,7 @@ from pydantic import Field
 from convgen.base import limits
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.quantization import add_quantized_product
-from convgen.frontends.spec.tables import BadKey, Finite, Flag, Keyword, Natural, OneOrMore, Positive
+from convgen.frontends.spec.tables import BadKey, Finite, Flag, Keyword, Length, OneOrMore, Positive
 from convgen.frontends.spec.windows import WrittenPadding, window_of
 from convgen.ir.conv import BatchNorm, Conv, ConvTranspose, Linear, PaddingMode, Product
 from convgen.ir.dtypes import DType
@@ -82,7 +82,7 @@ class ConvLayer(Convolution):
 
 
 class ConvTransposeLayer(Convolution):
-    output_padding: OneOrMore[Natural] = (0,)
+    output_padding: OneOrMore[Length] = (0,)
 
     def build(self, scope: Scope) -> Node:
         window = self._window(scope, transposed=True)
@@ -138,11 +138,17 @@ def filter_window(
     return window
 
 
-def cropping(scope: Scope, window: Window, padding: WrittenPadding, output_padding: Shape) -> Window:
+def cropping(
+    scope: Scope, window: Window, padding: WrittenPadding, output_padding: tuple[int | str, ...]
+) -> Window:
     """A transposed layer's window, whose padding takes in the output's."""
-    extra = scope.per_axis("output_padding", output_padding)
-    if any(e >= max(s, d) for e, s, d in zip(extra, window.stride, window.dilation, strict=True)):
-        raise BadKey("output_padding", "keep it below the stride or below the dilation")
+    extra = [
+        scope.length("output_padding", each) for each in scope.per_axis("output_padding", output_padding)
+    ]
+    why = "has an output_padding"
+    for more, *steps in zip(extra, window.stride, window.dilation, strict=True):
+        if not (scope.require(more, ">=", 0, why) and scope.require(more, "<=", max(steps) - 1, why)):
+            raise BadKey("output_padding", "keep it from 0, and below the stride or below the dilation")
     if any(extra) and padding in ("same", "causal"):
         raise BadKey("output_padding", f"{padding!r} already fixes the output's size; leave it out")
     crop = tuple((before, after - e) for (before, after), e in zip(window.padding, extra, strict=True))

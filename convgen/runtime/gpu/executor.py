@@ -67,6 +67,16 @@ class GpuExecutor(Executor):
         finally:
             cuda.cuCtxPopCurrent()
 
+    def launch_in(self, stream: int, extents: Extents, edges: Sequence[int], workspace: int) -> None:
+        """Queues one run in the caller's workspace. The caller keeps this executor until it has ended."""
+        if status := cuda.cuCtxPushCurrent(self.gpu.context)[0]:
+            fail("cuCtxPushCurrent", status)
+        try:
+            with self._lock:
+                self._enqueue(stream, extents, edges, workspace)
+        finally:
+            cuda.cuCtxPopCurrent()
+
     def scripts(
         self, extents: Extents, edges: Sequence[int], workspace: int, weights: Mapping[str, int] | None = None
     ) -> list[Script]:
@@ -108,7 +118,8 @@ class GpuExecutor(Executor):
             self._enqueue(stream, extents, edges, workspace)
 
     def _enqueue(self, stream: int, extents: Extents, edges: Sequence[int], workspace: int) -> None:
-        for chunk in _chunks(extents, edges):
+        is_whole = extents.sizes[0] <= extents.max_batch
+        for chunk in [(edges, (*extents.sizes, 0))] if is_whole else _chunks(extents, edges):
             self._script.fill(workspace, *chunk).enqueue(stream)
 
 

@@ -1,8 +1,9 @@
 """What each row of the layer suite compiles to, and what the emulator counts on a sample of its blocks.
 
-    python -m benchmarks.counts [ROW ...] [--arch sm_90] [--markdown] [--named]
+    python -m benchmarks.counts [ROW ...] [--arch sm_90] [--markdown] [--named] [--of weight]
 
 A ROW is a name from layers.csv, or a whole kind such as `depthwise`. No GPU is used and nothing is timed.
+`--of weight` and `--of input` count a row's gradients in place of its output.
 
 `--named` compares each row's machine code with that for named sizes instead. It exits with 1 if those change
 the kernel, spill, or lengthen the main loop by over 3%. Where no loop multiplies, the whole kernel counts.
@@ -134,7 +135,8 @@ class Code:
 def code_of(spec: dict[str, Any], target: Target) -> Code:
     lowered = lower(build_spec(spec), target)
     (group,) = lowered.program.groups
-    binary, kernel = compile_cuda(lowered.device_code, target.name), group.launches[-1].kernel
+    main = group.launches[0 if lowered.tasks[0].op.sums_batch else -1]
+    binary, kernel = compile_cuda(lowered.device_code, target.name), main.kernel
     code, usage = sass.disassemble(binary.cubin, kernel), binary.usage(kernel)
     loop = sass.main_loop(code)
     if not any(instruction.opcode in sass.MULTIPLIES for instruction in loop):
@@ -168,7 +170,9 @@ def main() -> None:
     parser.add_argument("--arch", action="append", choices=TARGETS, help="default: sm_80 and sm_90")
     parser.add_argument("--markdown", action="store_true", help="print a table for the docs")
     parser.add_argument("--named", action="store_true", help="compare fixed sizes with named ones")
+    parser.add_argument("--of", default="output", choices=layers.SPECS, help="or one of the gradients")
     options = parser.parse_args()
+    spec_of = layers.SPECS[options.of]
 
     rows = layers.rows()
     if unknown := set(options.rows) - {row[column] for row in rows for column in ("name", "family")}:
@@ -176,13 +180,13 @@ def main() -> None:
     rows = [row for row in rows if not options.rows or {row["name"], row["family"]} & set(options.rows)]
     arches = options.arch or ["sm_80", "sm_90"]
     if options.named:
-        met = [compare_named(layers.spec_of(row), TARGETS[arch]) for row in rows for arch in arches]
+        met = [compare_named(spec_of(row), TARGETS[arch]) for row in rows for arch in arches]
         sys.exit(not all(met))
     if options.markdown:
         print(f"| {' | '.join(HEADINGS)} |\n|{' --- |' * len(HEADINGS)}")
     for row in rows:
         for arch in arches:
-            cells = count(layers.spec_of(row), TARGETS[arch]).cells()
+            cells = count(spec_of(row), TARGETS[arch]).cells()
             if options.markdown:
                 print(f"| {' | '.join(cells)} |", flush=True)
             else:

@@ -41,6 +41,12 @@ def conv(algorithm: str, out_channels: int, kernel_size: int | list[int], **keys
     }
 
 
+def weight_gradient(family: str, outputs: int, kernel_size: int, **keys: Any) -> list[dict[str, Any]]:
+    """A convolution's own output stands for its `dy`."""
+    gradient = {"op": "conv_weight_grad", "from": ["input", "0"], "algorithm": f"wgrad_{family}"}
+    return [conv("direct", outputs, kernel_size, **keys), {**gradient, "kernel_size": kernel_size, **keys}]
+
+
 def attention(*mask: str, **keys: Any) -> dict[str, Any]:
     """Of the input with itself. A low scale keeps each query from seeing only its own key."""
     return {"op": "attention", "from": ["input", "input", "input", *mask], "scale": 0.05, **keys}
@@ -390,10 +396,26 @@ SAMPLES = [
         [2, 64, 50],
         in_eight_bits(conv("depthwise_1d", 64, 4, padding="causal", groups=64), dtype="uint8"),
     ),
+    Sample("wgrad_plain", [2, 5, 9, 7], weight_gradient("plain", 6, 3, padding=1)),
+    Sample("wgrad_gemm", [3, 64, 11, 9], weight_gradient("gemm", 24, 3, padding=1)),
+    Sample("wgrad_gemm_tfloat32", [3, 64, 90], weight_gradient("gemm", 32, 3, groups=2), "tfloat32"),
+    Sample("wgrad_wgmma", [3, 64, 12, 17], weight_gradient("wgmma", 64, 2, padding=1), arch="sm_90"),
+    Sample("wgrad_wgmma_halves", [3, 32, 300], weight_gradient("wgmma", 24, 3, stride=2), arch="sm_90"),
+    Sample("wgrad_patch", [3, 32, 19, 17], weight_gradient("patch", 32, 3, padding=1, groups=8)),
+    Sample("wgrad_patch_stem", [3, 3, 39, 37], weight_gradient("patch", 16, 5, padding=2, stride=2)),
+    Sample("wgrad_depthwise", [3, 32, 19, 17], weight_gradient("depthwise", 32, 3, padding=1, groups=32)),
+    Sample(
+        "wgrad_depthwise_1d",
+        [3, 6, 800],
+        weight_gradient("depthwise_1d", 6, 4, padding="causal", groups=6),
+        layout="channels_first",
+    ),
+    Sample("bias_grad", [9, 24, 19, 17], [{"op": "conv_bias_grad"}]),
 ]
 
 # Named sizes change a kernel's parameters and its index arithmetic, but none of its barriers.
 _ALSO_NAMED = (
+    *("wgrad_gemm", "wgrad_wgmma", "wgrad_patch", "wgrad_depthwise"),
     *("depthwise_moments", "depthwise_norm", "depthwise_excited"),
     *("direct", "im2col", "gemm_float16", "gemm_split", "gemm_unaligned", "gemm_phases", "gemm_merged"),
     *("wgmma_im2col", "wgmma_1d", "wgmma_3d", "wgmma_phases", "wgmma_split", "narrow_2d", "narrow_3d"),

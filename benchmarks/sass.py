@@ -75,7 +75,7 @@ def _control_flow(code: list[Instruction]) -> "nx.DiGraph[int]":
         if jumps:
             flow.add_edges_from((index, places[label]) for label in re.findall(r"\.L\w+", instruction.text))
         # A branch may take a second condition as an operand.
-        ends = instruction.opcode in ("BRA", "EXIT", "RET") and "," not in instruction.text
+        ends = instruction.opcode in ("BRA", "EXIT", "RET", "BPT") and "," not in instruction.text
         if instruction.guard or not ends:
             flow.add_edge(index, index + 1)
     return flow

@@ -18,7 +18,12 @@ from convgen.kernels.gemm.matmul import PlainMatmul, TensorCoreMatmul
 from convgen.kernels.gemm.pointwise_pair import PointwisePair
 from convgen.kernels.gemm.wgmma.family import Wgmma
 from convgen.kernels.gradients.bias import BiasGrad
+from convgen.kernels.gradients.depthwise import DepthwiseWeightGrad
+from convgen.kernels.gradients.depthwise_1d import Depthwise1dWeightGrad
+from convgen.kernels.gradients.gemm import GemmWeightGrad
+from convgen.kernels.gradients.patch import PatchWeightGrad
 from convgen.kernels.gradients.plain import PlainWeightGrad
+from convgen.kernels.gradients.wgmma import WgmmaWeightGrad
 from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling
 from convgen.kernels.ops.detection import Decoding, Suppression
 from convgen.kernels.ops.elementwise import Integers, Map
@@ -46,6 +51,11 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     Separable(),
     PointwisePair(),
     # Gradients.
+    Depthwise1dWeightGrad(),
+    DepthwiseWeightGrad(),
+    PatchWeightGrad(),
+    WgmmaWeightGrad(),
+    GemmWeightGrad(),
     PlainWeightGrad(),
     BiasGrad(),
     # Everything else.

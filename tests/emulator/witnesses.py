@@ -216,6 +216,9 @@ WITNESSES = {
     "wgmma-bf16-transposed": functools.partial(
         product, 90, "bf16", (64, 128, 32), [r"m64n128k16\S*bf16.*1, 1, 1, 1;"], by_rows=(False, True)
     ),
+    "wgmma-f16-transposed-64-bytes": functools.partial(
+        product, 90, "fp16", (64, 32, 32), [r"m64n32k16\S*f16.*1, 1, 1, 1;"], by_rows=(False, True)
+    ),
     "wgmma-tf32": functools.partial(product, 90, "fp32", (64, 32, 32), [r"m64n32k8\S*tf32"]),
     "wgmma-s8": functools.partial(product, 90, "i8", (64, 32, 128), [r"m64n32k32\S*s8"], result="i32"),
     "wgmma-e4m3": functools.partial(product, 90, "fp8e4nv", (64, 32, 64), [r"m64n32k32\S*e4m3"]),

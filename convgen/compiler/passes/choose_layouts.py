@@ -58,7 +58,7 @@ class _Layouts:
         whole = [self.nodes[name] for name in node.operands if self.nodes[name].shape == node.shape]
         ordered = [self.nodes[name] for name in _ordered_inputs(node)]
         writes = self._write_order(node, source, whole)
-        inputs = tuple(self._in_order(each, self._read_order(node, each) or each.order) for each in ordered)
+        inputs = tuple(self._in_order(each, self._read_order(node, each) or source.order) for each in ordered)
         inputs += node.inputs[len(inputs) :]
         epilogue = node.epilogue.substitute(
             {Operand(n.name): Operand(self._in_order(n, writes)) for n in whole}
@@ -193,5 +193,10 @@ def _follows_input(node: Node) -> bool:
     """Whether it reads any layout well."""
     if isinstance(node.op, Unfold):
         return node.op.run == 1  # longer runs are for a product
-    is_depthwise_1d = isinstance(node.op, Conv) and node.op.depthwise and len(node.shape) == 3
-    return not node.op.mixes_channels or is_depthwise_1d or _is_direct(node)
+    op = node.op
+    is_depthwise = (
+        op.depthwise
+        if isinstance(op, Conv)
+        else isinstance(op, ConvWeightGrad) and node.shape[:2] == (op.groups, 1)
+    )
+    return not op.mixes_channels or (is_depthwise and len(node.shape) == 3) or _is_direct(node)

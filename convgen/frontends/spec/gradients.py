@@ -1,5 +1,7 @@
 """Layers that give the gradients of a convolution's parameters."""
 
+from dataclasses import replace
+
 from convgen.base import limits
 from convgen.frontends.spec.convolutions import check_padding_fits
 from convgen.frontends.spec.layer import Layer, Scope
@@ -28,7 +30,7 @@ class ConvWeightGradLayer(Layer):
         x, dy = scope.inputs
         window = window_of(scope, self.kernel_size, self.stride, self.dilation, self.padding)
         check_padding_fits(scope, self.padding_mode, window.padding, x.shape[2:])
-        _check_positions(scope, window, x.shape, dy.shape)
+        window = _fitted(scope, window, x.shape, dy.shape, may_crop=self.padding_mode == "zeros")
         if is_open(x.shape[1]) or is_open(dy.shape[1]):
             raise BadKey("from", "a filter's channels cannot be a named size")
         if x.shape[1] % self.groups or dy.shape[1] % self.groups:
@@ -51,29 +53,25 @@ class ConvBiasGradLayer(Layer):
         return scope.add(ConvBiasGrad(), scope.input)
 
 
-def _check_positions(scope: Scope, window: Window, x: Shape, dy: Shape) -> None:
-    """A transposed layer's `output_padding` may leave spare positions, if its dilation passes its stride."""
-    positions, why = (
-        window.positions(x[2:]),
-        "needs a cell of its second input for each of the window's positions",
-    )
+def _fitted(scope: Scope, window: Window, x: Shape, dy: Shape, may_crop: bool) -> Window:
+    """The window, with one position for each cell of `dy` at every call.
 
-    def suits(cells: int, wanted: int, stride: int, dilation: int) -> bool:
-        if spare := (dilation - 1) // stride:
-            return scope.require(cells, "<=", wanted, why) and scope.require(cells + spare, ">=", wanted, why)
-        return scope.require(cells, "==", wanted, why)
-
+    A transposed layer's `output_padding` leaves spare ones if it reaches the stride, as a dilation allows.
+    """
+    positions, padding = window.positions(x[2:]), []
     if min(typical(positions)) < 1:
         raise BadKey(
             "kernel_size", f"it spans {show(window.reach)}, more than the padded input of {show(x[2:])}"
         )
-    if (
-        len(x) != len(dy)
-        or x[0] != dy[0]
-        or not all(map(suits, dy[2:], positions, window.stride, window.dilation))
-    ):
+    axes = zip(dy[2:], positions, window.stride, window.dilation, window.padding, strict=False)
+    for cells, wanted, stride, dilation, (before, after) in axes:
+        spare = min(max(typical(wanted - cells), 0), (dilation - 1) // stride * may_crop)
+        if scope.require(cells, "==", wanted - spare, "needs a cell of its second input for each position"):
+            padding.append((before, after - spare * stride))
+    if len(x) != len(dy) or x[0] != dy[0] or len(padding) < window.rank:
         raise BadKey(
             "from",
             f"on {show(x)} this window gives {show((x[0], 'channels', *positions))}, but the second input is "
             f"{show(dy)}; list the input and then the output's gradient, with the convolution's own keys",
         )
+    return replace(window, padding=tuple(padding))

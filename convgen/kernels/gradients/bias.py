@@ -78,4 +78,4 @@ class BiasGrad(FixedFamily[ConvBiasGrad]):
             round_trips=1 + loads / LOADS_AT_ONCE,
         )
         together = occupancy(task.target, THREADS, 0, 64)
-        return [Work(blocks, warps, together, memory_bytes(task), (usage,)), parts.work]
+        return parts.after(blocks, warps, together, usage)

@@ -5,7 +5,7 @@ adds the parts in order, and applies the epilogue. A batch's later chunks add to
 """
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import Any
 
 from convgen.ir.dtypes import DType
@@ -18,10 +18,13 @@ from convgen.kernels.core.sizes import WARP, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch
 from convgen.kernels.core.traffic import bytes_of
-from convgen.kernels.core.work import START_INSTRUCTIONS, evaluating
+from convgen.kernels.core.work import START_INSTRUCTIONS, evaluating, memory_bytes
 
 THREADS = 256
 LOADS_AT_ONCE = 8  # of one thread
+CACHED_BYTES = 2**24  # of the parts, that are taken to be still in L2 for the second launch
+MOST_BYTES = 2**27  # of the parts, if there are several
+FEWEST_STEPS = 2  # for one split
 # The orders in which a part may hold a filter's [output, input, tap].
 INPUTS_INNERMOST: Order = (0, 2, 1)
 OUTPUTS_INNERMOST: Order = (2, 1, 0)
@@ -68,9 +71,20 @@ class Parts:
             values={"parts": self, "order": self._walk, "width": self._width, "shares": self._shares},
         )
 
+    def after(self, blocks: int, warps: int, together: int, loop: Usage, run_bytes: int = 0) -> list[Work]:
+        """The work of both launches, from one block's main loop."""
+        ending = Usage(
+            instructions=3 * self.bytes / 4 / WARP / blocks, l2_bytes=self.bytes / blocks, round_trips=2
+        )
+        moved = memory_bytes(self.task) - bytes_of(self.task.output) + self._evicted_bytes
+        return [Work(blocks, warps, together, moved, (loop, ending), run_bytes=run_bytes or inf), self._work]
+
     @property
-    def work(self) -> Work:
-        """The parts are still in L2."""
+    def _evicted_bytes(self) -> int:
+        return max(self.bytes - CACHED_BYTES, 0)
+
+    @property
+    def _work(self) -> Work:
         loads, output = ceil_div(self.splits, self._shares), bytes_of(self.task.output)
         usage = Usage(
             instructions=THREADS / WARP * (START_INSTRUCTIONS + loads * (self._width + 1)),
@@ -78,7 +92,11 @@ class Parts:
             round_trips=ceil_div(loads, LOADS_AT_ONCE) / 2,
         ).beside(evaluating(self.task, self.cells / self._blocks, 3))
         return Work(
-            self._blocks, THREADS // WARP, occupancy(self.task.target, THREADS, 0, 48), output, (usage,)
+            self._blocks,
+            THREADS // WARP,
+            occupancy(self.task.target, THREADS, 0, 48),
+            output + self._evicted_bytes,
+            (usage,),
         )
 
     @property
@@ -104,6 +122,14 @@ class Parts:
     @property
     def _blocks(self) -> int:
         return ceil_div(self.cells // self._width, THREADS // self._shares)
+
+
+def useful_splits(task: Task[Any], tiles: int, blocks_per_sm: int, steps: int) -> list[int]:
+    """Those that fill the GPU once. Where that may leave much of it idle, also those for more waves."""
+    most = min(steps // FEWEST_STEPS, MOST_BYTES // (4 * prod(task.output.shape)))
+    is_coarse = tiles * 8 > task.target.sm_count * blocks_per_sm
+    counts = [1, blocks_per_sm, *(waves * blocks_per_sm for waves in (2, 3, 4) if is_coarse)]
+    return sorted({filling_splits(task, tiles, count, most) for count in counts})
 
 
 def filling_splits(task: Task[Any], tiles: int, blocks_per_sm: int, most: int) -> int:

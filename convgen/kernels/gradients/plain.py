@@ -10,7 +10,6 @@ from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
-from convgen.kernels.core.work import memory_bytes
 from convgen.kernels.gradients.parts import Parts, filling_splits
 
 THREADS = 256
@@ -34,15 +33,18 @@ class PlainWeightGrad(FixedFamily[ConvWeightGrad]):
 
     def work(self, task: Task[ConvWeightGrad], schedule: Schedule) -> Sequence[Work]:
         parts, warps = _parts(task), THREADS // WARP
-        rows = _rows(task) / parts.splits
+        rows, (filters, inputs, taps) = _rows(task) / parts.splits, parts.shape
+        # L1 serves all but one read of each channel.
+        filters = min(ceil_div(THREADS, inputs * taps), filters)
+        channels = filters + min(ceil_div(filters * task.op.groups, parts.shape[0]) * inputs, THREADS)
         loop = Usage(
             instructions=warps * rows * 30,
             shared_bytes=THREADS * rows * 2 * 4,
-            l2_bytes=THREADS * (rows * task.dtype.bytes + 4),
+            l2_bytes=rows * channels * task.dtype.bytes,
             round_trips=rows / 4,
         )
         together = occupancy(task.target, THREADS, 0, 32)
-        return [Work(_tiles(task) * parts.splits, warps, together, memory_bytes(task), (loop,)), parts.work]
+        return parts.after(_tiles(task) * parts.splits, warps, together, loop)
 
 
 def _tiles(task: Task[ConvWeightGrad]) -> int:

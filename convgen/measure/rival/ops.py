@@ -110,20 +110,13 @@ def taking(cells: dict[int, Array], at: Context) -> Function:
 
 @operation.register
 def _conv_weight_grad(op: ConvWeightGrad, at: Context) -> Function:
-    window, (x_shape, dy_shape) = op.window, at.inputs
-    gradient = getattr(torch.nn.grad, f"conv{window.rank}d_weight")
-    is_plain = op.padding_mode == "zeros" and all(before == after for before, after in window.padding)
-    if is_plain and window.positions(x_shape[2:]) == dy_shape[2:]:
-        return lambda x, dy: gradient(
-            x, at.shape, dy, window.stride, window.before, window.dilation, op.groups
-        )
+    window, gradient = op.window, getattr(torch.nn.grad, f"conv{op.window.rank}d_weight")
+    run = partial(gradient, stride=window.stride, dilation=window.dilation, groups=op.groups)
+    if op.padding_mode == "zeros" and all(before == after for before, after in window.padding):
+        return lambda x, dy: run(x, at.shape, dy, padding=window.before)
     amounts = [amount for side in reversed(window.padding) for amount in side]
     mode = "constant" if op.padding_mode == "zeros" else op.padding_mode
-    axes = zip(dy_shape[2:], window.stride, window.reach, strict=True)
-    read = (..., *(slice((cells - 1) * stride + reach) for cells, stride, reach in axes))
-    return lambda x, dy: gradient(
-        F.pad(x, amounts, mode)[read], at.shape, dy, window.stride, 0, window.dilation, op.groups
-    )
+    return lambda x, dy: run(F.pad(x, amounts, mode), at.shape, dy)
 
 
 @operation.register

@@ -16,9 +16,12 @@ NEED_NO_CONVERTER |= {"QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInte
 INPUTS = "(float[1, 2, 4, 4] x, int64[1] n) => (float[] y)"
 CONSTANTS = {"one": [1.0], "zero": [0], "shape": [1, 2, 9, 9], "yes": True, "half": 0.5, "two": [1.0, 2.0]}
 CONSTANTS |= {"scales": [1.0, 1.0, 2.0, 2.0], "first": [2.0, 1.0, 1.0, 1.0], "count": [3]}
+CONSTANTS |= {"blocks": [[[[0.5] * 4] * 4] * 2]}
 
 # The graph, and a part of the reason.
 IN_ONNX = {
+    "tensors of other widths": ("y = QuantizeLinear<output_dtype=5>(x, half)", "int16|INT16|output_dtype"),
+    "scales by blocks": ("y = QuantizeLinear<block_size=1, axis=0>(x, blocks)", "block"),
     "a diagonal": ('y = Einsum<equation="abii->abi">(x)', "diagonal"),
     "an `output_shape` of its own, unless the indices come straight from a `MaxPool`": (
         "i = Cast<to=7>(x) y = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(x, i, shape)",
@@ -70,7 +73,7 @@ def listed(page):
 def test_an_entry_for_onnx(entry):
     body, reason = IN_ONNX[entry]
     with pytest.raises(SpecError, match=reason):
-        read_source(model_of(INPUTS, body, 19, **CONSTANTS))
+        read_source(model_of(INPUTS, body, 21, **CONSTANTS))
 
 
 @pytest.mark.parametrize("entry", listed("pytorch.md"))

@@ -2,8 +2,8 @@
 # Proves, times or tunes the kernels on a GPU, each within 8 minutes. It installs nothing and needs no network.
 # See docs/benchmarking.md, or pass --help.
 #
-#   benchmarks/gpu.sh prepare [3.12]                  with a network: put what a GPU machine may lack into .whl/
-#   benchmarks/gpu.sh prove|time|nets|tune [OPTIONS]  on the GPU machine
+#   benchmarks/gpu.sh prepare [3.12]                        with a network: fill .whl/ for a GPU machine
+#   benchmarks/gpu.sh prove|time|nets|train|tune [OPTIONS]  on the GPU machine
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=${PYTHON:-python3}

@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.gpu import linked, networks, proving, timing, trained, tuning
+from benchmarks.gpu import linked, networks, proving, timing, trained, training, tuning
 from benchmarks.gpu.run import CARRIED, ROOT, Run, text_of
 from benchmarks.layers import SUITE
 from convgen.errors import Error
 
-COMMANDS = {"prove": proving, "time": timing, "nets": networks, "tune": tuning}
+COMMANDS = {"prove": proving, "time": timing, "nets": networks, "train": training, "tune": tuning}
 
 
 def arguments() -> argparse.Namespace:

@@ -178,7 +178,7 @@ def _pytorch_versions() -> dict[str, str]:
 
 
 @contextmanager
-def _doing_without(figure: str) -> Iterator[None]:
+def doing_without(figure: str) -> Iterator[None]:
     try:
         yield
     except (Error, RuntimeError) as error:
@@ -191,9 +191,9 @@ class Timer:
         self.pytorch, self.ceilings = False, Ceilings(**run.results.get("ceilings") or {})
         call = self.calling(2)
         if not self.ceilings.copy_gb_per_s:
-            with _doing_without("the memory's rates"):
+            with doing_without("the memory's rates"):
                 self.ceilings = call(memory_rates, run.gpu.ordinal)
-        with _doing_without("PyTorch's matrix rates"):
+        with doing_without("PyTorch's matrix rates"):
             self.pytorch = call(bench.has_pytorch)
             if self.pytorch:
                 run.results.add("versions", call(_pytorch_versions))
@@ -230,7 +230,7 @@ class Timer:
             and self.run.wants("call_us_with_driver")
             and not self.run.results["call_us_with_driver"]
         ):
-            with _doing_without("the time of a call"):
+            with doing_without("the time of a call"):
                 self.run.results.put("call_us_with_driver", self.calling(2)(call_overhead.on_gpu))
 
     def without(self, job: Job, subject: Subject, failed: dict[str, str]) -> Subject:

@@ -25,7 +25,7 @@ def versions() -> dict[str, str]:
 
 
 @contextmanager
-def _working_on(gpu: Gpu, dtype: DType) -> Iterator[None]:
+def working_on(gpu: Gpu, dtype: DType) -> Iterator[None]:
     """PyTorch at its best, on the stream that a race times, and with TF32 only where convgen uses it."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = dtype is DType.TFLOAT32
@@ -46,7 +46,7 @@ def race_pytorch(
     variants = [
         Variant(layout, calls) for layout in Layout for calls in ways if _ONLY.get(calls, layout) is layout
     ]
-    with _working_on(gpu, graph.dtype):
+    with working_on(gpu, graph.dtype):
         pool = torch.cuda.graph_pool_handle()  # the graphs never run together, and nobody reads their results
         theirs, refused = {}, {}
         for variant in variants:
@@ -60,7 +60,7 @@ def race_pytorch(
 
 
 def matrix_tflops(gpu: Gpu, dtype: DType) -> float:
-    with _working_on(gpu, dtype):
+    with working_on(gpu, dtype):
         size = (MATRIX_SIZE, MATRIX_SIZE)
         a, b, c = (
             torch.randn(size, dtype=getattr(torch, dtype.numpy.name), device=gpu.name) for _ in range(3)

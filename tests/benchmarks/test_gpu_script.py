@@ -188,3 +188,34 @@ def test_crowded_samples_give_each_block_several_tiles_of_each_shape_in_the_suit
     tilings = [sample.schedule for sample in samples if sample.family == "wgmma"]
     assert {tiling["ping_pong"] for tiling in tilings} == {0, 1}
     assert max(tiling["tile_channels"] for tiling in tilings) == 256
+
+
+# A step takes a fixed time, and one net's layers are wrong.
+STEADY_STEPS = """
+import sys, types
+def check_layers(name, *others):
+    from convgen.measure.bench import WrongResult
+    if name == "convnext_tiny":
+        raise WrongResult("a gradient differs")
+race_steps = lambda name, device: {"convgen": 5.0, "cudnn": 6.0}
+sys.modules["benchmarks.gpu.steps"] = types.SimpleNamespace(check_layers=check_layers, race_steps=race_steps)
+"""
+
+
+@pytest.mark.slow
+def test_train_times_both_gradients_and_the_steps(script, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STEADY_STEPS)
+
+    def train(*options):
+        only = ("--only", "case", "training_steps")
+        return script(Card(), ["case"], "train", *only, *options, pytorch=STEADY_PYTORCH)
+
+    done, result = train("--minutes", "0")
+    assert done.returncode == 1 and [row["error"] for row in result["weight_gradients"]] == [NOT_RUN]
+    done, result = train()
+    for table in ("input_gradients", "weight_gradients"):
+        (row,) = result[table]
+        assert row["checked"] and (row["convgen_us"], row["cudnn_us"]) == (2, 4)
+    assert "on 2 of 2 gradients: 2.00, which meets" in done.stdout
+    steps = [(row["convgen_us"], row["error"]) for row in result["training_steps"]]
+    assert steps == [(5, None), (None, "a gradient differs")] and done.returncode == 1

@@ -153,7 +153,7 @@ class _OnGpu:
         addresses, copies = [], []
         for position, in_layout in enumerate(self._in_layout):
             address = tensors[position].data_ptr()
-            if not in_layout or address % ALIGNMENT or not address:  # a gradient of zeros may have no memory
+            if not in_layout or address % ALIGNMENT:
                 copies.append(self._laid_out(tensors[position], position))
                 address = copies[-1].data_ptr()
             addresses.append(address)

@@ -25,7 +25,8 @@ def define(formals: str, run: Call, fake: Call, remember: Call, backward: Call) 
         return *values[:count], Layer(*values[count:])
 
     def for_each_argument(ctx: Any, needs: Sequence[bool], gradient: Any) -> tuple[Any, ...]:
-        gradients = backward(ctx, needs, gradient)
+        # A gradient of zeros, as from `sgn`, may have no memory for a kernel to read.
+        gradients = backward(ctx, needs, gradient.clone() if gradient._is_zerotensor() else gradient)
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
     _library.impl(name, lambda *flat: run(*gathered(flat)), "CompositeExplicitAutograd")

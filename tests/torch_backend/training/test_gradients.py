@@ -34,7 +34,7 @@ def test_random_layers(seed):
 
 
 @slow
-def test_hopper_takes_the_input_gradient_of_a_strided_layer_and_no_size_compiles_again():
+def test_on_hopper_sizes_that_the_stride_divides_or_not_compile_nothing_more():
     how = {"dtype": torch.float16, "memory_format": torch.channels_last}
     layer = with_whole_numbers(nn.Conv2d(64, 64, 3, 2, 1)).to(**how)
     ours, counts = converted(layer, arch="sm_90"), set()
@@ -142,5 +142,6 @@ def calls_only_launch():
             assert_exact(layer, ours, x, torch.float16)
             for each in (layer, ours):
                 each.weight.data.neg_()
+        assert not torch.autograd.grad(ours(x).sgn().sum(), ours.bias)[0].any()
     allowed = ("cuCtxP", "cuLaunchKernelEx", "cuMemsetD8Async", "cuTensorMapEncode", "overlapping")
     assert made["cuLaunchKernelEx"] and all(name.startswith(allowed) for name in made), made

@@ -92,6 +92,7 @@ GATE = {"op": "mul", "from": ["1", "2"]}
 SHORTCUT = {"op": "add", "from": ["2", "input"]}
 DEPTHWISE = conv("depthwise", 32, 3, padding=1, groups=32)
 EXCITATION = [{"op": "global_avg_pool"}, conv("auto", 8, 1, activation="silu"), conv("auto", 32, 1)]
+DOUBLING: dict[str, Any] = {"op": "conv_transpose", "stride": 2, "padding": 1, "output_padding": 1}
 INDICES = {"op": "elementwise", "expr": "x * 4", "dtype": "int32"}
 
 SAMPLES = [
@@ -158,11 +159,15 @@ SAMPLES = [
     Sample("grouped_24", [2, 96, 9, 14], [conv("grouped", 96, 3, stride=2, padding=1, groups=4)], "bfloat16"),
     Sample("grouped_tfloat32", [2, 32, 6, 9], [conv("grouped", 32, 3, padding=1, groups=4)], "tfloat32"),
     Sample("grouped_folded", [8, 64, 6, 13], [conv("grouped", 64, 7, padding=3, groups=64)]),
+    Sample("grouped_phases", [2, 64, 7, 9], [conv("grouped", 64, 3, groups=8, **DOUBLING)]),
     Sample("grouped_unaligned", [2, 15, 6, 9], [conv("grouped", 15, 3, padding=1, groups=3)]),
     Sample(
         "depthwise_3x3", [2, 72, 20, 19], [conv("depthwise", 72, 3, padding=1, groups=72, activation="relu")]
     ),
     Sample("depthwise_strided", [2, 32, 17, 18], [conv("depthwise", 32, 5, stride=2, groups=32)], "bfloat16"),
+    Sample(
+        "depthwise_transposed", [2, 24, 7, 9], [conv("depthwise_transposed", 24, 3, groups=24, **DOUBLING)]
+    ),
     Sample("depthwise_7x7", [2, 24, 14, 14], [conv("depthwise", 24, 7, padding=3, groups=24)], "float32"),
     Sample("depthwise_unaligned", [2, 21, 13, 12], [conv("depthwise", 21, 3, dilation=2, groups=21)]),
     Sample("causal_last", [2, 64, 50], [conv("depthwise_1d", 64, 4, padding="causal", groups=64)]),

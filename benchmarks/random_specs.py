@@ -185,8 +185,8 @@ def grouped(random: Random, x: Node, graph: Graph) -> list[Table]:
 
 
 def transposed(random: Random, x: Node, graph: Graph) -> list[Table]:
-    layer = conv(random, x, graph)[0]
-    del layer["padding_mode"]
+    layer = random.choice([conv, conv, grouped])(random, x, graph)[0]
+    layer.pop("padding_mode", None)
     extra = {"op": "conv_transpose", "output_padding": random.choice([0, 0, 1])}
     return [layer | extra] + [{"op": "batch_norm"}] * (random.random() < 0.2)
 

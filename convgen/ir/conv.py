@@ -1,6 +1,6 @@
 """Ops that multiply by a matrix of weights, and batch norm, which folds into them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from math import prod
 from typing import Literal
 
@@ -100,6 +100,12 @@ class ConvTranspose(_Product):
     @property
     def out_channels(self) -> int:
         return self.weight.shape[1] * self.groups
+
+    def as_conv(self, window: Window, weight: Weight) -> Conv:
+        """A plain convolution that is like it in all else."""
+        return replace(
+            Conv(**{f.name: getattr(self, f.name) for f in fields(self)}), window=window, weight=weight
+        )
 
     def output_shape(self, *inputs: Shape) -> Shape:
         batch, _, *sizes = inputs[0]

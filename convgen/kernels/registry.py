@@ -5,6 +5,7 @@ from typing import Any
 from convgen.kernels.conv.banded import Banded
 from convgen.kernels.conv.depthwise import Depthwise
 from convgen.kernels.conv.depthwise_1d import Depthwise1d
+from convgen.kernels.conv.depthwise_transposed import DepthwiseTransposed
 from convgen.kernels.conv.direct import Direct
 from convgen.kernels.conv.grouped.family import Grouped
 from convgen.kernels.conv.narrow.family import Narrow
@@ -40,6 +41,7 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     # Convolutions, from the most special to the most general.
     Depthwise1d(),
     Depthwise(),
+    DepthwiseTransposed(),
     Banded(),
     Grouped(),
     Stem(),

@@ -149,6 +149,15 @@ def test_weights_that_lie_elsewhere_are_copied_but_not_captured():
 
 
 @pytest.mark.standin
+def test_a_net_that_follows_its_source_asks_at_each_call():
+    lib, present = library("torch"), {}
+    net = convgen.Net(lowered(ONE), "cuda:0", scaled(ONE, 1), follow=lambda: present)
+    for factor in (2, 3):
+        present.update({key: lib.array(array) for key, array in scaled(ONE, factor).items()})
+        np.testing.assert_array_equal(net(lib.array(values())).get(), expected(net, scaled(ONE, factor)))
+
+
+@pytest.mark.standin
 def test_a_prepared_call_takes_addresses_alone():
     lib, net = library("torch"), convgen.compile(ONE)
     tensors = {

@@ -6,6 +6,7 @@ from functools import partial
 from convgen.compiler.passes.choose_layouts import choose_layouts
 from convgen.compiler.passes.drop_dead_layers import drop_dead_layers
 from convgen.compiler.passes.expand_batch_norm import expand_batch_norm
+from convgen.compiler.passes.flip_transposed import flip_transposed
 from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
 from convgen.compiler.passes.fold_flattening import fold_flattening
 from convgen.compiler.passes.fold_permutations import fold_permutations
@@ -44,6 +45,7 @@ ALL_PASSES: tuple[Pass, ...] = (
     fold_permutations,
     interleave,
     merge_upsample,
+    flip_transposed,
     sink_shortcuts,
     lead_with_whole,
     choose_layouts,

@@ -126,7 +126,21 @@ class TaskKey(NamedTuple):
 
     def wider(self) -> tuple["TaskKey", ...]:
         """The keys whose entries can serve it, best first: its own, that for fixed sizes, and version 1's."""
-        return self, self._replace(named_sizes=False), self.outline()
+        keys = (self, self._replace(named_sizes=False), self.outline())
+        return (*keys, *(key._replace(task=old) for key in keys if (old := _as_transposed(key.task))))
+
+
+def _as_transposed(task: TaskData | MatricesData | FusedData) -> TaskData | None:
+    """Stored files know a transposed convolution of stride 1 as that, and not as the plain one that it is."""
+    if not isinstance(task, TaskData) or (task.op, task.padding_mode, max(task.stride)) != (
+        "conv",
+        "zeros",
+        1,
+    ):
+        return None
+    axes = zip(task.kernel_size, task.dilation, task.padding, strict=True)
+    crops = tuple(tuple((taps - 1) * dilation - side for side in sides) for taps, dilation, sides in axes)
+    return task.model_copy(update={"op": "conv_transpose", "padding": crops})
 
 
 def has_key(task: Task[Any]) -> bool:

@@ -4,14 +4,18 @@ A transposed convolution of stride s falls into s *phases* on each axis. A phase
 pixel, and is a stride-1 convolution with the taps that reach those pixels. A `Conv` is its own one phase.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, prod
+from typing import Any, cast
+
+import numpy as np
 
 from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import Shape, ceil_div, extent, most
+from convgen.ir.shapes import Shape, ceil_div, extent, least, most
 from convgen.ir.weight import Weight
 from convgen.ir.window import Window
 from convgen.kernels.core.task import Task
@@ -77,12 +81,54 @@ def merged_phase(task: Task[Conv | ConvTranspose]) -> Phase:
     Phase f, counted row-major over `spacing`, writes pixel first + q * spacing + f if the output has one.
     The weights hold zeros where one phase lacks a tap that another has.
     """
+    return _phase(task, _merged_axes(task))
+
+
+def merged_taps(task: Task[ConvTranspose]) -> dict[Shape, list[tuple[int, int]]]:
+    """For each input cell that position 0 of the merged phase reads: the phases that do, with their taps."""
+    axes, kernel = _merged_axes(task), task.op.window.kernel
+    found = defaultdict(list)
+    for terms in product(*(axis.terms(length) for axis, length in zip(axes, kernel, strict=True))):
+        cell, phase, tap = zip(*terms, strict=True)
+        numbers = np.ravel_multi_index(phase, task.op.window.stride), np.ravel_multi_index(tap, kernel)
+        found[cell].append((int(numbers[0]), int(numbers[1])))
+    return dict(found)
+
+
+def phase_tasks(task: Task[Conv | ConvTranspose]) -> list[Task[Conv]]:
+    """Each phase as a layer of its own, which writes its pixels of the output. Every one must have a tap."""
+    op, whole = task.op, cast(Task[Conv], task)
+    if isinstance(op, Conv):
+        return [whole]
+
+    def alone(phase: Phase) -> Task[Conv]:
+        weight = phase.weight.transpose(0, 1, 3, 2).reshape(op.out_channels, -1, *phase.window.kernel)
+        loads = {load: replace(load, tensor=phase.view(load.tensor)) for load in task.loads}
+        return replace(
+            whole,
+            op=op.as_conv(phase.window, weight),
+            output=phase.view(task.output),
+            epilogue=task.epilogue.substitute(loads),
+        )
+
+    return list(map(alone, phases_of(task)))
+
+
+def cannot_part(task: Task[Conv | ConvTranspose]) -> str | None:
+    """What keeps `phase_tasks` from it."""
+    phases = phases_of(task) if isinstance(task.op, ConvTranspose) else []
+    if not all(phase.window.taps and min(map(least, phase.positions)) > 0 for phase in phases):
+        return "one of its phases has no tap, or may have no pixel"
+    return None
+
+
+def _merged_axes(task: Task[Any]) -> tuple["_Axis", ...]:
     axes = []
     for axis, (stride, crop) in enumerate(zip(task.op.window.stride, task.op.window.before, strict=True)):
         # Counted from the uncropped output, all phases start on one input cell, but need one more position.
         options = (_axis(task, axis, range(first, first + stride)) for first in (0, -(crop % stride)))
         axes.append(min(options, key=lambda option: option.kernel * typical(option.positions)))
-    return _phase(task, tuple(axes))
+    return tuple(axes)
 
 
 @dataclass(frozen=True)
@@ -95,6 +141,15 @@ class _Axis:
     padding: tuple[int, int]
     positions: int
     firsts: range
+
+    def terms(self, length: int) -> list[tuple[int, int, int]]:
+        """The input cell, the phase and the tap of each product, for a filter of that length."""
+        places = product(range(len(self.firsts)), range(self.kernel))
+        return [
+            (cell * self.dilation - self.padding[0], phase, tap)
+            for (phase, cell), tap in zip(places, self.taps, strict=True)
+            if tap < length
+        ]
 
 
 def _axis(task: Task[Conv | ConvTranspose], axis: int, firsts: range) -> _Axis:

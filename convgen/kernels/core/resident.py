@@ -1,8 +1,8 @@
 """Weights that stay in a warp's registers, as the right-hand operands of mma."""
 
 from itertools import product
+from typing import Any
 
-from convgen.ir.conv import Conv
 from convgen.ir.dtypes import DType
 from convgen.ir.weight import Weight
 from convgen.kernels.core.cost import on_tensor_cores
@@ -13,7 +13,7 @@ from convgen.program.records import Packed
 MOST_WEIGHT_REGISTERS = 112
 
 
-def lacks_tensor_cores(task: Task[Conv]) -> str | None:
+def lacks_tensor_cores(task: Task[Any]) -> str | None:
     return None if on_tensor_cores(task) else f"{task.target.name} has no tensor cores for {task.dtype}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from math import gcd
 
-from convgen.ir.conv import Conv
+from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.conv.grouped.tile import MOST_COLUMNS, GroupedSchedule, GroupedTile, group_widths
@@ -13,22 +13,26 @@ from convgen.kernels.conv.grouped.work import work_of
 from convgen.kernels.core import resident
 from convgen.kernels.core.cost import Work
 from convgen.kernels.core.family import Family, OtherKind, Plan
+from convgen.kernels.core.phases import cannot_part, phase_tasks
 from convgen.kernels.core.plain import mending_reads
 from convgen.kernels.core.sizes import LINE, WARP, in_2d
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.work import per_task
 
 WIDEST_GROUP = 24
 
 
-class Grouped(Family[Conv, GroupedSchedule]):
+class Grouped(Family[Conv | ConvTranspose, GroupedSchedule]):
+    """A transposed layer takes a launch for each phase, all with one schedule."""
+
     name = "grouped"
-    ops = (Conv,)
+    ops = (Conv, ConvTranspose)
     purpose = "narrow groups: each row is read once, and the weights stay in registers"
 
-    def declines(self, task: Task[Conv]) -> str | None:
+    def declines(self, task: Task[Conv | ConvTranspose]) -> str | None:
         op = task.op
-        if op.groups == 1 or max(group_widths(op)) > WIDEST_GROUP:
+        if op.groups == 1 or max(op.in_channels, op.out_channels) > WIDEST_GROUP * op.groups:
             return OtherKind(f"it takes several groups of at most {WIDEST_GROUP} channels")
         if objection := resident.lacks_tensor_cores(task):
             return objection
@@ -36,51 +40,58 @@ class Grouped(Family[Conv, GroupedSchedule]):
             return "it takes one or two spatial axes"
         if max(op.window.stride) > 2:
             return "it takes strides 1 and 2"
-        if not GroupedTile(task, GroupedSchedule(1, 1, 1, 2)).fits:
+        if objection := cannot_part(task):
+            return objection
+        if not all(GroupedTile(layer, GroupedSchedule(1, 1, 1, 2)).fits for layer in _layers(task)):
             return "the filter is too large, or too dilated, to stay on chip"
         return None
 
-    def schedules(self, task: Task[Conv]) -> Sequence[GroupedSchedule]:
+    def schedules(self, task: Task[Conv | ConvTranspose]) -> Sequence[GroupedSchedule]:
+        largest, *_ = layers = _layers(task)
         shapes = [*product((4, 8, 2, 1), (2, 1), (2, 4, 6, 8), [1], [1])]
-        if _folds(task.op):
+        if isinstance(task.op, Conv) and _folds(task.op):
             narrow = typical(task.output.sizes[-1]) <= MOST_COLUMNS
             shapes += product((4, 8, 12, 2, 1), (2,), (2, 4, 6, 8), [2], (1, 2) if narrow else [1])
-        tiles = [
-            tile for shape in shapes if _is_useful(tile := GroupedTile(task, GroupedSchedule(1, *shape)))
-        ]
-        if task.op.depthwise:  # its own family takes narrow tiles, which here would have bank conflicts
+        offers = ([GroupedTile(layer, GroupedSchedule(1, *shape)) for layer in layers] for shape in shapes)
+        tiles = [offer[0] for offer in offers if all(map(_is_useful, offer))]
+        if largest.op.depthwise:  # its own family takes narrow tiles, which here would have bank conflicts
             tiles = [tile for tile in tiles if tile.channel_tiles == 1 or tile.inputs.bytes >= LINE] or tiles
         return [replace(tile.schedule, rows=rows) for tile in tiles for rows in _row_counts(tile)]
 
-    def work(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Work]:
-        return [work_of(GroupedTile(task, schedule))]
+    def work(self, task: Task[Conv | ConvTranspose], schedule: GroupedSchedule) -> Sequence[Work]:
+        return [work_of(GroupedTile(layer, schedule)) for layer in _layers(task)]
 
-    def plan(self, task: Task[Conv], schedule: GroupedSchedule) -> Sequence[Plan]:
-        tile = GroupedTile(task, schedule)
-        weights = resident.packed_filters(tile.matrices(), task.dtype)
-        mending = mending_reads(task, packs_zeros=tile.bundle_groups * schedule.fold > 1)
-        return [
-            Plan(
-                "conv/grouped",
-                task,
-                reads={"input": task.input, "weights": weights, **mending, **task.operands},
-                writes={"output": task.output},
-                grid=TileGrid(
-                    channel_tile=tile.channel_tiles,
-                    x_tile=tile.x_tiles,
-                    y_tile=(task.samples.tiles(schedule.abreast) * tile.period).tiles(schedule.rows),
-                ),
-                threads=WARP * schedule.warps,
-                shared_bytes=tile.shared_bytes,
-                blocks_per_sm=tile.blocks_per_sm,
-                values={
-                    "schedule": schedule,
-                    "tile": tile,
-                    "width": gcd(tile.outputs.bundle, task.op.out_channels, 2),
-                    "in_2d": in_2d,
-                },
-            )
-        ]
+    def plan(self, task: Task[Conv | ConvTranspose], schedule: GroupedSchedule) -> Sequence[Plan]:
+        return [_plan(layer, schedule) for layer in _layers(task)]
+
+
+_layers = per_task(phase_tasks)
+
+
+def _plan(task: Task[Conv], schedule: GroupedSchedule) -> Plan:
+    tile = GroupedTile(task, schedule)
+    weights = resident.packed_filters(tile.matrices(), task.dtype)
+    mending = mending_reads(task, packs_zeros=tile.bundle_groups * schedule.fold > 1)
+    return Plan(
+        "conv/grouped",
+        task,
+        reads={"input": task.input, "weights": weights, **mending, **task.operands},
+        writes={"output": task.output},
+        grid=TileGrid(
+            channel_tile=tile.channel_tiles,
+            x_tile=tile.x_tiles,
+            y_tile=(task.samples.tiles(schedule.abreast) * tile.period).tiles(schedule.rows),
+        ),
+        threads=WARP * schedule.warps,
+        shared_bytes=tile.shared_bytes,
+        blocks_per_sm=tile.blocks_per_sm,
+        values={
+            "schedule": schedule,
+            "tile": tile,
+            "width": gcd(tile.outputs.bundle, task.op.out_channels, 2),
+            "in_2d": in_2d,
+        },
+    )
 
 
 def _folds(op: Conv) -> bool:

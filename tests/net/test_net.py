@@ -111,7 +111,7 @@ def test_a_torch_tensor_on_the_host_comes_back_as_one(net):
 def test_torch_tensors_that_cannot_be_read_or_filled(net, tmp_path):
     torch = pytest.importorskip("torch")
     x = torch.tensor(X)
-    for unreadable in (x.to_sparse(), x.to("meta"), x.to(torch.float8_e4m3fn)):
+    for unreadable in (x.to_sparse(), x.to("meta"), x.to(torch.float8_e5m2)):
         with pytest.raises(SpecError, match="cannot be read as an array"):
             net(unreadable)
     with pytest.raises(SpecError, match="share memory"):

@@ -118,7 +118,7 @@ def test_torch_tensors_that_cannot_be_read_or_filled(net, tmp_path):
         net(x, out=torch.empty(1, 4, 4, 5).expand(2, -1, -1, -1))
     quantised = {key: torch.tensor(value).to(torch.float8_e4m3fn) for key, value in WEIGHTS.items()}
     pytest.importorskip("safetensors.torch").save_file(quantised, tmp_path / "w.safetensors")
-    with pytest.raises(SpecError, match="quantised, as F8_E4M3"):
+    with pytest.raises(SpecError, match="quantised, as float8_e4m3fn"):
         compiled(weights=tmp_path / "w.safetensors")
 
 

@@ -16,8 +16,8 @@ from convgen.ir.weight import Weight
 from convgen.program.records import Strided
 
 # The types that a live tensor may have, by NumPy's names.
-CUDA_TYPES = {dtype.numpy.name: dtype.cuda for dtype in DType} | {"float64": "double", "int16": "short"}
-CUDA_TYPES |= {"uint16": "unsigned short", "uint32": "unsigned", "uint64": "unsigned long long"}
+CUDA_TYPES = {dtype.numpy.name: dtype.cuda for dtype in DType}
+CUDA_TYPES |= {"float64": "double", "uint64": "unsigned long long"}
 _NARROW = {dtype.numpy.name for dtype in WITHIN_FLOAT32}
 # The compiler never fuses these, so each rounds as NumPy's does.
 _ARITHMETIC = {

@@ -59,6 +59,9 @@ def test_a_double_is_rounded_once_and_integers_stay_whole():
     compare_packing(program_of([B], [DType.FLOAT16, DType.TFLOAT32]), near_ties, EmulatedDevice())
     wholes = {"b": np.array([[2**40 + 1], [-3], [0], [2**24 + 1]])}
     compare_packing(program_of([B], [DType.INT64, DType.BOOL]), wholes, EmulatedDevice())
+    for dtype in (DType.INT16, DType.UINT32):
+        small = {"b": np.array([[1], [0], [300], [2**15 - 1]], dtype.numpy)}
+        compare_packing(program_of([B], [dtype, DType.FLOAT16]), small, EmulatedDevice())
 
 
 def test_moves_need_one_launch_and_no_float64():

@@ -18,8 +18,8 @@ from convgen.ir.shapes import strides_of
 from tests.standin import driver
 from tests.standin.system import GLOBAL, Refusal, Work, system
 
-_DLPACK_KINDS = {"int32": 0, "float16": 2, "float32": 2, "float64": 2, "bfloat16": 4}
-_DLPACK_KINDS |= {"int8": 0, "int64": 0, "uint8": 1, "int16": 0, "uint16": 1, "bool": 6, "float8_e4m3fn": 10}
+_DLPACK_KINDS = {"int32": 0, "float16": 2, "float32": 2, "float64": 2, "bfloat16": 4, "float8_e4m3fn": 10}
+_DLPACK_KINDS |= {"int8": 0, "int16": 0, "int64": 0, "uint8": 1, "uint16": 1, "uint32": 1, "bool": 6}
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )

@@ -101,7 +101,7 @@ SAMPLES = [
     Sample("matmul_turned", [2, 72, 136], SQUARED, "tfloat32"),
     Sample("matmul_plain", [2, 70, 40], SQUARED, "float32"),
     Sample("attention", [2, 2, 150, 40], [attention(is_causal=True)], layout="channels_first"),
-    Sample("attention_split", [1, 300, 32], [attention()], "bfloat16", "channels_first"),
+    Sample("attention_split", [1, 630, 32], [attention()], "bfloat16", "channels_first"),
     Sample("attention_deep", [1, 70, 512], [attention(scale=0.002)], layout="channels_first"),
     Sample("attention_masked", [2, 72, 72], [attention("input", scale=0.02)], "tfloat32"),
     Sample("attention_plain", [2, 50, 24], [attention()], "float32", "channels_first"),

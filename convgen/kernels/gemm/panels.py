@@ -11,7 +11,7 @@ from typing import Any
 from convgen.emit.indices import Index, digits
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
-from convgen.ir.shapes import Shape, ceil_div, common_factor
+from convgen.ir.shapes import Shape, ceil_div, common_factor, round_up
 from convgen.ir.size import Size
 from convgen.kernels.core.cost import Usage
 from convgen.kernels.core.sizes import WARP
@@ -114,7 +114,7 @@ class Panel:
     def filling(self) -> Usage:
         piece_bytes, (rows, depth) = self.piece * self.tensor.dtype.bytes, typical(self.tensor.shape[-2:])
         passes = self._lines * ceil_div(self._line_bytes, COPY_BYTES) * COPY_BYTES / piece_bytes / WARP
-        share = min(rows / self.rows, 1) * min(depth / self.depth, 1)
+        share = rows / round_up(rows, self.rows) * depth / round_up(depth, self.depth)  # the rest is zeros
         return Usage(
             instructions=passes * (4 if piece_bytes >= 8 else 10),
             shared_bytes=self._lines * self._line_bytes,

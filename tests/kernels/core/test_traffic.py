@@ -60,11 +60,9 @@ def test_counted_bytes_are_those_that_the_kernels_move(sample, touched):
         assert 0.85 * by_block <= group.l2_bytes <= 1.02 * asked, group.family
         if group.family in ("wgmma", "narrow"):
             assert group.l2_bytes >= 0.8 * asked
-        elif group.family not in (
-            "implicit_gemm",
-            "im2col",
-            "wgrad_gemm",
-        ):  # which copy a cell again for each tap
+        elif "attention" in group.family:  # a block copies the samples' one tensor in each of three roles
+            assert group.l2_bytes <= 3 * by_block
+        elif group.family not in ("implicit_gemm", "im2col", "wgrad_gemm"):  # they copy a cell for each tap
             assert group.l2_bytes <= 1.6 * by_block, group.family
 
 

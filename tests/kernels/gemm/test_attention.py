@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import convgen
+from benchmarks.families import SAMPLES
 from convgen.errors import SpecError
 from convgen.explain.receptive_field import receptive_fields
 from convgen.frontends.spec.build import build_spec
@@ -153,6 +154,11 @@ def test_a_query_sees_every_key_but_only_its_own_row_of_queries():
     for first, jump in (("q", (1, 0)), ("k", (0, 0)), ("v", (0, 1))):
         spec = attention(6, 5, 8) | {"inputs": {first: inputs[first]} | inputs}
         assert receptive_fields(build_spec(spec).graph)["attended"].jump == jump
+
+
+def test_the_sample_of_split_keys_splits_them():
+    (sample,) = (each for each in SAMPLES if each.name == "attention_split")
+    assert lowered(sample.spec).program.groups[0].schedule["splits"] > 1
 
 
 def test_a_fixed_batch_may_have_named_lengths():

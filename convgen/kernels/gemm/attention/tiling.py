@@ -16,6 +16,7 @@ from convgen.kernels.core.family import Schedule
 from convgen.kernels.core.sizes import WARP, even_share
 from convgen.kernels.core.split_sums import useful_splits
 from convgen.kernels.core.task import Load, Task
+from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.work import finishing, instructions_of, memory_bytes
 from convgen.kernels.gemm import panels
@@ -166,13 +167,7 @@ class AttentionTile:
         softmax = Usage(
             instructions=self._scores * for_each_score + self._sums + STEP_INSTRUCTIONS * rows / FRAGMENT,
             shared_bytes=4 * WARP * self._scores * (tiling.warps_across + 1) * (tiling.warps_across > 1),
-            l2_bytes=sum(
-                tensor.dtype.bytes
-                * tiling.tile_keys
-                * (rows if tensor.shape[-2] != 1 else 1)
-                / tiling.warps_across
-                for tensor in task.inputs[3:]
-            ),
+            l2_bytes=sum(map(self._mask_bytes, task.inputs[3:])) / tiling.warps_across,
         )
         wait = Usage(round_trips=1)
         streamed = self.queries.filling if self.streams_depth else Usage()
@@ -184,6 +179,13 @@ class AttentionTile:
             finishing(task, self.tiles // tiling.splits, tiling.tile_queries, tiling.tile_columns),
         )
         return Work(self.tiles, self.warps, self.blocks_per_sm, memory_bytes(task), stretches)
+
+    def _mask_bytes(self, mask: Tensor) -> float:
+        """What a warp reads of it in the mean step."""
+        rows, keys = mask.shape[-2:]
+        row_share = rows / round_up(rows, self.tiling.tile_queries)
+        down = self.tiling.warp_queries * row_share if rows != 1 else 1
+        return mask.dtype.bytes * down * keys / ceil_div(keys, self.tiling.tile_keys)
 
     @property
     def _sums(self) -> int:

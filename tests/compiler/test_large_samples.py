@@ -100,6 +100,19 @@ def test_a_decoder_whose_every_tensor_counts_as_large(arch, monkeypatch):
     verify(spec, arch)
 
 
+def test_a_line_too_long_for_the_stems_coordinates_goes_to_another_family():
+    (group,) = lowered(spec_of((1, 4, 2**30 - 8), conv(16, 3, stride=2))).program.groups
+    assert group.family != "stem"
+
+
+def test_padding_that_takes_offsets_past_an_int_makes_a_sample_large():
+    """Five bytes of a pixel are padded to sixteen."""
+    quantized = layer("quantize", dtype="int8"), layer("dequantize")
+    result = lowered(spec_of((1, 5, 2**14, 2**13 + 8), *quantized, conv(5, 3, weight_dtype="int8")))
+    spanning = [tensor for task in result.tasks for tensor in task.tensors if tensor.strides[0] >= 2**31]
+    assert spanning and all(tensor.is_large for tensor in spanning)
+
+
 def test_a_small_net_keeps_its_32_bits():
     assert "i64" not in lowered(spec_of((8, 64, 2**12, 2**12), conv(64, 3, padding=1))).device_code
 

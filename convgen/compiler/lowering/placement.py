@@ -30,7 +30,7 @@ def place(graph: Graph) -> dict[str, Tensor]:
             tensors[node.name] = whole.sliced(concat.axis, node.home.start, node.shape[concat.axis])
         if not isinstance(node.op, View):
             if node.name not in tensors:
-                tensors[node.name] = _own_memory(node, _pads_channels(graph, node, residents[node.name]))
+                tensors[node.name] = _own_memory(graph, node, residents[node.name])
         elif node.name in tensors:  # its source is written where the view must lie
             source = graph[node.inputs[0]]
             tensors[source.name] = before_view(node.op, source.shape, tensors[node.name])
@@ -47,13 +47,15 @@ def before_view(op: View, source: Shape, viewed: Tensor) -> Tensor:
     return _view(inverse, source, viewed)
 
 
-def _own_memory(node: Node, padded: bool) -> Tensor:
+def _own_memory(graph: Graph, node: Node, residents: list[Node]) -> Tensor:
     if isinstance(node.op, Constant):
         strides = (0, *strides_of(node.shape, node.order)[1:])
         return Tensor(Packed(node.op.value, node.dtype), node.shape, node.dtype, strides)
-    multiple = node.dtype.lanes if padded else 1
-    is_large = typical(prod(node.shape[1:])) > limits.LAUNCH_ELEMENTS
+    multiple = node.dtype.lanes if _pads_channels(graph, node, residents) else 1
     strides = strides_of(node.shape, node.order, multiple)
+    # An int has room for twice the limit, but padding can more than double a few channels of bytes.
+    span = strides[0] * (node.shape[0] if graph.fixed_batch else 1)
+    is_large = typical(prod(node.shape[1:])) > limits.LAUNCH_ELEMENTS or typical(span) >= 2**31
     return Tensor(node.name, node.shape, node.dtype, strides, is_large=is_large)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
 
+from convgen.base import limits
 from convgen.ir.conv import Conv
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import FEW_CHANNELS, ceil_div, round_up
@@ -88,6 +89,8 @@ def _objection(patch: Patch) -> str | None:
         return "its whole numbers would hide the NaNs that it must mend"
     if window.reach != window.kernel:
         return "the filter is dilated"
+    if typical(task.input.sizes[-1] * patch.pixel) > limits.LAUNCH_ELEMENTS:
+        return "it takes lines of up to 2^30 elements"
     if patch.chunks > MOST_WEIGHT_REGISTERS:
         return "the filter is too large to stay in registers"
     if not any(_schedules(patch)):

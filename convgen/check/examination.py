@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from convgen.check.overflow import agrees_and_fits, fits, overflowing_inputs
-from convgen.check.probes import probes_of
+from convgen.check.probes import FEWEST_IN_A_ROUND, probes_of
 from convgen.check.probing import failed_probes
 from convgen.check.report import Progress, Report
 from convgen.check.sizes import sizes_to_try
@@ -43,7 +43,8 @@ def examine(
         raise SpecError("a batch of 0 checks nothing; give at least one sample")
     sized = [(values, graph_at(values), program.at(values)) for values in tried]
     for _, graph, fixed in sized:
-        require_memory(graph, min(batch or 1, fixed.max_batch) if inputs else batch or graph.batch)
+        samples = min(batch or 1, fixed.max_batch) if inputs else batch or graph.batch
+        require_memory(graph, max(samples, min(FEWEST_IN_A_ROUND, fixed.max_batch)))
     reports = []
     for values, graph, fixed in sized:
         load_sized = partial(_load_at, load, values)

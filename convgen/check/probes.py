@@ -20,7 +20,7 @@ MOST_MULTIPLY_ADDS, MOST_ELEMENTS = 2**25, 2**20
 # A small layer gets more, until it has this many results.
 ENOUGH_RESULTS, MOST_SAMPLES = 2**12, 64
 # A batch past this is split into rounds, to save memory.
-ROUND_ELEMENTS = 2**25
+ROUND_ELEMENTS, FEWEST_IN_A_ROUND = 2**25, 2
 # Tiles for each block of a persistent kernel: enough for its rings and their phases to wrap.
 LAPS = 9
 MOST_RIMS = 6
@@ -125,7 +125,7 @@ def _diet(graph: Graph, program: Program, group: Group, nodes: list[Node]) -> Di
     # Where a tile holds several samples, as a linear layer's does, the batch must reach into a second.
     wanted = max([samples, *(tile // count(batch=1) + 1 for count, tile in tilings)])
     wanted = max(range(wanted, wanted + 4), key=lambda batch: _partial_tiles(tilings, batch))
-    batch = min(wanted, max(ROUND_ELEMENTS // elements, 2), program.max_batch)
+    batch = min(wanted, max(ROUND_ELEMENTS // elements, FEWEST_IN_A_ROUND), program.max_batch)
     return Diet(mixture, batch, ceil_div(samples, batch))
 
 

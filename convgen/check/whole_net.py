@@ -11,25 +11,39 @@ from convgen.check.report import GroupReport, Progress, Report
 from convgen.checkpoint import Checkpoint
 from convgen.errors import KernelFault, SpecError
 from convgen.ir.dtypes import Array
-from convgen.ir.graph import Graph
+from convgen.ir.graph import Graph, Node
+from convgen.ir.matmul import Attention
 from convgen.program.records import Group, Region
 from convgen.runtime.executor import Executor
 
-# At the least, in float64: a value, its bound, the kernel's value and their difference.
-_BYTES_AN_ELEMENT = 32
+# The oracle's peak, in float64 values, bounds and steps on the way. tests/check/test_memory.py traces it.
+_BYTES_AN_ELEMENT, _BYTES_A_SCORE = 112, 160
 
 # Says how a group's result stands, from what the groups before it gave.
 Judge = Callable[[Known, Group, Array], GroupReport]
 
 
+def oracle_bytes(graph: Graph, batch: int) -> int:
+    """For the largest layer. Unlike a kernel, the oracle holds all of an attention's scores."""
+
+    def needed(node: Node) -> int:
+        samples = batch if graph.follows_batch(node.name) else node.shape[0]
+        own = _BYTES_AN_ELEMENT * prod(node.shape[1:])
+        if isinstance(node.op, Attention):
+            scores = node.op.scores_shape(*(graph[name].shape for name in node.inputs))
+            own += _BYTES_A_SCORE * prod(scores[1:])
+        return samples * own
+
+    return max(map(needed, graph))
+
+
 def require_memory(graph: Graph, batch: int) -> None:
     """The system would sooner kill the process than refuse it the memory."""
-    largest = max(prod(n.shape[1:]) * (batch if graph.follows_batch(n.name) else n.shape[0]) for n in graph)
-    needed, present = _BYTES_AN_ELEMENT * largest, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed, present = oracle_bytes(graph, batch), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:
         raise SpecError(
-            f"the oracle would run out of host memory: it needs over {needed / 1e9:,.0f} GB of "
-            f"{present / 1e9:,.0f}; check a smaller batch or input, with batch= or --batch"
+            f"the oracle would run out of host memory: it needs about {needed / 1e9:,.0f} GB of "
+            f"{present / 1e9:,.0f}; check a smaller batch, or compile for a smaller input"
         )
 
 

@@ -9,12 +9,14 @@ import argparse
 import json
 import traceback
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any
 
 from benchmarks import random_quantized
 from benchmarks.packing import compare_packing, in_any_form
+from benchmarks.random_patches import deep_patches
 from benchmarks.random_products import random_product
 from benchmarks.random_sizes import random_values, with_named_sizes
 from benchmarks.random_specs import ALL, Table, add_specials, random_spec
@@ -31,12 +33,15 @@ from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
 
 ARCHES = [*TARGETS, "sm_75", "sm_80", "sm_80", *["sm_90"] * 6]
+# Of every twelve seeds, one multiplies computed tensors, and one is for `narrow`'s tall and shared tiles.
+PRODUCTS, SHARED_TILES = 7, 11
 
 
 def drawn_spec(seed: int) -> Table:
-    """Two in five have named sizes. One in twelve multiplies computed tensors; one in eight is quantized."""
+    """Two in five have named sizes. About one in eight is quantized."""
     makers = ALL + random_quantized.MAKERS * len(ALL) if seed % 8 == 6 else None
-    spec = random_product(seed) if seed % 12 == 7 else random_spec(seed, makers=makers)
+    own = {PRODUCTS: random_product, SHARED_TILES: deep_patches}.get(seed % 12)
+    spec = own(seed) if own else random_spec(seed, makers=makers)
     return with_named_sizes(Random(f"sizes {seed}"), spec) if seed % 5 in (1, 3) else spec
 
 
@@ -47,21 +52,30 @@ def trial(seed: int, probes: bool = False, families: Counter[str] | None = None)
     values = random_values(random, spec)
     graph = spec.at(values).graph
     target = TARGETS[random.choice(ARCHES)]
+    shares = seed % 12 == SHARED_TILES
+    if shares:  # on so small a card, a few tiles leave SMs idle in the last wave
+        target = replace(TARGETS["sm_90"], sm_count=random.choice([5, 7]))
 
     def any_choice(task: Task[Any]) -> Choice:
         """Mostly the family that `auto` picks, but any that the tuner could, with any of its schedules."""
         offered = [choice for choice in candidates(task) if choice.family.name != "im2col"] or [choose(task)]
         family = choose(task).family if random.random() < 0.5 else offered[0].family
-        return random.choice([choice for choice in offered if choice.family is family])
+        offered = [choice for choice in offered if choice.family is family]
+        for field, plain in (("splits", 1), ("tall", 0)) if shares else ():
+            unusual = [choice for choice in offered if getattr(choice.schedule, field, plain) != plain]
+            offered = unusual if unusual and random.random() < 0.8 else offered
+        return random.choice(offered)
 
     fusings: list[Fusing] = ["cheapest", "most"]
-    lowered = lower(spec, target, random.choice([choose, any_choice]), fusing=random.choice(fusings))
+    chooser = any_choice if shares else random.choice([choose, any_choice])
+    lowered = lower(spec, target, chooser, fusing=random.choice(fusings))
     if families is not None:
         groups = zip(lowered.program.groups, lowered.tasks, strict=True)
         families.update(group.family + f": {task.kinds}" * task.is_fused for group, task in groups)
     program, weights = lowered.program.at(values), seeded_checkpoint(graph.stored_weights, graph.dtype, seed)
     binary = compile_cuda(lowered.device_code, target.name)
-    load = partial(Executor, program, binary, device=EmulatedDevice(random.randint(1, 4)))
+    sm_count = random.choice([1, 3, 5, 7, 11, 132]) if shares else random.randint(1, 4)
+    load = partial(Executor, program, binary, device=EmulatedDevice(sm_count))
     if seed % 3 == 0:
         compare_packing(program, in_any_form(weights, Random(f"forms {seed}")), EmulatedDevice())
     if probes:

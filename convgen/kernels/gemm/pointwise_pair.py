@@ -24,6 +24,7 @@ from convgen.program.records import Packed
 RUN = 8  # the adjacent channels that one lane holds
 GROUP = 4 * RUN  # and the four lanes of a row
 OTHER_REGISTERS = 32
+MOST_RESCALING = 72  # registers that ptxas fills ahead of their use
 STEP_INSTRUCTIONS = 20  # of a warp, for its addresses and its barrier
 STEP_ROUND_TRIPS = 0.1  # the two products and the epilogue between them each wait for the one before
 
@@ -97,7 +98,10 @@ class PairTile:
         held += len(self.ahead) * tall * chunk // 4
         held += chunk // 4 * bool(self.task.op.input_zero_point)
         inputs = self.inputs * self.task.dtype.bytes // 8
-        return round_up(tall * (inputs + self.outputs // 2 + chunk // 2) + held + OTHER_REGISTERS, 8)
+        looping = tall * (inputs + chunk // 2) + held
+        # In eight bits the last epilogue has a scale, a bias and a correction for each channel.
+        ending = min(3 * self.outputs // 4, MOST_RESCALING) * self.task.in_eight_bits
+        return round_up(tall * self.outputs // 2 + max(looping, ending) + OTHER_REGISTERS, 8)
 
     @cached_property
     def blocks_per_sm(self) -> int:

@@ -58,6 +58,11 @@ class WgmmaProblem:
         return bool(self.producer.later) and self.task.in_eight_bits
 
     @property
+    def starts_corrected(self) -> bool:
+        """Whether the first sums start as what the input's zero point adds to them."""
+        return bool(self.sequel and self.task.op.input_zero_point)
+
+    @property
     def phases(self) -> list[Phase]:
         return self.sources[0].phases
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import product as combinations
 from math import gcd, inf, prod
 
+from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.kernels.core.cost import Usage, Work, occupancy
@@ -156,7 +157,10 @@ class GemmTile:
         copies = max(source._copy_registers for source in self.sources)
         carried = sums * product.task.output.dtype.bytes // 4 * product.carries
         totals = rows // 4 * product.totals_inputs
-        return sums + carried + totals + fragments + copies + OTHER_REGISTERS
+        # Float8's sums start afresh, and on Hopper its operands become float16 first.
+        is_float8 = product.task.dtype is DType.FLOAT8_E4M3FN
+        afresh = (sums // 2 + fragments * product.task.target.features.wgmma) * is_float8
+        return sums + carried + totals + afresh + fragments + copies + OTHER_REGISTERS
 
     @property
     def _copy_registers(self) -> int:

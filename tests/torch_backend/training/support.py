@@ -30,9 +30,9 @@ def without_pytorchs_convolutions():
     """The profiler sees every op of PyTorch's, those that run inside ours too."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield
+    assert not (stayed := [str(each) for each in placements() if each.where == "pytorch"]), stayed
     names = {event.name for event in profile.events()}
     assert names and not [name for name in names if name.startswith("aten::") and "conv" in name]
-    assert not [placement for placement in placements() if placement.where == "pytorch"]
 
 
 def derivatives(model, x, dy=None, **keywords):

@@ -9,7 +9,7 @@ from typing import Any
 
 from convgen.base.files import path_of
 from convgen.checkpoint import Checkpoint, WeightOverflow, WeightSource, load_checkpoint
-from convgen.compiler.driver import lower_model, without_overflowing_folds
+from convgen.compiler.driver import for_unseen_weights, lower_model, without_overflowing_folds
 from convgen.compiler.lowering.lower import Compilation, pieces_of
 from convgen.compiler.tuning import Tuning, read_tuning
 from convgen.errors import SpecError
@@ -77,7 +77,13 @@ def compile_model(model: Model, dtype: str | None, layout: str | None, target: T
         afresh = replace(recompiler, read=model.reread)
         return LiveNet(net, SourceWatch(model.look, afresh, model.look()))
 
-    return without_overflowing_folds(build, model.with_layout(layout), dtype)
+    return _with_safe_folds(build, model.with_layout(layout), dtype, device)
+
+
+def _with_safe_folds(build: Callable[[Model], Net], model: Model, dtype: str | None, device: str) -> Net:
+    if model.follow and device != EMULATOR:
+        model = for_unseen_weights(model, dtype)
+    return without_overflowing_folds(build, model, dtype)
 
 
 def load(folder: str | os.PathLike[str], weights: WeightSource | None = None, *, device: str = "auto") -> Net:
@@ -175,7 +181,7 @@ class _Recompiler:
     def __call__(self, shapes: dict[str, Shape]) -> Net:
         """This happens inside a call, where no kernel is tried on the GPU, so earlier verdicts stand."""
         model = self.read(shapes).with_layout(self.layout)
-        return without_overflowing_folds(self._build, model, dtype_name(self.dtype))
+        return _with_safe_folds(self._build, model, dtype_name(self.dtype), self.device)
 
     def _build(self, model: Model) -> Net:
         compilation = lower_model(model, dtype_name(self.dtype), self.target, self.distrusted)

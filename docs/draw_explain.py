@@ -17,4 +17,5 @@ shown = subprocess.check_output([sys.executable, "-m", *COMMAND.split()], cwd=do
 console = Console(record=True, width=COLUMNS)
 console.print(Text.from_ansi(shown.decode().rstrip()))
 picture = console.export_svg(title=COMMAND, unique_id="explain")
-(docs / "explain.svg").write_text(re.sub(r"\s*@font-face \{.*?\}", "", picture, flags=re.DOTALL))  # no downloads
+without_web_fonts = re.sub(r"\s*@font-face \{.*?\}", "", picture, flags=re.DOTALL)
+(docs / "explain.svg").write_text(without_web_fonts)

@@ -12,6 +12,8 @@ from convgen.compiler.tuning import read_tuning
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec, build_spec, located
 from convgen.ir.conv import Conv, ConvTranspose, Linear
+from convgen.ir.dtypes import DType
+from convgen.ir.graph import Graph, Node
 from convgen.program.target import Target
 
 Built = TypeVar("Built")
@@ -33,16 +35,31 @@ def lower_model(
         return lower(spec, target, partial(tuning.choose, distrusted=distrusted))
 
 
+def for_unseen_weights(model: Model, dtype: str | None) -> Model:
+    """Without the folds in float16. Only values show whether those overflow, and a call must not wait."""
+    narrow = {node.name for node in _products(spec_of(model, dtype).graph) if node.dtype is DType.FLOAT16}
+    return _unfolded(model, narrow)
+
+
 def without_overflowing_folds(build: Callable[[Model], Built], model: Model, dtype: str | None) -> Built:
     """`build` lowers a model and packs its weights. Only packing shows which folds must not be made."""
     try:
         return build(model)
     except WeightOverflow as error:
         graph = spec_of(model, dtype).graph
-        products = (node for node in graph if isinstance(node.op, Conv | ConvTranspose | Linear))
         spoilt = {
-            n.name for n in products if any(s.key in error.keys for w in n.op.weights() for s in w.sources())
+            node.name
+            for node in _products(graph)
+            if any(source.key in error.keys for weight in node.op.weights() for source in weight.sources())
         }
         if spoilt <= graph.unfolded:
             raise
-    return build(replace(model, tables={**model.tables, "unfolded": sorted(spoilt | graph.unfolded)}))
+    return build(_unfolded(model, spoilt | graph.unfolded))
+
+
+def _products(graph: Graph) -> list[Node]:
+    return [node for node in graph if isinstance(node.op, Conv | ConvTranspose | Linear)]
+
+
+def _unfolded(model: Model, layers: Collection[str]) -> Model:
+    return replace(model, tables={**model.tables, "unfolded": sorted(layers)}) if layers else model

@@ -15,12 +15,20 @@ import numpy as np
 from convgen import oracle
 from convgen.base.files import path_of
 from convgen.check import Report, examine
-from convgen.checkpoint import Checkpoint, join_buffers, load_checkpoint, pack_buffers
+from convgen.checkpoint import (
+    Checkpoint,
+    WeightOverflow,
+    join_buffers,
+    load_checkpoint,
+    pack_buffers,
+    pack_weights,
+)
 from convgen.compiler.lowering.lower import Compilation
 from convgen.compiler.lowering.packing import with_packing
 from convgen.emit.recipes import CUDA_TYPES
 from convgen.errors import SpecError
 from convgen.explain.report import explain
+from convgen.frontends.model import Outdated
 from convgen.ir.dtypes import EIGHT_BITS, Array
 from convgen.ir.graph import Graph
 from convgen.ir.named_sizes import Values
@@ -106,6 +114,8 @@ class Net(PicklesAlways):
         arrays = self._on_host(inputs)
         net = self._for_shapes(shapes := _shapes_of(arrays))
         given = self._weights_for(weights, shapes)
+        if net._follow and net._folds and not weights:
+            net._present()
         live = {key: cells_of(to_numpy(f"the weight {key!r}", weight)) for key, weight in given.items()}
         program = net.program
         executor = net._executor(net.device, tuple((key, tensor) for key, (_, tensor) in live.items()))
@@ -241,8 +251,20 @@ class Net(PicklesAlways):
         return follow() if follow else {}
 
     def _present(self) -> Checkpoint | None:
-        weights = self._follow and self._follow()
-        return load_checkpoint(weights, self.spec.graph.stored_weights) if weights else self._checkpoint
+        """Raises `Outdated` if the source has changed so much that a fold overflows."""
+        if not (weights := self._follow and self._follow()):
+            return self._checkpoint
+        checkpoint = load_checkpoint(weights, self.spec.graph.stored_weights)
+        try:
+            if self._folds:
+                pack_weights(self.program, checkpoint)
+        except WeightOverflow:
+            raise Outdated from None
+        return checkpoint
+
+    @property
+    def _folds(self) -> bool:
+        return any(group.rewrites_weights for group in self.program.groups)
 
     def _executor(self, device: str, live: Live = ()) -> Executor:
         if live:

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from convgen import api
+from convgen.compiler.driver import for_unseen_weights
 from convgen.errors import DeviceError, SpecError
 from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.symbols import Symbols
@@ -131,6 +132,7 @@ class Segment(torch.nn.Module):  # type: ignore[misc]
 def compile_for(input: Any, written: Written, feed: Feed | None, layout: Layout, options: Options) -> FedNet:
     weights = None if feed else written.weights
     model = api.read_model({**written.tables, "name": "segment", "layout": layout}, None, weights)
+    model = for_unseen_weights(model, None) if feed else model
     device = resolve_device((options.device or (str(input.device) if input.is_cuda else "auto")).lower())
     target = target_named(options.arch) if options.arch else default_target(device)
     model = autotuned(model, target, device) if options.max_autotune else model

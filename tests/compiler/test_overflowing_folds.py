@@ -65,3 +65,16 @@ def test_a_folder(tmp_path):
         build(*arguments)
         y = convgen.load(tmp_path / "n", device="emulator")(X)
         np.testing.assert_array_equal(y, (X * 300 / 1e-5**0.5).astype(np.float16))
+
+
+def test_a_module_folds_until_its_weights_overflow():
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.Conv2d(1, 1, 1, bias=False), torch.nn.BatchNorm2d(1)).eval()
+    net, x = (
+        convgen.compile(module, input=X.shape, dtype="float16", device="emulator"),
+        torch.tensor(X).float(),
+    )
+    assert net.program.groups[0].rewrites_weights
+    for tensor, value in ((module[0].weight, 3), (module[1].weight, 100), (module[1].running_var, 0)):
+        tensor.data.fill_(value)
+    torch.testing.assert_close(net(x), module(x).half())

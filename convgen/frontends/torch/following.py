@@ -22,9 +22,6 @@ from convgen.frontends.torch.autocast import OFF, present_autocast, under
 from convgen.ir.shapes import Shape
 from convgen.runtime.host_arrays import in_library_of, to_numpy
 
-# Into these, a pass may fold what follows. Only values show whether that fits their type.
-_PRODUCTS = ("conv", "conv_transpose", "linear")
-
 
 @dataclass(frozen=True, eq=False)
 class _Step:
@@ -119,8 +116,7 @@ class Following:
         like = torch.empty(0, device=self._device)
         kept = {key: in_library_of(like, np.array(each)) for key, each in weights.items() if key not in live}
         now = {key: to_numpy(key, each.now) if key in live else each for key, each in weights.items()}
-        unfolded = [table["name"] for table in written.tables["layers"] if table["op"] in _PRODUCTS]
-        return Written(written.tables | {"unfolded": unfolded}, now), Feed(live | kept, self._settled)
+        return Written(written.tables, now), Feed(live | kept, self._settled)
 
     def _wrapped(self, result: Any, function: Callable[..., Any], arguments: Any, keywords: Any = ()) -> Any:
         step = _Step(None, function, arguments, keywords, result.shape if torch.is_tensor(result) else None)

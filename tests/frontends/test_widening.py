@@ -71,3 +71,14 @@ def test_a_gated_activation_still_rides_in_its_convolution():
 def test_a_move_with_an_activation_does_not_pass_a_widened_type_on(op):
     spec = spec_of((1, 4, 2, 2), layer("exp"), layer(op, activation="sqrt"))
     assert [y.dtype for y in verify(spec).outputs().values()] == ["float16"]
+
+
+def test_a_residual_rides_in_its_product_through_a_transpose():
+    layers = [
+        layer("transpose", dims=[0, 2, 3, 1]),
+        layer("linear", out_features=8),
+        layer("transpose", dims=[0, 3, 1, 2]),
+        layer("add", "2", "input"),
+        mean([1]),
+    ]
+    assert build_spec(spec_of(X, *layers)).graph["3"].dtype == "float16"

@@ -16,7 +16,7 @@ from convgen.ir.pooling import AdaptivePool, AvgPool, MaxPool
 from convgen.ir.quantization import quantizes, stored_parts
 from convgen.ir.reductions import Cumsum, Maximum, Mean, Minimum, Product, Reduction, Sum, Variance
 from convgen.ir.resampling import GridSample, Pad, PixelShuffle, Repeat, Upsample
-from convgen.ir.views import Concat, View
+from convgen.ir.views import Concat, Transpose, View
 
 _ANGULAR = ("sin", "cos", "asin", "acos", "atan", "atan2")
 _BOUNDED = (*_ANGULAR, *CONDITIONS, "sigmoid", "hardsigmoid", "tanh", "erf", "sign", "softsign", "erfc")
@@ -33,9 +33,10 @@ def widened(graph: Graph, typed: Container[str]) -> set[str]:
     degrees: dict[str, float] = {}
     for node in graph:
         degree = _degree(node, degrees)
-        is_step = _is_step(node)
-        rides = not (is_step or _moves(node) or isinstance(node.op, Input | Constant)) or (
-            is_step and any(name in riding and graph[name].shape == node.shape for name in node.reads)
+        is_step, is_view = _is_step(node), isinstance(node.op, Transpose)
+        rides = not (is_step or _moves(node) or isinstance(node.op, Input | Constant)) or any(
+            name in riding and (is_view or (is_step and graph[name].shape == node.shape))
+            for name in node.reads
         )
         if is_step and node.name in free and node.name in unstored:
             wide.add(node.name)
@@ -43,7 +44,7 @@ def widened(graph: Graph, typed: Container[str]) -> set[str]:
             # The other parts of a concat would have to be converted, which only a square is worth.
             if degree > 1 or not any(isinstance(r.op, Concat) for r in _readers(graph, node)):
                 wide.add(node.name)
-        elif rides and all(map(_is_step, _readers(graph, node))):
+        elif rides and all(_is_step(r) or isinstance(r.op, Transpose) for r in _readers(graph, node)):
             riding.add(node.name)
         degrees[node.name] = degree if node.name in wide else min(degree, 1)
     return wide | _coordinates(graph, typed)

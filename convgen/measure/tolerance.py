@@ -17,6 +17,8 @@ _ROUNDING = {DType.FLOAT16: 2**-11, DType.BFLOAT16: 2**-8, DType.TFLOAT32: 2**-8
 _LAST_PLACE = {DType.FLOAT16: 2**-10, DType.BFLOAT16: 2**-7, DType.TFLOAT32: 2**-10}
 # A value that passes between stages may round the other way. The largest are about this many times the usual.
 _LARGEST = 8
+# Tensor cores truncate each addition, which a sum over a whole batch feels. Splits keep that bounded.
+_TRUNCATION, _MOST_TRUNCATION = 2**-26, 1e-2
 _ERRATIC_OUTLIERS = 0.25
 # The share of an eight-bit product's results that lie so near a tie that they may round the other way.
 _NEAR_TIES = {DType.INT8: 1e-3, DType.UINT8: 1e-3, DType.FLOAT8_E4M3FN: 0.02}
@@ -36,7 +38,9 @@ def tolerance_of(piece: Piece) -> Tolerance:
     )
     ties = sum(_NEAR_TIES[task.dtype] for task in tasks if task.in_eight_bits)
     outliers = _ERRATIC_OUTLIERS if is_erratic(piece) else ties
-    return Tolerance(sum(map(_of_operands, tasks)) + _LARGEST * passed, outliers)
+    return Tolerance(
+        sum(map(_of_operands, tasks)) + sum(map(_of_long_sum, tasks)) + _LARGEST * passed, outliers
+    )
 
 
 def is_erratic(piece: Piece) -> bool:
@@ -68,6 +72,12 @@ def _quantizes(call: Call) -> bool:
     divisor = call.arguments[-1]
     is_scaling = call.function == "div" and isinstance(divisor, Load) and divisor.is_weight
     return is_scaling or call.function in ("round", "eq", "where")
+
+
+def _of_long_sum(task: Task[Any]) -> float:
+    if not isinstance(task.op, ConvWeightGrad):
+        return 0
+    return min(task.batch * task.typical.inputs[1].pixels * _TRUNCATION, _MOST_TRUNCATION)
 
 
 def _magnifies_rounding(call: Call) -> bool:

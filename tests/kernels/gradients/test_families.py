@@ -54,6 +54,7 @@ SLOW = {
     "gemm odd": ("sm_75", [2, 7, 9, 7], 3, 3, {"padding": 2, "padding_mode": "reflect"}),
     "wgmma 1x1": ("sm_90", [5, 24, 9, 7], 144, 1, {"dtype": "bfloat16"}),
     "wgmma 1d": ("sm_90", [3, 96, 200], 96, 3, {"stride": 2, "dilation": 5, "padding": "causal"}),
+    "wgmma 27 taps": ("sm_90", [1, 96, 3, 5, 6], 96, 3, {"padding": 1}),
     "wgmma 3d": ("sm_90", [2, 64, 4, 5, 6], 80, 2, {"groups": 2, "padding": 1}),
     "patch 24": ("sm_80", [2, 96, 14, 14], 96, 3, {"padding": 1, "groups": 4, "stride": 2}),
     "patch dense": ("sm_90", [2, 32, 300], 20, 5, {"padding": 9, "dilation": 4, "padding_mode": "circular"}),
@@ -103,6 +104,13 @@ def test_chunks(name, monkeypatch):
     assert oracle.compare(
         net(**inputs), oracle.expect(graph, "dw", {n: x.astype("f2") for n, x in inputs.items()}, {})
     ).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUICK)
+def test_probing_inputs(name):
+    spec, arch = case(name)
+    assert (report := convgen.compile(spec, arch=arch, device="emulator").check()).ok, str(report)
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ def test_chunks_carry_their_sums(monkeypatch):
         net(**{name: array[:0] for name, array in inputs.items()})
 
 
+@pytest.mark.slow
 def test_check_and_explain():
     net = convgen.compile(BOTH, device="emulator")
     assert net.check().ok

@@ -68,6 +68,7 @@ def deployed(model: onnx.ModelProto) -> Model:
 def run_onnxruntime(model: onnx.ModelProto, inputs: dict[str, Array]) -> list[Array]:
     """Node by node, as the model is written. On some CPUs, its fused products saturate in 16 bits."""
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # errors alone
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return list(onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs))
 

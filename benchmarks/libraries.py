@@ -71,8 +71,28 @@ def with_torch_compile(device: str = DEVICE) -> None:
         except Exception:
             failures.append(f"{case}: {traceback.format_exc(limit=-4)}")
     torch.backends.cudnn.conv.fp32_precision = before
+    if not _replays_as_eager(device):
+        failures.append("under reduce-overhead and autocast, it differs from eager")
     if failures:
         raise WrongResult("\n".join(failures))
+
+
+def _replays_as_eager(device: str) -> bool:
+    """One op stays in PyTorch, so the plan is captured. Inputs and weights change from call to call."""
+    import torch
+
+    layer = torch.nn.Conv2d(8, 8, 1).to(device)
+
+    def model(x: Any) -> Any:
+        return layer(x).float().cummax(-1).values
+
+    torch.compiler.reset()
+    fast, pairs = torch.compile(model, backend="convgen", mode="reduce-overhead"), []
+    for _ in range(3):
+        with torch.no_grad(), torch.autocast(torch.device(device).type, torch.float16):
+            layer.weight.neg_()
+            pairs.append((fast(x := torch.randn(2, 8, 4, 4, device=device)), model(x)))
+    return all(torch.allclose(*pair, atol=0.02) for pair in pairs)
 
 
 def _against_eager(device: str, layout: Any, dtype: Any, tfloat32: bool) -> Iterator[str]:

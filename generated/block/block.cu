@@ -39,6 +39,8 @@ template <> __device__ __forceinline__ unsigned pack_pair<f16>(float low, float 
     return pair;
 }
 
+// ---- Float8, with four bits of exponent and three of mantissa. It has no infinity, and saturates at 448.
+
 template <int N> struct Floats {
     float at[N];
     __device__ __forceinline__ float &operator[](int i) { return at[i]; }
@@ -184,12 +186,16 @@ __device__ __forceinline__ void multiply_stages(
 // ---- One lane's share of a warp's tile of sums.
 
 // A lane has the rows lane / 4 + 8 * i. The four lanes of a row take its columns in turns, a run each.
-template <int WARP_ROWS, int WARP_COLUMNS> struct LaneSums {
+template <int WARP_ROWS, int WARP_COLUMNS, template <int> class Numbers = Floats> struct LaneSums {
     static constexpr int ROWS = WARP_ROWS / 8, COLUMNS = WARP_COLUMNS / 4, FOURS = COLUMNS / 4;
-    Floats<4> at[ROWS][FOURS] = {};
+    using Four = Numbers<4>;
+    Four at[ROWS][FOURS] = {};
 
-    template <int RUN> __device__ __forceinline__ Floats<RUN> run(int i, int first) const {
-        return each<RUN>([&](int c) { return at[i][(first + c) / 4][(first + c) % 4]; });
+    template <int RUN> __device__ __forceinline__ Numbers<RUN> run(int i, int first) const {
+        Numbers<RUN> sums;
+#pragma unroll
+        for (int c = 0; c < RUN; ++c) sums[c] = at[i][(first + c) / 4][(first + c) % 4];
+        return sums;
     }
 };
 
@@ -214,7 +220,7 @@ __device__ __forceinline__ Words<4> load_matrices(unsigned address) {
 // sum (16x8) += a (16 rows of 32 bytes) times b (32 bytes by 8 columns).
 // A lane's sum[i] is at row lane / 4 + 8 * (i / 2), column 2 * (lane % 4) + i % 2.
 // Volatile, since the whole warp must run it: it may not move into a branch that only some lanes take.
-template <class T> __device__ __forceinline__ void mma(Floats<4> &sum, Words<4> a, unsigned b0, unsigned b1);
+template <class A, class B = A, class Sums> __device__ __forceinline__ void mma(Sums &sum, Words<4> a, unsigned b0, unsigned b1);
 
 template <> __device__ __forceinline__ void mma<f16>(Floats<4> &sum, Words<4> a, unsigned b0, unsigned b1) {
     asm volatile(
@@ -240,7 +246,7 @@ template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, i
 
 // ---- One slice of a stage, 32 bytes deep, in the registers from which tensor cores multiply.
 
-template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES> struct MmaOperands {
+template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES, class Weight = Element> struct MmaOperands {
     static constexpr int SLICES = ROW_BYTES / 32, TALL = WARP_ROWS / 16, WIDE = WARP_COLUMNS / 16;
     Words<4> rows[TALL], weights[WIDE];
 
@@ -254,15 +260,15 @@ template <class Element, int WARP_ROWS, int WARP_COLUMNS, int ROW_BYTES> struct 
         for (int j = 0; j < WIDE; ++j) weights[j] = load_matrices(weight_start + lane * 16 + (slice * WIDE + j) * 512);
     }
 
-    __device__ __forceinline__ void multiply_into(LaneSums<WARP_ROWS, WARP_COLUMNS> &sums) {
+    template <class Sums> __device__ __forceinline__ void multiply_into(Sums &sums) {
 #pragma unroll
         for (int i = 0; i < TALL; ++i) {
 #pragma unroll
             for (int pair = 0; pair < 2 * WIDE; ++pair) {
                 const int j = pair / 2, c = pair % 2 * 2;
-                Floats<4> &upper = sums.at[2 * i][j], &lower = sums.at[2 * i + 1][j];
-                Floats<4> sum = {upper[c], upper[c + 1], lower[c], lower[c + 1]};
-                mma<Element>(sum, rows[i], weights[j][c], weights[j][c + 1]);
+                auto &upper = sums.at[2 * i][j], &lower = sums.at[2 * i + 1][j];
+                typename Sums::Four sum = {upper[c], upper[c + 1], lower[c], lower[c + 1]};
+                mma<Element, Weight>(sum, rows[i], weights[j][c], weights[j][c + 1]);
                 upper[c] = sum[0], upper[c + 1] = sum[1], lower[c] = sum[2], lower[c + 1] = sum[3];
             }
         }

@@ -19,6 +19,8 @@ template <class T> __device__ __forceinline__ T from_float(float x) { return x; 
 template <class T> __device__ __forceinline__ unsigned pack_pair(float low, float high);
 __device__ __forceinline__ float to_float(float x) { return x; }
 
+// ---- Float8, with four bits of exponent and three of mantissa. It has no infinity, and saturates at 448.
+
 template <int N> struct Floats {
     float at[N];
     __device__ __forceinline__ float &operator[](int i) { return at[i]; }
@@ -117,12 +119,16 @@ template <int PENDING> __device__ __forceinline__ void wait_for_copies() {
 // ---- One lane's share of a warp's tile of sums.
 
 // A lane has the rows lane / 4 + 8 * i. The four lanes of a row take its columns in turns, a run each.
-template <int WARP_ROWS, int WARP_COLUMNS> struct LaneSums {
+template <int WARP_ROWS, int WARP_COLUMNS, template <int> class Numbers = Floats> struct LaneSums {
     static constexpr int ROWS = WARP_ROWS / 8, COLUMNS = WARP_COLUMNS / 4, FOURS = COLUMNS / 4;
-    Floats<4> at[ROWS][FOURS] = {};
+    using Four = Numbers<4>;
+    Four at[ROWS][FOURS] = {};
 
-    template <int RUN> __device__ __forceinline__ Floats<RUN> run(int i, int first) const {
-        return each<RUN>([&](int c) { return at[i][(first + c) / 4][(first + c) % 4]; });
+    template <int RUN> __device__ __forceinline__ Numbers<RUN> run(int i, int first) const {
+        Numbers<RUN> sums;
+#pragma unroll
+        for (int c = 0; c < RUN; ++c) sums[c] = at[i][(first + c) / 4][(first + c) % 4];
+        return sums;
     }
 };
 

@@ -8,13 +8,12 @@
 // Memory order: channels_last. Scheduled for a batch of 256; any batch runs.
 //
 // Launches, in order. Each kernel opens with its shapes, tiling and geometry.
-//   hopper_conv_wgmma_0: "conv"
+//   hopper_conv_narrow_streamed_0: "conv"
 
 namespace hopper_conv_kernels {
 
 // ---- Numbers. Arithmetic is in float; a value is rounded once, when it is stored.
 
-template <class T> __device__ __forceinline__ T from_float(float x) { return x; }
 template <class T> __device__ __forceinline__ unsigned pack_pair(float low, float high);
 __device__ __forceinline__ float to_float(float x) { return x; }
 
@@ -26,17 +25,13 @@ __device__ __forceinline__ float to_float(f16 x) {
     return wide;
 }
 
-template <> __device__ __forceinline__ f16 from_float<f16>(float x) {
-    f16 narrow;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-    return narrow;
-}
-
 template <> __device__ __forceinline__ unsigned pack_pair<f16>(float low, float high) {
     unsigned pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
+
+// ---- Float8, with four bits of exponent and three of mantissa. It has no infinity, and saturates at 448.
 
 template <int N> struct Floats {
     float at[N];
@@ -95,11 +90,6 @@ template <int N, class T> __device__ __forceinline__ Floats<N> load(const T *fro
     else return unpack<T>(*reinterpret_cast<const Words<N * sizeof(T) / 4> *>(from));
 }
 
-template <int N, class T> __device__ __forceinline__ void store(T *to, Floats<N> v) {
-    if constexpr (N == 1) *to = from_float<T>(v[0]);
-    else *reinterpret_cast<Words<N * sizeof(T) / 4> *>(to) = pack<T>(v);
-}
-
 // ---- Comparisons that keep a NaN, unlike fmaxf and fminf.
 
 __device__ __forceinline__ float larger(float a, float b) {
@@ -122,57 +112,34 @@ template <int N> __device__ __forceinline__ Floats<N> relu(Floats<N> x) {
     return each<N>([&](int i) { return larger(x[i], 0.0f); });
 }
 
-// ---- Shared memory, by 32-bit byte addresses.
+// ---- A store of 4, 8 or 16 bytes under a predicate, which keeps the compiler from branching around each of a run.
 
-// Where the block's dynamic shared memory starts.
-__device__ __forceinline__ unsigned shared_start() {
-    extern __shared__ __align__(1024) unsigned char shared_memory[];
-    return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory));
+template <int N, class T> __device__ __forceinline__ void store_if(bool wanted, T *to, Words<N> w) {
+    if constexpr (sizeof(w) == 4)
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }"
+                     ::"r"(int(wanted)), "l"(to), "r"(w[0]) : "memory");
+    else if constexpr (sizeof(w) == 8)
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], { %2, %3 }; }"
+                     ::"r"(int(wanted)), "l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+    else
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], { %2, %3, %4, %5 }; }"
+                     ::"r"(int(wanted)), "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
 }
+template <int N, class T> __device__ __forceinline__ void store_if(bool wanted, T *to, Floats<N> v) { store_if(wanted, to, pack<T>(v)); }
 
-template <class T> __device__ __forceinline__ T *shared_pointer(unsigned address) {
-    return static_cast<T *>(__cvta_shared_to_generic(address));
-}
+// ---- One lane's share of a warp's tile of sums.
 
-// The offset of a 16-byte chunk in a tile with rows of 32, 64 or 128 bytes. The chunks of a row are
-// permuted so that one chunk of eight adjacent rows covers all the banks.
-template <int ROW_BYTES> __device__ __forceinline__ unsigned swizzled(int row, int chunk) {
-    return row * ROW_BYTES + (chunk ^ (row * ROW_BYTES >> 7 & ROW_BYTES / 16 - 1)) * 16;
-}
+// The same against the assembler, which sees through `pin` but not through a shuffle. A whole warp must call it.
+template <class T> __device__ __forceinline__ T kept(T value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
-// ---- A fragment is a warp's 16x16 piece of a product. A lane holds four pairs of adjacent columns.
+// ---- Tensor cores, a warp at a time. They multiply floats as tfloat32.
 
-// The fragment whose pairs are run(row, column). A left operand of floats has 8 columns, and runs of one.
-template <int N = 2, class F> __device__ __forceinline__ Floats<4 * N> fragment_of(F run) {
-    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * N;
-    const Floats<N> runs[] = {run(row, column), run(row + 8, column), run(row, column + 4 * N), run(row + 8, column + 4 * N)};
-    return each<4 * N>([&](int i) { return runs[i / N][i % N]; });
-}
-
-// These move the fragment that starts at a row and a column of a swizzled tile in shared memory.
-template <int ROW_BYTES> __device__ __forceinline__ unsigned fragment_row(unsigned tile, int row, int column) {
-    const int lane = threadIdx.x % 32;
-    return tile + swizzled<ROW_BYTES>(row + lane % 16, column / 8 + lane / 16);
-}
-
-template <class T, int ROW_BYTES> __device__ __forceinline__ T *tile_cell(unsigned tile, int row, int column) {
-    constexpr int CELLS = 16 / sizeof(T);
-    return shared_pointer<T>(tile + swizzled<ROW_BYTES>(row, column / CELLS) + column % CELLS * int(sizeof(T)));
-}
-
-template <class T, int ROW_BYTES> __device__ __forceinline__ void write_fragment(unsigned tile, int row, int column, Floats<8> v) {
-    if constexpr (sizeof(T) == 2) {
-        const Words<4> m = pack<T>(v);
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };"
-                     ::"r"(fragment_row<ROW_BYTES>(tile, row, column)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
-    } else {
-        const int lane = threadIdx.x % 32;
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-            T *to = tile_cell<T, ROW_BYTES>(tile, row + lane / 4 + pair % 2 * 8, column + lane % 4 * 2 + pair / 2 * 8);
-            store(to, Floats<2>{v[2 * pair], v[2 * pair + 1]});
-        }
-    }
+// Four 8x8 matrices of 16-bit cells. Lane 8j + i gives the address of row i of matrix j.
+__device__ __forceinline__ Words<4> load_matrices(unsigned address) {
+    Words<4> m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory");
+    return m;
 }
 
 // ---- Warps with different jobs, which hand buffers to each other through barriers in shared memory.
@@ -250,6 +217,18 @@ template <int KEPT> __device__ __forceinline__ void take_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - KEPT) / 2));
 }
 
+// ---- Shared memory, by 32-bit byte addresses.
+
+// Where the block's dynamic shared memory starts.
+__device__ __forceinline__ unsigned shared_start() {
+    extern __shared__ __align__(1024) unsigned char shared_memory[];
+    return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory));
+}
+
+template <class T> __device__ __forceinline__ T *shared_pointer(unsigned address) {
+    return static_cast<T *>(__cvta_shared_to_generic(address));
+}
+
 // ---- Sizes.
 
 __device__ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
@@ -271,41 +250,12 @@ __device__ __forceinline__ void load_box(
                  ::"l"(map), "r"(to), "r"(barrier), "r"(column), "r"(row) : "memory");
 }
 
-__device__ __forceinline__ void store_box(const TensorMap *map, unsigned from, int column, int row) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-                 ::"l"(map), "r"(from), "r"(column), "r"(row) : "memory");
+__device__ __forceinline__ void load_box(
+    const TensorMap *map, unsigned to, unsigned barrier, int channel, int x, int sample) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%1], [%0, {%3, %4, %5}], [%2];"
+                 ::"l"(map), "r"(to), "r"(barrier), "r"(channel), "r"(x), "r"(sample) : "memory");
 }
-
-// Walks on from one pixel, across rows and samples. The offsets shift every pixel that it meets.
-__device__ __forceinline__ void load_pixels(
-    const TensorMap *map, unsigned to, unsigned barrier, int channel, int x, int y, int sample,
-    unsigned short dx = 0, unsigned short dy = 0) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-                 " [%1], [%0, {%3, %4, %5, %6}], [%2], {%7, %8};"
-                 ::"l"(map), "r"(to), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(sample),
-                   "h"(dx), "h"(dy) : "memory");
-}
-
-// Shows what this thread wrote in shared memory to the stores that follow.
-__device__ __forceinline__ void publish_to_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// Waits until this thread's stores have read their shared memory.
-__device__ __forceinline__ void drain_stores() {
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-// ---- What each of a persistent kernel's blocks takes, turn by turn. SHIFT moves their places on from one
-// wave to the next, for tiles whose lengths come round with the waves.
-
-// Whole tiles.
-template <int SHIFT> struct Turns {
-    unsigned tiles, blocks;
-
-    __device__ __forceinline__ unsigned place(unsigned wave) const { return SHIFT ? (blockIdx.x + wave * SHIFT) % blocks : blockIdx.x; }
-    __device__ __forceinline__ int count() const { return tiles / blocks + (place(tiles / blocks) < tiles % blocks); }
-    __device__ __forceinline__ unsigned tile(int turn) const { return turn * blocks + place(turn); }
-};
 
 // ---- Tensor cores, four warps at a time. Their products run on while the warps do other things.
 
@@ -327,34 +277,12 @@ template <int PENDING> __device__ __forceinline__ void wait_for_products() {
 }
 
 // Waits for them all, and keeps the compiler from reading a sum any earlier.
-template <int BLOCKS, int N> __device__ __forceinline__ void wait_for_sums(Floats<N> (&sums)[BLOCKS]) {
+__device__ __forceinline__ void keep_back(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
+__device__ __forceinline__ void keep_back(int &sum) { asm volatile("" : "+r"(sum)::"memory"); }
+template <template <int> class Numbers, int BLOCKS, int N> __device__ __forceinline__ void wait_for_sums(Numbers<N> (&sums)[BLOCKS]) {
     wait_for_products<0>();
 #pragma unroll
-    for (int i = 0; i < BLOCKS * N; ++i) asm volatile("" : "+f"(sums[i / N][i % N])::"memory");
-}
-
-// ---- The main loop of a product on Hopper.
-
-// Sums `steps` fillings of a ring, from number `n` on. A stage holds rows of input, of which ours start at
-// `first_row`, and then the weights. The last step still runs on return, and its stage is not yet given back.
-template <auto MULTIPLY, int ROW_BYTES, int INPUT_BYTES, class Stages, int BLOCKS, int N>
-__device__ __forceinline__ void multiply_steps(Floats<N> (&sums)[BLOCKS], const Stages &stages, unsigned &n, int steps, int first_row = 0) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++n) {
-        const auto a = describe_matrix<ROW_BYTES>(stages.slot(n) + first_row * ROW_BYTES);
-        const auto b = describe_matrix<ROW_BYTES>(stages.slot(n) + INPUT_BYTES);
-        stages.wait_until_full(n);
-        begin_products();
-#pragma unroll
-        for (int byte = 0; byte < ROW_BYTES; byte += 32)
-#pragma unroll
-            for (int block = 0; block < BLOCKS; ++block)
-                MULTIPLY(sums[block], a + (block * 64 * ROW_BYTES + byte) / 16, b + byte / 16, step > 0 || byte > 0);
-        commit_products();
-        // This step runs on, so the tensor cores stay busy. The one before is done with its stage.
-        wait_for_products<1>();
-        if (step > 0 && elected()) arrive(stages.empty(n - 1));
-    }
+    for (int i = 0; i < BLOCKS * N; ++i) keep_back(sums[i / N][i % N]);
 }
 
 // ===========================================================================================================
@@ -362,52 +290,52 @@ __device__ __forceinline__ void multiply_steps(Floats<N> (&sums)[BLOCKS], const 
 // in:  256x14x14 float16 channels_last
 // out: 256x14x14 float16 channels_last
 //
-// A matrix product on Hopper's tensor cores: rows are output pixels, columns are output channels, and the
-// sum runs over taps and input channels. A block stays on its SM and takes tiles of 128x256 in turn.
-//   Warp 0 starts the copies that fill a ring of 4 stages, each one step of 64 input channels.
-//   Warps 1 and 2 send each consumer's results out.
-//   Warps 4-7 and 8-11 are the consumers. Each multiplies and finishes half of the tile's rows.
+// The samples are stacked into one tall image, which is cut into bands 14 pixels wide.
+// A block takes tiles in turn. Each is the next 256 pixels of a band, wherever its lines and its samples end.
+// A tile's input is loaded once, as a patch with its halo, and each tap reads that patch at its own shift.
+// A line that lies in another sample is padding, for which a lane reads zeros that lie behind the patch.
+// A patch holds 64 input channels, and the weights of 128 output channels stream past it through a ring.
+// Warp 0 starts the copies. Warps 4-7 and 8-11 are the consumers, and take half of each tile.
 //
-// Launch: min(ceil_div(batch * 49, 32), sm_count) blocks of 384 threads, 230400 bytes of shared memory.
-namespace hopper_conv_wgmma_0_scope {
+// Launch: min(ceil_div(batch * 49, 64) * 2, sm_count) blocks of 384 threads, 224768 bytes of shared memory.
+namespace hopper_conv_narrow_streamed_0_scope {
 
 constexpr int THREADS = 384;
-constexpr int CHANNEL_TILES = 1;
-constexpr int PIXELS = 196;
-constexpr int IN_CHANNELS = 256, OUT_CHANNELS = 256, TAPS = 9;
-constexpr int TILE_ROWS = 128, TILE_CHANNELS = 256, TILE_DEPTH = 64;
-constexpr int CONSUMER_ROWS = 64, BLOCKS = CONSUMER_ROWS / 64;
-constexpr int STEPS_PER_TAP = ceil_div(IN_CHANNELS, TILE_DEPTH), STEPS = STEPS_PER_TAP * TAPS;
+constexpr int CHANNEL_TILES = 2, X_TILES = 1;
+constexpr int OUTPUT_X_STRIDE = 256;
+constexpr int TILE_WIDTH = 14, STRIP_ROWS = 2;
+constexpr int HEIGHT = 14, WIDTH = 14;
 
-// A stage holds a step's input rows, then its weights. Each warp that reads it gives it back.
-constexpr int ROW_BYTES = TILE_DEPTH * sizeof(f16), INPUT_BYTES = TILE_ROWS * ROW_BYTES;
-constexpr int STAGES = 4, STAGE_BYTES = INPUT_BYTES + TILE_CHANNELS * ROW_BYTES;
-using Stages = Ring<STAGES, STAGE_BYTES, 8>;
+// The weights lie in parts of four slices, swizzled. A pixel of the patch has 16 bytes to spare, which
+// spreads any eight adjacent pixels over all the banks.
+constexpr int COLUMNS = 128, SLICES = 4;  // of 16 input channels
+constexpr int TAP_COLUMNS = 3, TAPS_DOWN = 3, FRAGMENTS = 6;
+constexpr int STEPS = TAP_COLUMNS * SLICES * TAPS_DOWN, WEIGHT_PARTS = (STEPS + 3) / 4, PART_BYTES = COLUMNS * 128;
+constexpr int PIXEL_BYTES = SLICES * 32 + 16, PATCH_WIDTH = 22;
+constexpr int PATCH_PIXELS = 484, WEIGHT_BYTES = 81920;
 
-// Results leave in slabs of all a consumer's rows. A slab is "full" when the consumer may take it
-// and "empty" when all its threads have written their results there.
-constexpr int SLAB_CHANNELS = 64, SLABS = TILE_CHANNELS / SLAB_CHANNELS, SLOTS = 2;
-constexpr int SLAB_ROW_BYTES = SLAB_CHANNELS * sizeof(f16), SLAB_BYTES = CONSUMER_ROWS * SLAB_ROW_BYTES;
-using Slabs = Ring<SLOTS, SLAB_BYTES, 128>;
-constexpr int SLABS_AT = STAGES * STAGE_BYTES, BARRIERS_AT = SLABS_AT + 2 * SLOTS * SLAB_BYTES;
+constexpr int STRIPS = 128, ZEROS_AT = 69760, ZERO_BYTES = 1536;
+struct Place { int y, x, skipped; };  // in the tall image. The tile before has the first line's `skipped` pixels
 
-struct Tile { int row, channel, first_step, steps; };
+// A tile's first pixel, counted through the whole output, and how much of the output lies from there on.
+struct alignas(16) Corner { int pixel, rows, columns; };
 
-// d (64x256) = a (64 rows of 32 bytes) times b (32 bytes by 256 columns), plus d if `add`.
+constexpr int PATCHES = 4;  // for one tile
+constexpr int STAGES = 2, PATCH_BYTES = PATCH_PIXELS * PIXEL_BYTES, STAGE_BYTES = 71296;
+constexpr int BARRIERS_AT = WEIGHT_BYTES + STAGES * STAGE_BYTES, FILTER_BARRIERS_AT = BARRIERS_AT + 16 * STAGES;
+constexpr int SLOTS = WEIGHT_BYTES / PART_BYTES;
+
+// d (64x128) = a (64 rows of 32 bytes) times b (32 bytes by 128 columns), plus d if `add`.
 // Warp w has d[i] at row 16 * w + lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-__device__ __forceinline__ void multiply(Floats<128> &d, unsigned long long a, unsigned long long b, bool add) {
+__device__ __forceinline__ void multiply(Floats<64> &d, Words<4> a, unsigned long long b, bool add) {
     asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %130, 0;"
-        " wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
+        "{ .reg .pred add; setp.ne.b32 add, %69, 0;"
+        " wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
         "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
         "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
-        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
-        "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, "
-        "%128, %129, add, 1, 1, 0, 0; }"
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+        "{%64, %65, %66, %67}, %68, add, 1, 1, 0; }"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
           "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]), "+f"(d[15]),
           "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]), "+f"(d[22]), "+f"(d[23]),
@@ -415,159 +343,159 @@ __device__ __forceinline__ void multiply(Floats<128> &d, unsigned long long a, u
           "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]),
           "+f"(d[40]), "+f"(d[41]), "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]),
           "+f"(d[48]), "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
-          "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
-          "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]), "+f"(d[71]),
-          "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]), "+f"(d[78]), "+f"(d[79]),
-          "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]),
-          "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]),
-          "+f"(d[96]), "+f"(d[97]), "+f"(d[98]), "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]),
-          "+f"(d[104]), "+f"(d[105]), "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]),
-          "+f"(d[112]), "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]),
-          "+f"(d[120]), "+f"(d[121]), "+f"(d[122]), "+f"(d[123]), "+f"(d[124]), "+f"(d[125]), "+f"(d[126]), "+f"(d[127])
-        : "l"(a), "l"(b), "r"(int(add)));
+          "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-hopper_conv_wgmma_0(
+hopper_conv_narrow_streamed_0(
     const __grid_constant__ TensorMap input,
     const __grid_constant__ TensorMap weights,
     const float *__restrict__ bias,
-    const __grid_constant__ TensorMap output,
+    f16 *output,
     int batch)
 {
-    const int tiles = ceil_div(batch * 49, 32) * CHANNEL_TILES;
-    const int rows = batch * PIXELS;
-    const Turns<0> turns = {unsigned(tiles), gridDim.x};
-    const int turn_count = turns.count();
-    const auto tile_at = [&](int turn) -> Tile {
-        const unsigned index = turns.tile(turn);
-        const int channel_tile = index % CHANNEL_TILES;
-        const int row_tile = index / CHANNEL_TILES;
-        const int row = row_tile * TILE_ROWS, channel = channel_tile * TILE_CHANNELS;
-        return {row, channel, 0, STEPS};
+    const int tiles = ceil_div(batch * 49, 64) * CHANNEL_TILES * X_TILES;
+    // A tile's first output pixel.
+    const auto tile_at = [&](unsigned index) {
+        const int x_tile = index / CHANNEL_TILES % X_TILES;
+        const int y_tile = index / (CHANNEL_TILES * X_TILES);
+        const int before = y_tile * STRIPS * STRIP_ROWS;
+        return Place{before / TILE_WIDTH, x_tile * TILE_WIDTH, before % TILE_WIDTH};
+    };
+    const auto corner_of = [&](Place tile) {
+        return Corner{tile.y * WIDTH + tile.x, batch * HEIGHT - tile.y, WIDTH - tile.x};
     };
     const unsigned shared = shared_start();
-    const Stages stages = {shared, shared + BARRIERS_AT};
-    const auto slabs_of = [&](int consumer) {
-        return Slabs{shared + SLABS_AT + consumer * SLOTS * SLAB_BYTES, shared + BARRIERS_AT + 16 * (STAGES + consumer * SLOTS)};
+    const Ring<SLOTS, PART_BYTES, 8> filter = {shared, shared + FILTER_BARRIERS_AT};  // each warp gives a part back
+    const Ring<STAGES, STAGE_BYTES, 256> patches = {shared + WEIGHT_BYTES, shared + BARRIERS_AT};
+
+    // `n` counts the block's patches.
+    const auto index_of = [&](unsigned n) { return int(blockIdx.x + n / PATCHES * gridDim.x); };
+    const auto place_of = [&](unsigned n) { return tile_at(index_of(n)); };
+    const auto load_patch = [&](unsigned n, Place tile) {
+        arrive_expecting(patches.full(n), PATCH_BYTES);
+        load_box(&input, patches.slot(n), patches.full(n), n % PATCHES * SLICES * 16, tile.x - 1, tile.y - 1);
     };
+    for (int stage = 0; stage < STAGES; ++stage)
+        for (int i = threadIdx.x; i < ZERO_BYTES / 16; i += THREADS) shared_pointer<Words<4>>(patches.slot(stage) + ZEROS_AT)[i] = {};
 
     // None of this touches an activation, so it may overlap the kernel before.
     const int warp = warp_index();
     if (warp == 0 && elected()) {
         prefetch(&input);
         prefetch(&weights);
-        prefetch(&output);
-        stages.initialise();
-        slabs_of(0).initialise();
-        slabs_of(1).initialise();
+        filter.initialise();
+        patches.initialise();
     }
     publish_barriers();
-    // Nor do the weights of the first steps, which so are on their way when that kernel ends.
-    const int early_steps = min(tile_at(0).steps, STAGES);
-    if (warp == 0 && elected()) {
-        const Tile tile = tile_at(0);
-        #pragma unroll 1
-        for (unsigned n = 0, step = tile.first_step; n < early_steps; ++n, ++step) {
-            arrive_expecting(stages.full(n), STAGE_BYTES);
-            load_box(&weights, stages.slot(n) + INPUT_BYTES, stages.full(n), 0, step * OUT_CHANNELS + tile.channel);
-        }
-    }
     follow_previous_kernel();
 
     if (warp < 4) {
         give_up_registers<40>();
         if (warp == 0 && elected()) {
-            unsigned n = 0;
-            for (int turn = 0; turn < turn_count; ++turn) {
-                const Tile tile = tile_at(turn);
-                // The input cell under the corner of the first row's window.
-                const int x = tile.row % 14;
-                const int y = tile.row / 14 % 14;
-                const int sample = tile.row / 196;
-                const int input_y = y - 1;
-                const int input_x = x - 1;
+            load_patch(0, place_of(0));
+            for (unsigned n = 0; index_of(n) < tiles; ++n) {
+                const int first_part = (index_of(n) % CHANNEL_TILES * PATCHES + n % PATCHES) * WEIGHT_PARTS;
                 #pragma unroll 1
-                for (unsigned step = tile.first_step; step < tile.first_step + tile.steps; ++step, ++n) {
-                    if (n >= early_steps) {
-                        stages.wait_until_empty(n);
-                        arrive_expecting(stages.full(n), STAGE_BYTES);
-                        load_box(&weights, stages.slot(n) + INPUT_BYTES, stages.full(n), 0, step * OUT_CHANNELS + tile.channel);
-                    }
-                    const int tap = step % TAPS, depth = step / TAPS * TILE_DEPTH;
-                    load_pixels(&input, stages.slot(n), stages.full(n), depth, input_x, input_y, sample, tap % 3, tap / 3);
-                }
-            }
-        } else if ((warp == 1 || warp == 2) && elected()) {
-            const int consumer = warp - 1;
-            const Slabs slabs = slabs_of(consumer);
-            const int count = turn_count * SLABS;
-            const auto slab_at = [&](unsigned n) {
-                Tile tile = tile_at(n / SLABS);
-                tile.row += consumer * CONSUMER_ROWS;
-                tile.channel += n % SLABS * SLAB_CHANNELS;
-                return tile;
-            };
-
-            // Slab n takes the slot of slab n - SLOTS, which must leave first. No copy starts outside the tensor.
-            #pragma unroll 1
-            for (int n = 0; n < count + SLOTS; ++n) {
-                if (n >= SLOTS) {
-                    const Tile tile = slab_at(n - SLOTS);
-                    slabs.wait_until_empty(n);
-                    if (tile.row < rows && tile.channel < OUT_CHANNELS) {
-                        store_box(&output, slabs.slot(n), tile.channel, tile.row);
-                        drain_stores();
+                for (int part = 0; part < WEIGHT_PARTS; ++part) {
+                    const unsigned filling = n * WEIGHT_PARTS + part;
+                    filter.wait_until_empty(filling);
+                    arrive_expecting(filter.full(filling), PART_BYTES);
+                    load_box(&weights, filter.slot(filling), filter.full(filling), 0, (first_part + part) * COLUMNS);
+                    // Any sooner, the wait for the patch before this one would hold up the weights.
+                    if (part == min(SLOTS, WEIGHT_PARTS) - 1 && index_of(n + 1) < tiles) {
+                        patches.wait_until_empty(n + 1);
+                        load_patch(n + 1, place_of(n + 1));
                     }
                 }
-                if (n < count) arrive(slabs.full(n));
             }
         }
     } else {
         take_registers<40>();
-        const int consumer = warp / 4 - 1;
-        const int warp_row = warp % 4 * 16;
-        const int first_row = consumer * CONSUMER_ROWS;
-        const Slabs slabs = slabs_of(consumer);
-        Floats<TILE_CHANNELS / 2> sums[BLOCKS] = {};
-        unsigned n = 0, slab_n = 0;
-        for (int turn = 0; turn < turn_count; ++turn) {
-            const Tile tile = tile_at(turn);
-            multiply_steps<multiply, ROW_BYTES, INPUT_BYTES>(sums, stages, n, tile.steps, first_row);
-            wait_for_sums(sums);
-            if (elected()) arrive(stages.empty(n - 1));
-
+        const int first_strip = (warp - 4) * 16, lane = threadIdx.x % 32;
+        Floats<COLUMNS / 2> sums[STRIP_ROWS] = {};
+        for (unsigned index = blockIdx.x, n = 0; index < tiles; index += gridDim.x) {
+            unsigned starts[FRAGMENTS];
             #pragma unroll
-            for (int slab = 0; slab < SLABS; ++slab, ++slab_n) {
-                const int slab_channel = tile.channel + slab * SLAB_CHANNELS;
-                Floats<8> bias_at[SLAB_CHANNELS / 16];
+            for (int i = 0; i < FRAGMENTS; ++i) {
+                const Place tile = tile_at(index);
+                const unsigned in_band = tile.skipped + i % STRIP_ROWS * STRIPS + first_strip + lane % 16, line = in_band / TILE_WIDTH;
+                const unsigned down = i / STRIP_ROWS, pixel = (line + down) * PATCH_WIDTH + in_band % TILE_WIDTH;
+                // Padding is read in the banks where the pixel lies.
+                const bool inside = (tile.y + line) % HEIGHT + down - 1 < HEIGHT;
+                starts[i] = kept((inside ? pixel * PIXEL_BYTES : ZEROS_AT + pixel % 8 * PIXEL_BYTES) + lane / 16 * 16);
+            }
+            #pragma unroll 1
+            for (int done = 0; done < PATCHES; ++done, ++n) {
+                const unsigned patch = patches.slot(n), first_part = n * WEIGHT_PARTS;
+                patches.wait_until_full(n);
                 #pragma unroll
-                for (int column = 0; column < SLAB_CHANNELS; column += 16)
-                    bias_at[column / 16] = fragment_of([&](int, int across) {
-                        const int channel = slab_channel + column + across;
-                        return load<2>(bias + channel);
-                    });
-                const unsigned slot = slabs.slot(slab_n);
-                slabs.wait_until_full(slab_n);
-                #pragma unroll
-                for (int block = 0; block < BLOCKS; ++block) {
+                for (int tap_column = 0; tap_column < TAP_COLUMNS; ++tap_column) {
+                    const int shift = tap_column;
                     #pragma unroll
-                    for (int column = 0; column < SLAB_CHANNELS; column += 16) {
-                        const int row = block * 64 + warp_row;
-                        Floats<8> value = each<8>([&](int i) { return sums[block][(slab * SLAB_CHANNELS + column) / 2 + i]; });
-                        value = value + bias_at[column / 16];
-                        value = relu(value);
-                        write_fragment<f16, SLAB_ROW_BYTES>(slot, row, column, value);
+                    for (int slice = 0; slice < SLICES; ++slice) {
+                        Words<4> a[FRAGMENTS];
+                        #pragma unroll
+                        for (int i = 0; i < FRAGMENTS; ++i) {
+                            a[i] = load_matrices(patch + starts[i] + shift * PIXEL_BYTES + slice * 32);
+                        }
+                        const int first_step = (tap_column * SLICES + slice) * TAPS_DOWN;
+                        #pragma unroll
+                        for (int step = first_step; step < first_step + TAPS_DOWN; ++step)
+                            if (step % 4 == 0) filter.wait_until_full(first_part + step / 4);
+                        begin_products();
+                        #pragma unroll
+                        for (int tap_y = 0; tap_y < TAPS_DOWN; ++tap_y) {
+                            const int step = first_step + tap_y;
+                            const auto b = describe_matrix<128>(filter.slot(first_part + step / 4)) + step % 4 * 2;
+                            #pragma unroll
+                            for (int row = 0; row < STRIP_ROWS; ++row) multiply(sums[row], a[tap_y * 2 + row], b, step > 0 || done > 0);
+                        }
+                        commit_products();
+                        // These run on while the next fragments load. Those before are done with their weights.
+                        wait_for_products<1>();
+                        #pragma unroll
+                        for (int step = first_step - TAPS_DOWN; step < first_step; ++step)
+                            if (step % 4 == 3 && elected()) arrive(filter.empty(first_part + step / 4));
                     }
                 }
-                publish_to_stores();
-                arrive(slabs.empty(slab_n));
+                arrive(patches.empty(n));
+                wait_for_sums(sums);
+                #pragma unroll
+                for (int part = (STEPS - TAPS_DOWN) / 4; part < WEIGHT_PARTS; ++part)
+                    if (elected()) arrive(filter.empty(first_part + part));
+            }
+
+            const Place tile = tile_at(index);
+            const Corner corner = corner_of(tile);
+            // A lane holds runs of 8 adjacent channels.
+            const int lane_down = 0, lane_across = 0;  // each cell is found from the corner
+            const int lane_pixel = corner.pixel + lane_down * WIDTH + lane_across;
+            const int lane_channel = index % CHANNEL_TILES * COLUMNS + lane % 4 * 8;
+            f16 *const lane_output = output + (lane_pixel * OUTPUT_X_STRIDE + lane_channel);
+            #pragma unroll
+            for (int first = 0; first < COLUMNS / 4; first += 8) {
+                const int offset = first * 4;
+                const int channel = lane_channel + offset;
+                const Floats<8> held_bias = load<8>(bias + channel);
+                #pragma unroll
+                for (int cell = 0; cell < 2 * STRIP_ROWS; ++cell) {
+                    const unsigned in_band = tile.skipped + first_strip + lane / 4 + cell / 2 * STRIPS + cell % 2 * 8;
+                    const int down = in_band / TILE_WIDTH, across = in_band % TILE_WIDTH;
+                    const int further = down * WIDTH + across;
+                    const bool inside = lane_down + down < corner.rows;
+                    Floats<8> value = each<8>([&](int c) { return sums[cell / 2][(first + c) / 2 * 4 + cell % 2 * 2 + (first + c) % 2]; });
+                    value = value + held_bias;
+                    value = relu(value);
+                    store_if(inside, lane_output + further * OUTPUT_X_STRIDE + offset, value);
+                }
             }
         }
     }
 }
 
-}  // namespace hopper_conv_wgmma_0_scope
+}  // namespace hopper_conv_narrow_streamed_0_scope
 
 }  // namespace hopper_conv_kernels
 
@@ -712,7 +640,7 @@ size_t chunk_of(size_t samples) { return min(samples, MAX_BATCH); }
 
 // Each device has its own limits, and a reset forgets them. Raising them on every call needs no state.
 void raise_shared_memory_limits(Queue &queue) {
-    queue.allow_shared_memory(hopper_conv_wgmma_0_scope::hopper_conv_wgmma_0, 230400);
+    queue.allow_shared_memory(hopper_conv_narrow_streamed_0_scope::hopper_conv_narrow_streamed_0, 224768);
 }
 
 // One run of the launches. The workspace is laid out for `slots` samples, of which this run has `batch`.
@@ -728,18 +656,16 @@ void Chunk::run(Queue &queue, Maps &maps) const {
     const size_t sm_count = queue.sm_count;
 
     // "conv"
-    queue.launch(hopper_conv_wgmma_0_scope::hopper_conv_wgmma_0,
-                 {min(ceil_div(batch * 49, 32), sm_count), 384, 230400, false},
-                 maps.im2col(input,
-                     {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                      4, {256, 14, 14, batch}, {512, 7168, 100352}, {64, 128}, {1, 1, 1, 1}}, {{-1, -1}, {-1, -1}}),
+    queue.launch(hopper_conv_narrow_streamed_0_scope::hopper_conv_narrow_streamed_0,
+                 {min(ceil_div(batch * 49, 64) * 2, sm_count), 384, 224768, false},
+                 maps.tiled(input,
+                     {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                      3, {256, 14, batch * 14}, {512, 7168}, {72, 22, 22}, {1, 1, 1}}),
                  maps.tiled(weights,
                      {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                      2, {64, 9216}, {128}, {64, 256}, {1, 1}}),
+                      2, {64, 9216}, {128}, {64, 128}, {1, 1}}),
                  weights + 1179648,
-                 maps.tiled(output,
-                     {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                      2, {256, batch * 196}, {512}, {64, 64}, {1, 1}}),
+                 output,
                  batch);
 }
 

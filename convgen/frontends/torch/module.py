@@ -20,8 +20,9 @@ from convgen.frontends.model import InputShapes, Model, Sizes
 from convgen.frontends.spec.build import located
 from convgen.frontends.spec.header import identifier_from, input_types
 from convgen.frontends.torch.autocast import Autocast, present_autocast, under
+from convgen.frontends.torch.deciding import known_to_trace, lacked_a_value, lone_numbers
 from convgen.frontends.torch.eager import TRACING
-from convgen.frontends.torch.following import Feed, Following
+from convgen.frontends.torch.following import Feed, Following, Live
 from convgen.frontends.torch.importer import DTYPES, AtenImporter, type_of
 from convgen.frontends.torch.sizes import TracedSizes
 from convgen.frontends.torch.state import Place, Snapshot, is_dense, look_at, weight_at, weights_of
@@ -148,6 +149,9 @@ def _written(
             for key, place in places.items()
             if follows
         }
+        for key in graph.built_in:
+            if isinstance(live.get(key), Live):
+                following.settled(live[key])
         return _write(replace(graph, stored=graph.stored | live), inputs, symbols, following)
 
     batch, sizes = inputs.batch, inputs.sizes
@@ -172,7 +176,13 @@ def _traced(
             name: example.new_empty(size, dtype=given.get(name)) for name, size in inputs.typical.items()
         }
         arguments, keywords = ([tensors["input"]], {}) if list(tensors) == ["input"] else ([], tensors)
-        traced = trace(module, arguments, keywords, axes)
+        try:
+            traced = trace(module, arguments, keywords, axes)
+        except SpecError as error:
+            if not lacked_a_value(error) or not (numbers := lone_numbers(module)):
+                raise
+            with known_to_trace(module, numbers):
+                traced = replace(trace(module, arguments, keywords, axes), built_in=tuple(numbers))
     found = {key: places.get(_memory_of(each)) for key, each in traced.stored.items() if is_dense(each)}
     return traced, {key: place for key, place in found.items() if place}, example.device
 

@@ -2,13 +2,16 @@
 
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch.export import _trace
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental import symbolic_shapes
 
 from convgen.errors import SpecError
 from convgen.frontends.torch.aliasing import tells_view_from_copy
@@ -27,6 +30,7 @@ class Trace:
     structure: Any  # of the results, as a TreeSpec
     guards: list[Any]  # SymPy's expressions of its symbols. The graph holds only where they are true
     names: dict[Any, str]  # of those symbols
+    built_in: tuple[str, ...] = ()  # the keys of stored numbers whose present values the graph holds
 
     @property
     def placeholders(self) -> list[Any]:
@@ -41,8 +45,7 @@ def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], ax
     """Its shapes are static, but for the `axes`. Under autocast, it holds each cast."""
     symbolic = any(axes)
     try:
-        quiet = warnings.catch_warnings(action="ignore", category=FutureWarning)
-        with as_in_eager(), torch.no_grad(), under(present_autocast()), quiet:
+        with as_in_eager(), torch.no_grad(), under(present_autocast()), _quietly():
             if symbolic:
                 exported = export_symbolic(module, arguments, keywords, axes)
             else:
@@ -76,6 +79,18 @@ def trace(module: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], ax
         guards_of(exported.graph) if symbolic else [],
         names_of(exported.graph, axes) if symbolic else {},
     )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Export would print the graph so far when it fails, and record a stack for each node, which is slow."""
+    with (
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+        patch.object(_trace, "print", lambda *_, **__: None, create=True),
+        patch.object(symbolic_shapes.log, "disabled", True),
+        patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
+    ):
+        yield
 
 
 def _drop_checks_of_lengths(graph: Any) -> None:

@@ -138,3 +138,21 @@ def test_arithmetic_that_changes_nothing_still_forgets_where_the_batch_lay():
     axis = BatchAxis(3, 2)
     results = [plain(axis), axis + 0, 0 + axis, axis - 0, axis * 1, 1 * axis, axis // 1]
     assert all(type(size) is Size and size == axis for size in results)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Conv(table, filters) y = Add(x, p)",  # a positional encoding
+        "p = MaxPool<kernel_shape=[1, 1]>(table) y = Mul(p, x)",
+        "h = Conv(x, single) r = Reshape(h, heads) y = Conv(r, spread)",  # attention with one head does this
+    ],
+)
+def test_a_model_that_was_exported_for_one_sample_takes_more(body):
+    filters = {"filters": random(2, 2, 1, 1), "single": random(1, 2, 1, 1), "spread": random(2, 1, 1, 1)}
+    signature = "(float[1, 2, 3, 4] x) => (float[] y)"
+    model = model_of(signature, body, table=random(1, 2, 3, 4, seed=1), heads=[1, -1, 3, 4], **filters)
+    imported, x = read_source(model), random(3, 2, 3, 4)
+    assert not imported.tables.get("fixed_batch")
+    alone = [run_onnxruntime(model, [sample[None]])[0] for sample in x]
+    assert_close(evaluate(imported, x), [np.concatenate(alone)])

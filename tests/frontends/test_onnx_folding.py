@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
-from tests.frontends.graphs import agrees, model_of, onnx, random, run_onnxruntime
+from tests.frontends.graphs import agrees, model_of, onnx, ops_of, random, run_onnxruntime
 
 NEWEST = 23
 CONSTANTS = {
@@ -209,3 +209,12 @@ def test_a_folded_constant_reaches_the_net(fold):
         "(float[N, 3, 3, 3] x) => (float[] y)", body, 11, stored=random(1, 3, 3, 3), row=random(3)
     )
     agrees(model, (2, 3, 3, 3))
+
+
+def test_filters_that_a_batch_norm_standardises_are_folded():
+    body = """s, m, v = BatchNormalization<training_mode=1, epsilon=0.1>(rows, gain, shift, mean, var)
+              w = Reshape(s, shape) y = Conv(x, w)"""
+    constants = {"rows": random(1, 3, 8), "gain": random(3) ** 2, "shift": random(3), "shape": [3, 2, 2, 2]}
+    constants |= {"mean": [1.0] * 3, "var": [2.0] * 3}
+    model = model_of("(float[N, 2, 4, 4] x) => (float[] y)", body, **constants)
+    assert ops_of(agrees(model, (2, 2, 4, 4))) == ["conv"]

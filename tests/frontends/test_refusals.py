@@ -31,7 +31,7 @@ IN_ONNX = {
     "blending integers": ('i = Cast<to=2>(x) y = Resize<mode="linear">(i, "", scales)', "add a cast"),
     "training mode": (
         "y, m, v = BatchNormalization<training_mode=1>(x, two, two, two, two)",
-        "training_mode",
+        "training mode",
     ),
     "a mean of integers": ("y = ReduceMean(n)", "integers"),
     "a computed `K` or threshold": ("y, i = TopK(x, n)", "must be a constant"),

@@ -88,7 +88,9 @@ def reshaped_as_exported(old: Extents, wanted: Sequence[int], exported: int) -> 
         return _divides(new[:axis], ahead) and _divides((*ahead, exported), new[: axis + 1])
 
     def likelihood(axis: int) -> tuple[bool, ...]:
-        return new[axis] == exported, wanted[axis] == -1, axis < len(new) - 1, prod(new[:axis]) == prod(ahead)
+        stays = new == at_batch(old, exported) and axis == batch_axis(old)
+        is_on_border = prod(new[:axis]) == prod(ahead)
+        return stays, new[axis] == exported, wanted[axis] == -1, axis < len(new) - 1, is_on_border
 
     # A batch of 1 fits on both sides of a border. Either is right, but the wrong one may soon be mixed.
     axis = max(filter(fits, range(len(new))), key=likelihood, default=None)

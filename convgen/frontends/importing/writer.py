@@ -293,7 +293,8 @@ class SpecWriter:
             raise SpecError("an empty tensor is not supported")
         shape = value.shape if shape is None else shape
         if self.batch:
-            if shape[:1] != (BATCH,) and not (shape[:1] == (1,) and self.is_batchless(value)):
+            is_shared = not isinstance(value, Tensor) or self.is_batchless(value)
+            if shape[:1] != (BATCH,) and not (shape[:1] == (1,) and is_shared):
                 raise NeedsFixedBatch
             shape = (self.batch, *per_sample(shape[1:]))
         elif shape:

@@ -9,7 +9,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import indexing, norms, windows
 from convgen.frontends.importing.elementwise import binary, formula, power
 from convgen.frontends.importing.rearranging import sliced
-from convgen.frontends.importing.writer import Value, axis_of
+from convgen.frontends.importing.writer import Tensor, Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
 
 # Kernels keep their statistics in float32.
@@ -18,12 +18,23 @@ _REDUCTIONS = {f"Reduce{name}": name.lower() for name in ("Sum", "Prod", "Max", 
 
 
 # Momentum acts in training alone.
-@converts("BatchNormalization", "epsilon momentum", training_mode=(0,), spatial=(1,))
+@converts("BatchNormalization", "epsilon momentum training_mode", spatial=(1,))
 def _batch_norm(node: Node) -> Value:
-    if node.output_count > 1:
-        raise SpecError("training mode is not supported; export the model in eval mode")
+    if node.get("training_mode") or node.output_count > 1:
+        return _standardised(node)
     weight, bias, mean, variance = (node.weight(formal.name) for formal in node.schema.inputs[1:])
     return norms.batch_norm(node.writer, node.x, weight, bias, mean, variance, node.get("epsilon"))
+
+
+def _standardised(node: Node) -> Value:
+    """By the input's own statistics. Even in eval mode, that is how a net standardises its filters."""
+    if isinstance(node.x, Tensor):
+        raise SpecError("training mode is not supported; export the model in eval mode")
+    x = np.moveaxis(node.x, 1, -1).astype(np.float64)
+    axes = tuple(range(x.ndim - 1))
+    weight, bias = (node.weight(formal.name).astype(np.float64) for formal in node.schema.inputs[1:3])
+    y = (x - x.mean(axes)) / np.sqrt(x.var(axes) + node.get("epsilon")) * weight + bias
+    return np.asarray(np.moveaxis(y, -1, 1), node.x.dtype)
 
 
 @converts("InstanceNormalization", "epsilon")

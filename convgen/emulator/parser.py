@@ -76,7 +76,7 @@ class Scope:
 class Module(NamedTuple):
     text: str  # without its comments
     headers: dict[str, tuple[re.Match[str], int]]  # of each kernel, with the line on which it ends
-    variables: list[str]
+    variables: tuple[str, ...]
 
 
 @lru_cache(maxsize=4)
@@ -87,7 +87,13 @@ def _module(ptx: str) -> Module:
     for header in HEADER.finditer(text):
         line, counted = line + text.count("\n", counted, header.end()), header.end()
         headers[header[1]] = header, line
-    return Module(text, headers, MODULE_VARIABLE.findall(text))
+    return Module(text, headers, tuple(MODULE_VARIABLE.findall(text)))
+
+
+@lru_cache(maxsize=4)
+def _module_variables(declarations: tuple[str, ...]) -> tuple[Variable, ...]:
+    """Their tables can be long, and every kernel of a net has them all."""
+    return tuple(map(_variable, declarations))
 
 
 def parse(ptx: str, kernel_name: str) -> Entry:
@@ -97,7 +103,7 @@ def parse(ptx: str, kernel_name: str) -> Entry:
     header, line = headers[kernel_name]
     try:
         parameters = [_variable(part) for part in (header[2] or "").split(",") if part.strip()]
-        entry = Entry(kernel_name, parameters, [_variable(part) for part in variables])
+        entry = Entry(kernel_name, parameters, list(_module_variables(variables)))
         for limit, extents in re.findall(r"\.(maxntid|reqntid)([\d\s,]+)", header[3]):
             entry.block_limits[limit] = tuple(_integer(extent) for extent in extents.split(","))
     except Malformed as error:

@@ -15,7 +15,6 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-import convgen
 from benchmarks import counts, sass
 from convgen.base import cache
 from convgen.compiler.driver import lower_model
@@ -40,8 +39,6 @@ AIMS = {
     "hifigan": (60, 120),
 }
 ARCHS = ("sm_80", "sm_90")
-# The largest error of any element, as a share of the largest element.
-TOLERANCE = 2e-2
 
 _ROOT = Path(__file__).parents[1]
 _TRACED_BY = ("benchmarks/zoo", "convgen/frontends/torch", "convgen/frontends/importing")
@@ -140,22 +137,17 @@ def has_clean_loops(name: str, arch: str) -> bool:
 
 
 def agrees(name: str, arch: str) -> bool:
-    import torch
-
     from benchmarks import zoo
-    from benchmarks.zoo.seeding import example, flattened, responsive
+    from benchmarks.zoo.agreement import TOLERANCES, compiled, error_of
+    from benchmarks.zoo.seeding import example, responsive
 
     entry = zoo.SMALL[name]
     module, inputs = responsive(entry), example(entry)
-    with torch.no_grad():
-        expected = flattened(module(*inputs))
-    net = convgen.compile(
-        module, input=entry.input, dtype="float16", layout="channels_last", arch=arch, device="emulator"
-    )
-    actual = flattened(net(*inputs))
-    error = float((actual - expected).abs().max() / expected.abs().max())
-    print_row(name, arch, len(net.kernels), f"{error:.1e}", "yes" if error <= TOLERANCE else "NO")
-    return error <= TOLERANCE
+    net = compiled(module, entry, arch)
+    error = error_of(net(*inputs), module, inputs)
+    holds = error <= TOLERANCES[entry.dtype]
+    print_row(name, arch, len(net.kernels), f"{error:.1e}", "yes" if holds else "NO")
+    return holds
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ ENTRIES = {
     "encodec_decoder": Entry(lambda: encodec().decoder, (1, 128, 8)),
     "encodec_encoder": Entry(lambda: encodec().encoder, (1, 1, 2560)),
     "hifigan": Entry(hifigan, (1, 8, 80)),
-    "dac_decoder_snake": Entry(dac_decoder, (1, 128, 8)),
+    "dac_decoder_snake": Entry(dac_decoder, (1, 128, 8), least_gain=0.5),
     "wav2vec2_features": Entry(lambda: wav2vec2().feature_extractor, (1, 3200)),
     "wav2vec2_whole": Entry(lambda: Call(wav2vec2(), lambda m, x: m(x).last_hidden_state), (1, 3200)),
 }

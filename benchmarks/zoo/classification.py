@@ -29,12 +29,20 @@ def text_reader() -> nn.Module:
     return Call(nn.ModuleList([conv_block(1, 32, 3, 2), recurrent, nn.Linear(64, 37)]), forward)
 
 
+@torch.no_grad()
+def _centred(module: nn.Module) -> nn.Module:
+    """With no norm to take out the mean of its ReLUs, a deep net gives much the same for any input."""
+    for filters in (each for each in module.parameters() if each.ndim == 4):
+        filters -= filters.mean((1, 2, 3), keepdim=True)
+    return module
+
+
 ENTRIES = {
     "resnet18": from_torchvision("resnet18"),
     "resnet50": from_torchvision("resnet50"),
     "densenet121": from_torchvision("densenet121"),
     "shufflenet_v2": from_torchvision("shufflenet_v2_x0_5"),
-    "squeezenet": from_torchvision("squeezenet1_1"),
+    "squeezenet": from_torchvision("squeezenet1_1", _centred),
     "googlenet": from_torchvision("googlenet", aux_logits=False, init_weights=False, transform_input=True),
     "mobilenetv2": from_torchvision("mobilenet_v2"),
     "mobilenet_v3": from_torchvision("mobilenet_v3_small"),

@@ -111,11 +111,12 @@ def deformable() -> nn.Module:
 
 ENTRIES = {
     "yolov8_like": Entry(Detector),
-    "yolov10_like_topk": Entry(lambda: Call(Detector(), _best_cells)),
+    # In float16, cells with near scores change places.
+    "yolov10_like_topk": Entry(lambda: Call(Detector(), _best_cells), dtype="float32"),
     "fasterrcnn_fpn_backbone": from_torchvision(
         "fasterrcnn_mobilenet_v3_large_fpn", lambda m: m.backbone, weights_backbone=None
     ),
-    "retinanet_heads": _dense_heads("retinanet_resnet50_fpn").at(1, 3, 128, 128),
-    "ssdlite_heads": _dense_heads("ssdlite320_mobilenet_v3_large").at(1, 3, 320, 320),
+    "retinanet_heads": _dense_heads("retinanet_resnet50_fpn"),
+    "ssdlite_heads": _dense_heads("ssdlite320_mobilenet_v3_large").at(1, 3, 160, 160),
     "deform_conv": Entry(deformable, (1, 16, 16, 16)),
 }

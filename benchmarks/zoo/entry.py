@@ -13,6 +13,8 @@ from convgen.ir.shapes import Shape
 class Entry:
     build: Callable[[], nn.Module]
     input: Shape | dict[str, Shape] = (1, 3, 64, 64)  # several go under the names of `forward`'s parameters
+    least_gain: float = 1.0  # `responsive` scales weaker filters up to this
+    dtype: str = "float16"  # in which it is compared with PyTorch
 
     def at(self, *shape: int) -> "Entry":
         return replace(self, input=shape)

@@ -112,7 +112,7 @@ class Denoiser(nn.Module):
 
 
 ENTRIES = {
-    "esrgan": Entry(Upscaler, (1, 3, 16, 16)),
+    "esrgan": Entry(Upscaler, (1, 3, 16, 16), least_gain=2.0),
     "vae_decoder": Entry(partial(diffusers_decoder, (32, 64), 1), (1, 4, 8, 8)),
     "sd_vae_decoder": Entry(partial(diffusers_decoder, (128, 256, 512, 512), 2), (1, 4, 4, 4)),
     "diffusion_unet2d": Entry(Denoiser, {"x": (1, 3, 16, 16), "step": (1,)}),

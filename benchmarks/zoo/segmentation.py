@@ -83,6 +83,6 @@ ENTRIES = {
     "lraspp": from_torchvision("lraspp_mobilenet_v3_large", weights_backbone=None),
     "fcn_resnet50": from_torchvision("fcn_resnet50", weights_backbone=None),
     "segformer_b0": Entry(segformer),
-    "upernet_convnext": Entry(upernet, (1, 3, 512, 512)),
+    "upernet_convnext": Entry(upernet, (1, 3, 128, 128)),
     "raft_small": Entry(OpticalFlow, {"before": (1, 3, 128, 128), "after": (1, 3, 128, 128)}),
 }

@@ -27,7 +27,10 @@ _USUAL = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_WITH_ENTRY = re.compile(f"(.*(?:{'|'.join(map(re.escape, pickles.SUFFIXES))}))#(.+)", re.IGNORECASE)
+_SUFFIXES = (".safetensors", ".npz", ".json", *pickles.SUFFIXES)
+_WITH_ENTRY = re.compile(
+    rf"(.*(?:{'|'.join(map(re.escape, _SUFFIXES))})|(?:.*/)?[^./#]+)#([^/]+)", re.IGNORECASE
+)
 _UNREADABLE = (
     *(OSError, ValueError, TypeError, EOFError, MemoryError, RecursionError),
     *(SafetensorError, zipfile.BadZipFile, zlib.error),
@@ -53,7 +56,7 @@ class _Lazy(Mapping[str, Any]):
 
 @contextmanager
 def opened(name: str | os.PathLike[str]) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    """A name for errors, and the contents. `FILE.pt#KEY` gives one entry of a PyTorch file."""
+    """A name for errors, and the contents. `FILE#KEY` gives the part of them under that key."""
     entry = ""
     if not os.path.exists(name) and (chosen := _WITH_ENTRY.fullmatch(os.fsdecode(name))):
         name, entry = chosen.groups()
@@ -65,10 +68,18 @@ def opened(name: str | os.PathLike[str]) -> Iterator[tuple[str, Mapping[Any, Any
         is_index = path.suffix.lower() == ".json"
         contents = _shards(os.fsdecode(name), path, files) if is_index else _contents(path, files)
         for key in entry.split("#") if entry else ():
-            if not isinstance(contents.get(key), Mapping):
+            if not (part := part_of(contents, key)):
                 raise SpecError(f"{path} has no weights under {key!r}; it has {list(contents)[:20]!r:.400}")
-            contents = contents[key]
+            contents = part
         yield str(path), contents
+
+
+def part_of(state: Mapping[Any, Any], name: str) -> Mapping[Any, Any]:
+    """The dict of that name, or else the entries of the submodule of that name."""
+    if isinstance(inner := state.get(name), Mapping):
+        return inner
+    keys = (key for key in state if isinstance(key, str) and key.startswith(f"{name}."))
+    return _Lazy({key[len(name) + 1 :]: partial(state.__getitem__, key) for key in keys})
 
 
 @contextmanager
@@ -105,9 +116,9 @@ def _contents(path: Path, files: ExitStack) -> Mapping[Any, Any]:
             raise SpecError(f"{path}: an array of {unpacked:,} bytes passes the limit for one weight")
         archive: Mapping[str, Any] = files.enter_context(np.lib.npyio.NpzFile(stream, allow_pickle=False))
         return archive
-    if suffix in pickles.SUFFIXES:
-        return pickles.read_pickle(path)
     path.stat()  # so that a mistyped folder is reported as missing
+    if suffix in (*pickles.SUFFIXES, ""):
+        return pickles.read_pickle(path)
     raise SpecError(
         f"{path}: weights come from a .safetensors, .npz, .pt, .pth, .ckpt or .bin file, or from shards"
     )

@@ -1,6 +1,7 @@
 """A user's weights: read, and checked against what a graph needs."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import product
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from convgen.checkpoint.formats import opened
+from convgen.checkpoint.formats import opened, part_of
 from convgen.errors import SpecError
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape, show
@@ -17,19 +18,22 @@ from convgen.runtime.host_arrays import to_numpy
 
 Checkpoint = Mapping[str, Array]
 WeightSource = Mapping[str, Any] | str | os.PathLike[str]
+_State = Mapping[Any, Any]
+_States = dict[tuple[str, ...], _State]  # by the keys that lead to them
 
 # What DataParallel, torch.compile and a trainer's attribute put before every key. The shortest come first.
 _WRAPPER = ("module.", "_orig_mod.", "model.", "net.")
 _WRAPPERS = tuple("".join(parts) for count in range(4) for parts in product(_WRAPPER, repeat=count))
+_INNER_WRAPPER = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # the first two may wrap any submodule
 _DEEPEST_NESTING = 3
 _ZERO_POINTS = ("zero_point", "weight_zero_point")
 
 
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
     """Copies of the wanted tensors, so that the caller may go on changing theirs."""
-    with _found(source, wanted) as (origin, state, wrapper):
-        if missing := [key for key in wanted if wrapper + key not in state]:
-            spare = sorted(map(str, set(state) - {wrapper + key for key in wanted}))
+    with _found(source, wanted) as (origin, state, names):
+        if missing := [key for key in wanted if key not in names]:
+            spare = sorted(map(str, set(state) - set(names.values())))
             last = missing[0].rpartition(".")[2]
             raise SpecError(
                 f"{origin}: missing {some_of(missing)}"
@@ -38,59 +42,75 @@ def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[
                 + ("; a layer with no bias needs bias = false" if last == "bias" else "")
             )
         for key, weight in wanted.items():
-            if key.endswith(".weight") and not weight.holds and f"{wrapper}{key}_scale" in state:
+            if key.endswith(".weight") and not weight.holds and f"{names[key]}_scale" in state:
                 raise SpecError(f"{origin}: {key!r} has a scale beside it; give its layer a weight_dtype")
-        return {key: _checked(origin, key, state[wrapper + key], weight) for key, weight in wanted.items()}
+        return {key: _checked(origin, key, state[names[key]], weight) for key, weight in wanted.items()}
 
 
 def read_tensors(source: WeightSource, wanted: Collection[str]) -> dict[str, Array]:
     """Those of the named tensors that the source holds."""
-    with _found(source, wanted) as (origin, state, wrapper):
-        found = (name for name in wanted if wrapper + name in state)
-        return {name: to_numpy(f"{origin}: {name!r}", state[wrapper + name]) for name in found}
+    with _found(source, wanted) as (origin, state, names):
+        return {key: to_numpy(f"{origin}: {key!r}", state[name]) for key, name in names.items()}
 
 
 def spare_shapes(source: WeightSource, wanted: Collection[str]) -> dict[str, Shape]:
     """Of the tensors that `read_tensors` leaves behind."""
-    with _found(source, wanted) as (_, state, wrapper):
-        spare = sorted(set(state) - {wrapper + name for name in wanted}, key=str)
+    with _found(source, wanted) as (_, state, names):
+        spare = sorted(set(state) - set(names.values()), key=str)
         return {key: tuple(getattr(state[key], "shape", ())) for key in spare}
 
 
 @contextmanager
-def _found(source: WeightSource, wanted: Collection[str]) -> Iterator[tuple[str, Mapping[Any, Any], str]]:
-    """A name for errors, the state dict that has the most of the wanted keys, and the prefix of those."""
+def _found(source: WeightSource, wanted: Collection[str]) -> Iterator[tuple[str, _State, dict[str, str]]]:
+    """A name for errors, the state dict that has the most of the wanted keys, and its own names for those."""
     if not isinstance(source, Mapping | str | os.PathLike):
         raise SpecError(f"weights: give a mapping or a file's path, not {type(source).__name__}")
     with (
         nullcontext(("weights", source)) if isinstance(source, Mapping) else opened(source) as (origin, whole)
     ):
-        states: dict[tuple[str, ...], Mapping[Any, Any]] = {(): whole}
-        if not _matches(whole, wanted)[0]:
-            states |= _nested(whole)
+        states: _States = {(): whole} if _matches(whole, wanted) else _nested(whole)
+        if not any(_matches(state, wanted) for state in states.values()):
+            states |= _submodules(states, wanted)
         matches = {place: _matches(state, wanted) for place, state in states.items()}
-        most = max(count for count, _ in matches.values())
-        best, *others = (place for place, (count, _) in matches.items() if count == most)
+        most = max(map(len, matches.values()))
+        best, *others = (place for place, names in matches.items() if len(names) == most)
         if not most:  # the largest has the keys that an error should show
             best = max(states, key=lambda place: len(states[place]))
         elif others:
             places = some_of(["#".join(place) for place in (best, *others)])
             example = "" if whole is source else f", as in {source}#{'#'.join(best)}"
             raise SpecError(f"{origin} has weights for this net under each of {places}; choose one{example}")
-        yield origin, states[best], matches[best][1]
+        yield origin, states[best], matches[best]
 
 
-def _matches(state: Mapping[Any, Any], wanted: Collection[str]) -> tuple[int, str]:
-    """How many of the wanted keys it has under its best prefix, and that prefix."""
+def _matches(state: _State, wanted: Collection[str]) -> dict[str, str]:
+    """Its names for the wanted keys, under the wrappers that give the most of those."""
     keys = [key for key in state if isinstance(key, str)]
-    present = (prefix for prefix in _WRAPPERS if not prefix or any(key.startswith(prefix) for key in keys))
-    counts = ((sum(prefix + key in state for key in wanted), prefix) for prefix in present)
-    return max(counts, key=lambda each: each[0])
+    prefixes = [prefix for prefix in _WRAPPERS if not prefix or any(key.startswith(prefix) for key in keys)]
+    tries = [{key: prefix + key for key in wanted if prefix + key in state} for prefix in prefixes]
+    stored, asked = ({_INNER_WRAPPER.sub("", key): key for key in each} for each in (keys, wanted))
+    if (len(stored), len(asked)) == (len(keys), len(wanted)):  # or else those words tell tensors apart
+        tries += [
+            {key: stored[prefix + bare] for bare, key in asked.items() if prefix + bare in stored}
+            for prefix in prefixes
+        ]
+    return max(tries, key=len)
 
 
-def _nested(whole: Mapping[Any, Any]) -> dict[tuple[str, ...], Mapping[Any, Any]]:
-    """The dicts inside a dict, each once, by the keys that lead to them."""
-    found: list[tuple[tuple[str, ...], Mapping[Any, Any]]] = [((), whole)]
+def _submodules(states: _States, wanted: Collection[str]) -> _States:
+    """Those that have every wanted key, as a trainer's `generator` has."""
+    ending = f".{next(iter(wanted), '')}"
+    return {
+        (*place, name): part_of(state, name)
+        for place, state in states.items()
+        for name in (key.removesuffix(ending) for key in state if str(key).endswith(ending))
+        if all(f"{name}.{key}" in state for key in wanted)
+    }
+
+
+def _nested(whole: _State) -> _States:
+    """A dict and the dicts inside it, each once."""
+    found: list[tuple[tuple[str, ...], _State]] = [((), whole)]
     seen = {id(whole)}
     for place, outer in found:
         if isinstance(outer, dict) and len(place) < _DEEPEST_NESTING:

@@ -4,14 +4,15 @@ import pickle
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from convgen.base import limits
 from convgen.errors import SpecError
 
-SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")  # the last as in model.pth.tar
+SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".th", ".tar")  # the last as in model.pth.tar
+_OLD_PICKLES = 4  # before the zip format: a magic number, a version, facts of the system, and the object
 _FIRST_SAFE = "2.6"  # before it, a file could get past the loader: CVE-2025-32434
 
 
@@ -30,8 +31,15 @@ class _Ignored:
     def __setstate__(self, state: object) -> None: ...
 
 
+class _Items:
+    """The same for a deque, since the loader appends only to lists."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return []
+
+
 def read_pickle(path: Path) -> Mapping[Any, Any]:
-    """A module that was saved whole, alone or in a dict, gives its state dict."""
+    """A module that was saved whole, alone or in a dict, gives its state dict. A list's keys are numbers."""
     try:
         import torch
     except ModuleNotFoundError:
@@ -55,20 +63,32 @@ def read_pickle(path: Path) -> Mapping[Any, Any]:
             "and convgen runs no file's code; if it is whole and you trust it, load it yourself and save "
             "its state_dict()"
         ) from None
+    if isinstance(saved, list | tuple):
+        saved = {str(position): part for position, part in enumerate(saved)}
     if not isinstance(saved := _as_state(path, saved), Mapping):
         raise SpecError(f"{path} holds a {type(saved).__name__}, not a state_dict")
     return {key: _as_state(path, value) for key, value in saved.items()}
 
 
 def _stand_ins(torch: Any, path: Path) -> list[tuple[type, str]]:
-    """For the settings and the modules that are saved beside weights. Only the zip format lists them."""
+    """For the settings and the modules that are saved beside weights."""
+    return [
+        (_Ignored if name.startswith("numpy.") else _Items if name == "collections.deque" else _Record, name)
+        for name in _unsafe_names(torch, path)
+    ]
+
+
+def _unsafe_names(torch: Any, path: Path) -> Iterable[str]:
+    """Found by reading the pickles' instructions, without following them."""
     if not zipfile.is_zipfile(path):
-        return []
+        loader = torch._weights_only_unpickler
+        with path.open("rb") as file:
+            names = {name for _ in range(_OLD_PICKLES) for name in loader.get_globals_in_pkl(file)}
+        return names.difference(loader._get_allowed_globals(), loader._get_user_allowed_globals())
     with zipfile.ZipFile(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise SpecError(f"{path} is TorchScript; if you trust it, save torch.jit.load(path).state_dict()")
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    return [(_Ignored if name.startswith("numpy.") else _Record, name) for name in names]
+    return set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
 
 
 def _as_state(path: Path, saved: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +43,9 @@ def assert_found(source):
             {"state_dict": prefixed("model._orig_mod."), "args": argparse.Namespace(out=Path("runs"))},
         ),
         ("a.pt", {"models": {"generator": STATE}, "log": defaultdict(list, loss=[np.ones(2)])}),
+        ("g_02500000", {"state_dict": prefixed("generator."), "recent": deque([1, 2])}),
+        ("a.th", [STATE, {"epoch": 1}]),
+        ("a.pt", {key.replace("fc.", "fc._orig_mod.module."): value for key, value in STATE.items()}),
     ],
 )
 def test_pytorchs_files(tmp_path, name, saved):
@@ -51,7 +54,8 @@ def test_pytorchs_files(tmp_path, name, saved):
 
 
 def test_the_format_before_zip_and_a_nested_mapping(tmp_path):
-    torch.save({"net": STATE}, tmp_path / "a.pth", _use_new_zipfile_serialization=False)
+    saved = {"net": STATE, "args": argparse.Namespace(rate=1), "best": np.float64(1)}
+    torch.save(saved, tmp_path / "a.pth", _use_new_zipfile_serialization=False)
     assert_found(tmp_path / "a.pth")
     assert_found({"epoch": 3, "model_state_dict": STATE})
 
@@ -65,25 +69,41 @@ def test_the_user_chooses_between_two_state_dicts(tmp_path):
     assert_found(f"{path}#ema")
 
 
+def test_the_user_chooses_between_two_submodules(tmp_path):
+    both = prefixed("teacher.") | {f"student.{key}": value for key, value in OTHER.items()}
+    save_file({key: value.numpy() for key, value in both.items()}, path := tmp_path / "a.safetensors")
+    with pytest.raises(SpecError, match="'student', 'teacher'; choose one"):
+        read_tensors(path, STATE)
+    assert_found(f"{path}#teacher")
+
+
+def test_a_submodule_may_be_called_module():
+    state = {"a.weight": np.zeros(1), "a.module.weight": np.ones(1)}
+    np.testing.assert_equal(read_tensors(state, state), state)
+    assert list(read_tensors({"a.weight": np.zeros(1)}, state)) == ["a.weight"]
+
+
 def test_no_file_runs_code(tmp_path):
     class Touches:
         def __reduce__(self):
             return exec, (f"open({str(tmp_path / 'ran')!r}, 'w')",)
 
-    torch.save({"state_dict": STATE, "extra": Touches()}, tmp_path / "zip.pt")
-    torch.save({"extra": Touches()}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
-    assert_found(tmp_path / "zip.pt")
+    saved = {"state_dict": STATE, "extra": Touches()}
+    for is_zip in (True, False):
+        torch.save(saved, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+        assert_found(tmp_path / "a.pt")
+    torch.save(saved, tmp_path / "a.pt", pickle_protocol=4)
     with pytest.raises(SpecError, match="runs no file's code"):
-        read_tensors(tmp_path / "old.pt", STATE)
+        read_tensors(tmp_path / "a.pt", STATE)
     assert not (tmp_path / "ran").exists()
 
 
 def test_files_that_hold_no_state_dict(tmp_path):
-    torch.save([STATE], tmp_path / "list.pt")
-    (tmp_path / "cut.pt").write_bytes((tmp_path / "list.pt").read_bytes()[:-40])
+    torch.save(torch.ones(3), tmp_path / "one.pt")
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "one.pt").read_bytes()[:-40])
     (tmp_path / "text.pt").write_text("version https://git-lfs")
     (tmp_path / "empty.pt").touch()
-    for name in ("list.pt", "cut.pt", "text.pt", "empty.pt", "absent.pt", ""):
+    for name in ("one.pt", "cut.pt", "text.pt", "empty.pt", "absent.pt", ""):
         with pytest.raises(SpecError, match=f"{tmp_path.name}.?{name}"):
             read_tensors(tmp_path / name, STATE)
 

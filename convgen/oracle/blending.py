@@ -1,7 +1,7 @@
 """Ops that weigh a few cells along each axis: linear and cubic resampling, grids and adaptive pools."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -150,13 +150,15 @@ def _grid_sample(op: GridSample, context: Context, x: Expected, grid: Expected) 
     points = np.where(grid.bound > 0, stored.astype(np.float64), grid.value).astype(np.float32)[:, None]
     axes = [_grid_taps(op, points[..., -1 - axis], size) for axis, size in enumerate(x.value.shape[2:])]
     source = _Sum.of(x)
+    is_lost = ~np.isfinite(points).all(-1) & (op.mode == "cubic")
     planes = np.indices((*x.value.shape[:2], *[1] * len(axes)), sparse=True)[:2]
 
     def run(bounded: bool, chosen: tuple[Array, ...] = ()) -> _Sum:
         if len(chosen) == len(axes):
             return source[*planes, *chosen]
         taps = axes[len(chosen)]
-        return taps.sum(lambda tap: run(bounded, (*chosen, taps.cells[tap])), bounded, context.limit())
+        total = taps.sum(lambda tap: run(bounded, (*chosen, taps.cells[tap])), bounded, context.limit())
+        return replace(total, value=np.where(is_lost, np.nan, total.value))
 
     return _result(run)
 

@@ -68,6 +68,13 @@ def test_a_point_that_is_no_number_lies_before_the_first_cell():
     assert (zeros.ravel().tolist(), border.ravel().tolist()) == ([0, 0, 2], [1, 3, 2])
 
 
+def test_a_cubic_filter_at_no_number_gives_none():
+    ways = ({"mode": "cubic", "padding_mode": outside} for outside in ("zeros", "border", "reflection"))
+    spec = sampling([1, 1, 3], [1, 3, 1], *ways, dtype="float32")
+    for y in run(spec, x=np.float32([[[1, 2, 3]]]), grid=np.float32([[[np.nan], [np.inf], [0]]])):
+        np.testing.assert_array_equal(y.ravel(), [np.nan, np.nan, 2])
+
+
 @pytest.mark.slow
 def test_at_any_size():
     layers = [

@@ -74,7 +74,7 @@ def compile_model(model: Model, dtype: str | None, layout: str | None, target: T
         )
         if not model.look or not model.reread:
             return net
-        afresh = replace(recompiler, read=model.reread)
+        afresh = replace(recompiler, read=model.reread, dtype=dtype)  # the source's own type may change
         return LiveNet(net, SourceWatch(model.look, afresh, model.look()))
 
     return _with_safe_folds(build, model.with_layout(layout), dtype, device)
@@ -172,7 +172,7 @@ class _Recompiler:
     """Compiles a net's model for other input shapes. A class, not a closure, so that a net pickles."""
 
     read: Callable[[InputShapes], Model]
-    dtype: str
+    dtype: str | None
     layout: str
     target: Target
     device: str

@@ -125,6 +125,14 @@ def test_a_fold_that_would_come_to_overflow_is_never_made():
     torch.testing.assert_close(net(x.view(1, 1, 2, 2)), module(x.view(1, 1, 2, 2)))
 
 
+def test_a_net_follows_its_module_into_another_type():
+    module, x = nn.Conv2d(1, 1, 1).half(), torch.full((1, 1, 2, 2), 1e6)
+    free, narrow = (convgen.compile(module, input=x.shape, dtype=dtype) for dtype in (None, "bfloat16"))
+    module.float()
+    torch.testing.assert_close(free(x), module(x))
+    assert narrow(x).dtype is torch.bfloat16
+
+
 class Masked(nn.Module):
     """The mask's values decide which layers there are."""
 

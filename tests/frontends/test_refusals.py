@@ -47,7 +47,8 @@ IN_PYTORCH = {
         "F.adaptive_max_pool2d(x, 3, True)[1]",
         "result 1",
     ),
-    "blending integers": ("F.interpolate(x.byte(), 7, mode='bicubic', antialias=True)", "bicubic"),
+    "blending integers": ("F.interpolate(x.byte(), 7, mode='bicubic')", "bicubic"),
+    "a `scale_factor` on which PyTorch's kernels disagree": ("F.interpolate(x, None, 2.2)", "give a size"),
     "training mode": ("F.dropout(x, training=True)", "training mode"),
     "`median`, `cumprod` of over four cells": (
         "x.median(1)[0], x.flatten(2).cumprod(2)",

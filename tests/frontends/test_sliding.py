@@ -157,6 +157,21 @@ def test_deformable_convolutions(deform, computed):
     assert_agrees(net, function, example(3, 8, 3, 6))
 
 
+def test_windows_over_inputs_that_lack_an_axis():
+    def pools(x):
+        return [*F.max_pool2d(x, 3, 1, 1, return_indices=True), F.avg_pool1d(x[:, 0], 2)]
+
+    def filters(x):
+        return [F.conv2d(x, FILTERS[:2, :2]), F.conv_transpose1d(x[0], FILTERS[:4, :2, 0])]
+
+    net = convgen.compile(Calling(pools), input=(2, 4, 5), device="emulator")
+    assert 3 in net.program.batches
+    assert_agrees(net, pools, example(3, 4, 5))
+    assert_agrees(
+        convgen.compile(Calling(filters), input=(2, 4, 5), device="emulator"), filters, example(2, 4, 5)
+    )
+
+
 def test_a_mask_that_is_built_in_forward_is_folded():
     def masked(x):
         mask = x.new_zeros(3, 4)

@@ -87,6 +87,22 @@ def test_a_module_that_looks_at_its_batch_has_a_fixed_one(function):
     assert agrees(Lambda(function), (1, 4)).tables["fixed_batch"]
 
 
+def test_definitions_that_write_in_place_or_name_their_results():
+    def function(x):
+        low, high = x.aminmax(dim=1)
+        return torch.cosine_similarity(x, x + 1) + low.isclose(high, atol=2)
+
+    agrees(Lambda(function), (2, 3, 4))
+
+
+def test_factors_that_round_to_a_whole_ratio():
+    def function(x):
+        same, double = (nn.functional.interpolate(x, None, each, "bilinear") for each in (1.1, 2.1))
+        return same + double[..., 3:, 4:]
+
+    agrees(Lambda(function), (2, 1, 3, 4))
+
+
 def test_a_net_follows_its_modules_weights_unless_it_was_given_its_own():
     module = seeded(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)))
     imported = read_source(module, (1, 3, 5, 5))

@@ -18,6 +18,8 @@ from convgen.frontends.torch.symbols import exact_sizes
 
 # These would be unrolled, into several kernels for each step.
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "_cudnn_rnn")
+# These pick other cells than PyTorch's kernels do, and round integers otherwise.
+_RESIZING = ("upsample_", "_upsample_")
 # Some are written only to be simple: a cumulative sum builds a square mask.
 _MOST_GROWTH = 4
 
@@ -32,7 +34,8 @@ def definition(node: Any, sizes: TracedSizes) -> Any:
     def run(*values: Any) -> Any:
         given = dict(zip(node.all_input_nodes, values, strict=True))
         arguments, keywords = map_arg((node.args, node.kwargs), given.__getitem__)
-        return decompose(*arguments, **keywords)
+        result = decompose(*arguments, **keywords)
+        return tuple(result) if isinstance(result, tuple) else result  # a named one would be traced as an op
 
     guards = mode.shape_env.guards if mode.shape_env else []
     earlier = len(guards)
@@ -40,6 +43,8 @@ def definition(node: Any, sizes: TracedSizes) -> Any:
         quiet = warnings.catch_warnings(action="ignore")
         with TRACING, quiet, mode, torch.no_grad(), exact_sizes():
             module = make_fx(torch.func.functionalize(run))(*traced)
+            if _writes(module):  # a definition in C++ shows its writes only once it is traced
+                module = make_fx(torch.func.functionalize(module))(*traced)
     except Exception:  # each raises what it likes for a case that it does not cover
         return None
     finally:
@@ -48,15 +53,24 @@ def definition(node: Any, sizes: TracedSizes) -> Any:
                 sizes.settle(guard.expr)
     module.graph.eliminate_dead_code()
     steps = module.graph.nodes
-    writes = any(hasattr(step.target, "_schema") and step.target._schema.is_mutable for step in steps)
     grows = max(map(_largest, steps)) > _MOST_GROWTH * max(map(_largest, (node, *node.all_input_nodes)))
-    return None if writes or grows else module
+    return None if _writes(module) or grows else module
+
+
+def _writes(module: Any) -> bool:
+    return any(
+        hasattr(step.target, "_schema") and step.target._schema.is_mutable for step in module.graph.nodes
+    )
 
 
 def _decomposition(op: Any) -> Callable[..., Any] | None:
     if not isinstance(op, torch._ops.OpOverload) or op.overloadpacket.__name__ in _RECURRENT:
         return None
-    if op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+    if (
+        op.__name__.startswith(_RESIZING)
+        or op._schema.is_mutable
+        or torch.Tag.nondeterministic_seeded in op.tags
+    ):
         return None
     # Decompositions may end in PyTorch's primitives, each of which names its counterpart in ATen.
     found: Callable[..., Any] | None = getattr(op, "impl_aten", None) or decomposition_table.get(op)

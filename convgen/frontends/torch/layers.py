@@ -15,10 +15,21 @@ from convgen.ir.window import Window
 Sizes = Sequence[int]
 
 
+def _rank(call: Call) -> int:
+    return int(next(character for character in call.op if character.isdigit()))
+
+
+def _with_axis(call: Call, x: Value, axis: int) -> Value:
+    """An input may lack its batch axis. A pool gets it second, so that its first can be the net's batch."""
+    return x if x.ndim == _rank(call) + 2 else x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def _as_given(x: Value, y: Value, axis: int) -> Value:
+    return y if y.ndim == x.ndim else y.reshape((*y.shape[:axis], *y.shape[axis + 1 :]))
+
+
 def _window(call: Call, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)) -> Window:
-    rank = int(next(character for character in call.op if character.isdigit()))
-    if len(call.shape) != rank + 2:
-        raise SpecError("an input with no batch axis is not supported")
+    rank = _rank(call)
     kernel, stride, padding, dilation = (
         tuple(sizes) * (rank // len(sizes)) for sizes in (kernel, stride or kernel, padding, dilation)
     )
@@ -40,7 +51,7 @@ def _conv(
     window = with_extents(window, call.writer.symbols.settle)
     if padding == "same":
         window = replace(window, padding=tuple(((reach - 1) // 2, reach // 2) for reach in window.reach))
-    return products.conv(call.writer, x, w, b, window, groups)
+    return _as_given(x, products.conv(call.writer, _with_axis(call, x, 0), w, b, window, groups), 0)
 
 
 @converts("conv_transpose1d conv_transpose2d.input conv_transpose3d.input", symbolic=True)
@@ -59,7 +70,7 @@ def _conv_transpose(
     extra = list(map(call.writer.symbols.settle, extra))
     axes = zip(window.before, tuple(extra) * (window.rank // len(extra)), strict=True)
     window = replace(window, padding=tuple((crop, crop - more) for crop, more in axes))
-    return products.conv_transpose(call.writer, x, w, b, window, groups)
+    return _as_given(x, products.conv_transpose(call.writer, _with_axis(call, x, 0), w, b, window, groups), 0)
 
 
 @converts("linear")
@@ -76,8 +87,11 @@ def _matmul(call: Call, left: Value, right: Value) -> Value:
 def _max_pool(
     call: Call, x: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> Value | Sequence[Value]:
-    results = windows.max_pool(call.writer, x, _window(call, kernel, stride, padding, dilation), ceil_mode)
-    return results if call.op.endswith("indices") else results[0]
+    window = _window(call, kernel, stride, padding, dilation)
+    results = windows.max_pool(call.writer, _with_axis(call, x, 1), window, ceil_mode)
+    return (
+        [_as_given(x, y, 1) for y in results] if call.op.endswith("indices") else _as_given(x, results[0], 1)
+    )
 
 
 @converts("max_unpool2d max_unpool3d", symbolic=True)
@@ -98,15 +112,17 @@ def _avg_pool(
 ) -> Value:
     if divisor is not None:
         raise SpecError("divisor_override is not supported")
-    return windows.avg_pool(call.writer, x, _window(call, kernel, stride, padding), ceil_mode, count_pad)
+    window = _window(call, kernel, stride, padding)
+    return _as_given(
+        x, windows.avg_pool(call.writer, _with_axis(call, x, 1), window, ceil_mode, count_pad), 1
+    )
 
 
 @converts(each_rank("adaptive_avg_pool{}d", "adaptive_max_pool{}d"), symbolic=True)
 def _adaptive_pool(call: Call, x: Value, sizes: Sizes) -> Value | Sequence[Value]:
     """Equal windows make a plain pool, which a convolution can take along."""
     rank = len(sizes)
-    if x.ndim != rank + 2:
-        x = x.reshape((x.shape[0], 1, *x.shape[1:]))
+    x = _with_axis(call, x, 1)
     axes, is_max = list(zip(x.shape[2:], call.shape[-rank:], strict=True)), "max" in call.op
     if not is_max and all(new == 1 for _, new in axes):
         return norms.mean(call.writer, x, range(2, x.ndim), keepdim=True).reshape(call.shape)

@@ -17,7 +17,7 @@ def _nearest(call: Call, x: Value, sizes: Sizes | None, scales: Sequence[float] 
     mode = "nearest-exact" if "exact" in call.op else "nearest"
     positions = "pytorch_cpu" if mode == "nearest-exact" and _takes_general_cpu_kernel(call) else "pytorch"
     return resampling.upsample(
-        call.writer, x, mode, call.shape[2:], _scales(call, x, scales), positions=positions
+        call.writer, x, mode, call.shape[2:], _scales(call, x, scales, (1, 2)), positions=positions
     )
 
 
@@ -33,13 +33,16 @@ def _takes_general_cpu_kernel(call: Call) -> bool:
 @converts("upsample_bicubic2d.vec _upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa.vec", symbolic=True)
 def _blend(call: Call, x: Value, sizes: Sizes | None, corners: bool, scales: Sequence[float] | None) -> Value:
     mode, antialias = "cubic" if "cubic" in call.op else "linear", call.op.endswith("_aa") or None
+    if mode == "linear" and not antialias and x.shape[2:] == call.shape[2:]:
+        return x  # every kernel copies, whatever the factor
     keys = {"align_corners": corners, "antialias": antialias}
-    return resampling.upsample(call.writer, x, mode, call.shape[2:], _scales(call, x, scales), **keys)
+    return resampling.upsample(call.writer, x, mode, call.shape[2:], _scales(call, x, scales, (1,)), **keys)
 
 
-def _scales(call: Call, x: Value, scales: Sequence[float] | None) -> Sequence[float] | None:
+def _scales(call: Call, x: Value, scales: Sequence[float] | None, ratios: Sizes) -> Sequence[float] | None:
+    """Some kernels ignore a factor that rounds to one of these ratios of sizes."""
     axes, equal = zip(scales or (), x.shape[2:], call.shape[2:], strict=False), call.writer.symbols.equal
-    if any(scale != times and equal(new, times * old) for scale, old, new in axes for times in (1, 2)):
+    if any(scale != times and equal(new, times * old) for scale, old, new in axes for times in ratios):
         raise SpecError("PyTorch's own kernels disagree on this scale_factor; give a size")
     return scales
 

@@ -23,7 +23,7 @@ from tests.torch_backend.training.support import (  # noqa: E402
 nn, slow = torch.nn, pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[slow] * (seed > 1)) for seed in range(200)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[slow] * (seed != 1)) for seed in range(200)])
 def test_random_layers(seed):
     layer, options, autocast, (first, second) = random_layer(Random(seed))
     ours = converted(layer, arch=("sm_80", "sm_90")[seed % 2], **options)

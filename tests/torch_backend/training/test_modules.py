@@ -57,6 +57,7 @@ def test_the_model_stays_what_it_was():
     assert seen == ["hook"]
 
 
+@slow
 def test_copies_are_converted_and_have_their_own_weights():
     model = two()
     ours, file = converted(model), io.BytesIO()
@@ -149,6 +150,7 @@ def test_subclasses_keep_their_own_code(kind):
     agree(model, ours)
 
 
+@slow
 def test_a_lazy_layer():
     ours, model = convert(nn.LazyConv1d(2, 3, padding=1), device="emulator"), small()
     ours(torch.randn(2, 2, 5))
@@ -241,6 +243,7 @@ def test_bad_calls_get_pytorchs_errors():
             convert(small(), **options)
 
 
+@slow
 def test_a_run_repeats_bit_for_bit_and_sees_writes_through_data():
     model, x = two(), torch.randn(2, 2, 5)
     ours = converted(model)

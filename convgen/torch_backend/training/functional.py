@@ -86,7 +86,7 @@ def _apply(
     if narrow := _autocast_type(x):
         x = x.to(narrow)  # the weights are rounded as they are packed
     is_last = rank > 1 and (_is_channels_last(weight) or _is_channels_last(x))
-    fields = _per_axis(stride, rank), _per_axis(dilation, rank), *rest, is_last, *settings[1:]
+    fields: Any = _per_axis(stride, rank), _per_axis(dilation, rank), *rest, is_last, *settings[1:]
     return op(x, weight, *others, Layer(*fields))
 
 

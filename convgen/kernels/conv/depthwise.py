@@ -29,7 +29,7 @@ from convgen.kernels.core.statistics import (
 )
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.work import instructions_of, per_task
-from convgen.kernels.core.zero_points import input_zero_point
+from convgen.kernels.core.zero_points import zero_points_of
 
 MOST_TAPS = 13 * 13  # a thread holds them all in registers
 MOST_TURNS = 16  # of a lane over a pixel that it helps to normalise
@@ -152,7 +152,7 @@ class Depthwise(Family[Conv, DepthwiseSchedule]):
             reads={
                 "input": task.input,
                 "weights": tile.weights,
-                **input_zero_point(task),
+                **zero_points_of(task, "input"),
                 **task.reads,
                 **(norm.stage.operands if norm else {}),
             },

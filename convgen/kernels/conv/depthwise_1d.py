@@ -12,7 +12,7 @@ from convgen.kernels.core.sizes import WARP, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.traffic import cells_under
 from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
-from convgen.kernels.core.zero_points import depthwise_filters, filter_dtype, input_zero_point
+from convgen.kernels.core.zero_points import depthwise_filters, filter_dtype, zero_points_of
 from convgen.program.records import Packed
 
 THREADS = 128
@@ -117,7 +117,7 @@ def _plan_across(task: Task[Conv], schedule: LineSchedule) -> Plan:
     return Plan(
         "conv/depthwise_1d_last",
         task,
-        reads={"input": task.input, "weights": weights, **input_zero_point(task), **task.operands},
+        reads={"input": task.input, "weights": weights, **zero_points_of(task, "input"), **task.operands},
         writes={"output": task.output},
         grid=(task.samples * (runs * pieces)).tiles(THREADS),
         threads=THREADS,
@@ -164,7 +164,7 @@ def _plan_along(task: Task[Conv], schedule: LineSchedule) -> Plan:
     return Plan(
         "conv/depthwise_1d_first",
         task,
-        reads={"input": task.input, "weights": weights, **input_zero_point(task), **task.operands},
+        reads={"input": task.input, "weights": weights, **zero_points_of(task, "input"), **task.operands},
         writes={"output": task.output},
         grid=(seen.rows * (task.output.pixels // schedule.width)).tiles(THREADS * schedule.repeats),
         threads=THREADS,

@@ -6,10 +6,11 @@ from convgen.ir.conv import Conv, ConvTranspose
 from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import FixedFamily, OtherKind, Plan, Schedule
-from convgen.kernels.core.plain import plain_weights, zero_points
+from convgen.kernels.core.plain import plain_weights
 from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.work import START_INSTRUCTIONS, finishing, memory_bytes
+from convgen.kernels.core.zero_points import zero_points_of
 
 THREADS = 256
 
@@ -33,7 +34,7 @@ class Direct(FixedFamily[Conv | ConvTranspose]):
                 reads={
                     "input": task.input,
                     "weights": plain_weights(task),
-                    **zero_points(task),
+                    **zero_points_of(task, "input", "weight"),
                     **task.reads,
                 },
                 writes={"output": task.output},

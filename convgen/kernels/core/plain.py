@@ -5,7 +5,6 @@ the outputs that those zeros made NaN. A plan asks for that by reading `plain_we
 """
 
 from convgen.ir.conv import Conv, ConvTranspose
-from convgen.ir.dtypes import DType
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.records import Packed
@@ -21,12 +20,6 @@ def plain_weights(task: Task[Conv | ConvTranspose]) -> Tensor:
     dtype = op.weight_dtype or task.dtype
     filters = Tensor.dense(Packed(grouped.transpose(*axes), dtype), shape, dtype, order)
     return filters.named("weights", first_axis="input")
-
-
-def zero_points(task: Task[Conv | ConvTranspose]) -> dict[str, Packed]:
-    """Those that an eight-bit product has, by the names of their parameters."""
-    recipes = {"input_zero_point": task.op.input_zero_point, "weight_zero_point": task.op.weight_zero_point}
-    return {name: Packed(recipe, DType.INT32) for name, recipe in recipes.items() if recipe}
 
 
 def mending_reads(task: Task[Conv | ConvTranspose], packs_zeros: bool) -> dict[str, Tensor]:

@@ -154,10 +154,10 @@ def filter_dtype(task: Task[Conv]) -> DType:
     return DType.FLOAT32 if task.op.in_eight_bits else task.dtype
 
 
-def input_zero_point(task: Task[Conv]) -> dict[str, Packed]:
-    """For a kernel that takes it off each cell."""
-    zero_point = task.op.input_zero_point
-    return {"input_zero_point": Packed(zero_point, DType.INT32)} if zero_point else {}
+def zero_points_of(task: Task[Conv | ConvTranspose], *operands: str) -> dict[str, Packed]:
+    """For a kernel that takes them off each cell of the "input" or the "weight"."""
+    recipes = {name: getattr(task.op, name) for name in (f"{operand}_zero_point" for operand in operands)}
+    return {name: Packed(recipe, DType.INT32) for name, recipe in recipes.items() if recipe}
 
 
 def cannot_multiply(task: Task[Conv | ConvTranspose], takes_weight_zero_points: bool = False) -> str | None:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from convgen.base.files import path_of
-from convgen.checkpoint import Checkpoint, WeightOverflow, WeightSource, load_checkpoint
+from convgen.checkpoint import Checkpoint, UnstatedWeightType, WeightOverflow, WeightSource, load_checkpoint
 from convgen.compiler.driver import for_unseen_weights, lower_model, without_overflowing_folds
 from convgen.compiler.lowering.lower import Compilation, pieces_of
 from convgen.compiler.tuning import Tuning, read_tuning
@@ -16,7 +17,7 @@ from convgen.errors import SpecError
 from convgen.export.folder import read_folder, read_packed_weights, unedited_digest
 from convgen.export.manifest import read_manifest
 from convgen.frontends.model import InputShapes, Model, Sizes
-from convgen.frontends.overrides import with_input
+from convgen.frontends.overrides import with_input, with_weight_types
 from convgen.frontends.source import read_source
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.shapes import Shape
@@ -77,7 +78,11 @@ def compile_model(model: Model, dtype: str | None, layout: str | None, target: T
         afresh = replace(recompiler, read=model.reread, dtype=dtype)  # the source's own type may change
         return LiveNet(net, SourceWatch(model.look, afresh, model.look()))
 
-    return _with_safe_folds(build, model.with_layout(layout), dtype, device)
+    model = model.with_layout(layout)
+    # Only a refusal makes it worth while to read the weights twice.
+    with suppress(UnstatedWeightType):
+        return _with_safe_folds(build, model, dtype, device)
+    return _with_safe_folds(build, with_weight_types(model), dtype, device)
 
 
 def _with_safe_folds(build: Callable[[Model], Net], model: Model, dtype: str | None, device: str) -> Net:

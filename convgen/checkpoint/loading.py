@@ -29,6 +29,10 @@ _DEEPEST_NESTING = 3
 _ZERO_POINTS = ("zero_point", "weight_zero_point")
 
 
+class UnstatedWeightType(SpecError):
+    """A weight is quantized, and its layer does not say so."""
+
+
 def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[str, Array]:
     """Copies of the wanted tensors, so that the caller may go on changing theirs."""
     with _found(source, wanted) as (origin, state, names):
@@ -41,9 +45,7 @@ def load_checkpoint(source: WeightSource, wanted: Mapping[str, Weight]) -> dict[
                 + (f"; a layer with none needs {last} = false" if last in _ZERO_POINTS else "")
                 + ("; a layer with no bias needs bias = false" if last == "bias" else "")
             )
-        for key, weight in wanted.items():
-            if key.endswith(".weight") and not weight.holds and f"{names[key]}_scale" in state:
-                raise SpecError(f"{origin}: {key!r} has a scale beside it; give its layer a weight_dtype")
+        _refuse_unread_codings(origin, state, names, wanted)
         return {key: _checked(origin, key, state[names[key]], weight) for key, weight in wanted.items()}
 
 
@@ -119,6 +121,30 @@ def _nested(whole: _State) -> _States:
                     seen.add(id(inner))
                     found.append(((*place, key), inner))
     return dict(found)
+
+
+def _refuse_unread_codings(
+    origin: str, state: _State, names: Mapping[str, str], wanted: Mapping[str, Weight]
+) -> None:
+    """Quantized numbers mean something else without their scale or their zero point."""
+
+    def read(name: str) -> Array:
+        return to_numpy(f"{origin}: {name!r}", state[name])
+
+    for key, weight in wanted.items():
+        if key.endswith(".weight") and not weight.holds and f"{names[key]}_scale" in state:
+            raise UnstatedWeightType(
+                f"{origin}: {key!r} has a scale beside it; give its layer a weight_dtype"
+            )
+        if weight.holds != SCALE:
+            continue
+        zero_point = names[key].removesuffix("scale") + "zero_point"
+        if zero_point in state and zero_point not in names.values() and read(zero_point).any():
+            raise SpecError(f"{origin}: {zero_point!r} is not zero, but its layer has no zero point")
+        if (bias := names.get(key.removesuffix("weight_scale") + "bias")) and read(bias).dtype == np.int32:
+            raise SpecError(
+                f"{origin}: {bias!r} is int32, but must be floats; multiply it by both operands' scales"
+            )
 
 
 def _checked(origin: str, key: str, tensor: Any, wanted: Weight) -> Array:

@@ -1,13 +1,18 @@
-"""A spec's tables with the input shapes and sizes that a caller gives in place of its own."""
+"""A spec's tables with the input shapes, the sizes and the types of weights that a caller gives."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from convgen.checkpoint import read_tensors
 from convgen.errors import SpecError
-from convgen.frontends.model import InputShapes, Sizes
+from convgen.frontends.model import InputShapes, Model, Sizes
+from convgen.frontends.spec.build import name_of
+from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.sizes import named_sizes_of
 from convgen.frontends.spec.tables import lower_keys
+from convgen.ir.dtypes import EIGHT_BITS
 
 # Of a layer. These may name sizes.
 _LENGTH_KEYS = ("shape", "normalized_shape", "start", "stop", "pad", "padding", "size")
@@ -25,6 +30,25 @@ def with_input(
         name: _promises(own.get(name, {})) | _promises(said) for name, said in size_tables(sizes).items()
     }
     return {**tables, "sizes": own | given}
+
+
+def with_weight_types(model: Model) -> Model:
+    """A valid spec, in which each product whose weight is stored in eight bits, with a scale, says so."""
+    layers = list(map(lower_keys, model.tables["layers"]))
+    prefixes = [str(table.get("weights") or name_of(table, place)) for place, table in enumerate(layers)]
+    keys = [f"{prefix}.weight{part}" for prefix in prefixes for part in ("", "_scale", "_zero_point")]
+    found = read_tensors(model.weights or {}, keys)
+    for table, prefix in zip(layers, prefixes, strict=True):
+        kind = LAYERS.get(str(table["op"]).lower())
+        is_open = kind and "weight_dtype" in kind.model_fields and not table.get("weight_dtype")
+        if not is_open or f"{prefix}.weight_scale" not in found:
+            continue
+        if (dtype := found[f"{prefix}.weight"].dtype).name in EIGHT_BITS:
+            table["weight_dtype"] = dtype.name
+            offset = found.get(f"{prefix}.weight_zero_point")
+            if offset is None or (offset.dtype == dtype and not offset.any()):  # fewer kernels take one
+                table["weight_zero_point"] = False
+    return replace(model, tables={**model.tables, "layers": layers})
 
 
 def size_tables(sizes: object) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from convgen.check import Report, examine
 from convgen.checkpoint import (
     Checkpoint,
     WeightOverflow,
+    coding_fault,
     join_buffers,
     load_checkpoint,
     pack_buffers,
@@ -116,7 +117,7 @@ class Net(PicklesAlways):
         given = self._weights_for(weights, shapes)
         if net._follow and net._folds and not weights:
             net._present()
-        live = {key: cells_of(to_numpy(f"the weight {key!r}", weight)) for key, weight in given.items()}
+        live = {key: cells_of(net._weight_on_host(key, weight)) for key, weight in given.items()}
         program = net.program
         executor = net._executor(net.device, tuple((key, tensor) for key, (_, tensor) in live.items()))
         wanted = executor.extents.require(shapes).shapes[len(shapes) :]
@@ -296,6 +297,12 @@ class Net(PicklesAlways):
     def _binary_for(self, device: str) -> Binary:
         """A GPU may be another than the net was compiled on: the input's own, or one in another process."""
         return self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
+
+    def _weight_on_host(self, key: str, weight: Any) -> Array:
+        array, wanted = to_numpy(f"the weight {key!r}", weight), self.spec.graph.stored_weights.get(key)
+        if wanted and wanted.holds and (fault := coding_fault(array, wanted.holds)):
+            raise SpecError(f"weights: {key!r} {fault}")
+        return array
 
     def _check_weights(self, tensors: Mapping[str, Strided]) -> None:
         wanted = self.spec.graph.stored_weights

@@ -160,9 +160,49 @@ def test_a_bad_scale_or_zero_point_is_named(key, value, message):
         convgen.compile(spec_of((1, 4), quantize("q")), weights, device="emulator")
 
 
-def test_a_quantized_weight_is_not_taken_for_floats():
-    weights = {"0.weight": np.ones((2, 4), np.int8), "0.weight_scale": 0.1}
-    with pytest.raises(SpecError, match="give its layer a weight_dtype"):
-        convgen.compile(
-            spec_of((1, 4), layer("linear", out_features=2, bias=False)), weights, device="emulator"
-        )
+PLAIN = spec_of(
+    (1, 2),
+    dequantize("input"),
+    layer("linear", name="y", out_features=1),
+    dtype="float32",
+    input_dtype="int8",
+)
+STORED = {
+    **{"input.scale": np.float32(0.5), "input.zero_point": np.int8(1), "y.bias": np.float32([100])},
+    **{"y.weight": np.int8([[3, 5]]), "y.weight_scale": np.float32([4])},
+}
+
+
+@pytest.mark.parametrize("zero_point", [None, 0, 2])
+def test_stored_weights_show_their_type_and_their_zero_point(zero_point):
+    weights = STORED if zero_point is None else STORED | {"y.weight_zero_point": np.int8([zero_point])}
+    net = convgen.compile(PLAIN, weights, device="emulator")
+    assert net(np.int8([[2, 11]])).item() == 100 + 2 * (53 - 11 * (zero_point or 0))
+    assert ("y.weight_zero_point" in net.spec.graph.stored_weights) == bool(zero_point)
+    with pytest.raises(SpecError, match=r"'input\.scale' .*positive and finite"):
+        net.run({"input": np.int8([[2, 11]])}, weights=weights | {"input.scale": np.float32(0)})
+
+
+@pytest.mark.parametrize(
+    ("keys", "stored", "message"),
+    [
+        ({}, {"y.weight": np.float32([[3, 5]])}, "has a scale beside it"),
+        ({}, {"y.weight_zero_point": np.uint8(0)}, "is uint8, but must be int8"),
+        ({}, {"y.bias": np.int32([50])}, "is int32, but must be floats"),
+        (
+            {"weight_dtype": "int8", "weight_zero_point": False},
+            {"y.weight_zero_point": np.int8(2)},
+            "not zero",
+        ),
+    ],
+)
+def test_quantized_numbers_are_never_taken_for_others(keys, stored, message):
+    first, last = PLAIN["layers"]
+    with pytest.raises(SpecError, match=message):
+        convgen.compile(PLAIN | {"layers": [first, last | keys]}, STORED | stored, device="emulator")
+
+
+def test_layers_that_share_a_weight_agree_on_its_type():
+    layers = conv(4, 1, name="first", weight_dtype="int8"), conv(4, 1, weights="first")
+    with pytest.raises(SpecError, match="holds int8 in another layer, but floats here"):
+        lowered(spec_of((1, 4, 2, 2), *layers))

@@ -80,7 +80,7 @@ def _graph(
         name: tuple(extents[size] if isinstance(size, str) else size for size in shape)
         for name, shape in _input_shapes(header).items()
     }
-    names = list(map(_name_of, tables, count()))
+    names = list(map(name_of, tables, count()))
     batch, batches = next(iter(shapes.values()))[0], batches_of(header.sizes)
     if batch not in batches:
         raise BadKey("sizes.batch", f"the layers hold for {batches.of('batch')}, not for {batch}")
@@ -122,13 +122,13 @@ def _graph(
     )
 
 
-def _name_of(table: Mapping[str, Any], position: int) -> str:
+def name_of(table: Mapping[str, Any], position: int) -> str:
     return str(position if table.get("name") is None else table["name"])
 
 
 def _typed_layers(header: Header) -> set[str]:
     tables = enumerate(map(lower_keys, header.layers))
-    return {_name_of(t, place) for place, t in tables if t.get("dtype") or str(t["op"]).lower() == "cast"}
+    return {name_of(t, place) for place, t in tables if t.get("dtype") or str(t["op"]).lower() == "cast"}
 
 
 def _input_shapes(header: Header) -> dict[str, Shape]:

@@ -43,7 +43,7 @@ class _Weighted(Layer):
     ) -> tuple[Weight, Weight | None]:
         # Seeded weights of this size keep the variance from layer to layer.
         edge = sqrt(3 / max(typical(terms) / phases, 1))
-        weight = scope.weight("weight", shape, -edge, edge)
+        weight = scope.weight("weight", shape, -edge, edge, self.weight_dtype or "")
         return weight, scope.weight("bias", (outputs,), -0.5, 0.5) if self.bias else None
 
 

@@ -40,6 +40,7 @@ class Draft:
     boxes: set[str] = field(default_factory=set)  # boxes, and the layers that take their type
     unbatched: set[str] = field(default_factory=set)  # as in `Graph.unbatched`
     sizes: dict[str, int] = field(default_factory=dict)  # what each named size stands for
+    weight_kinds: dict[str, str] = field(default_factory=dict)  # as in `Weight.holds`
     rules: list[Rule] = field(default_factory=list)
     equals: dict[Size, int] = field(default_factory=dict)  # open extents that a rule ties to simpler ones
 
@@ -112,6 +113,9 @@ class Scope:
             )
         if (earlier := self.draft.weight_shapes.setdefault(key, shape)) != shape:
             raise BadKey("weights", f"{key!r} is {show(earlier)} in another layer, but {show(shape)} here")
+        if (held := self.draft.weight_kinds.setdefault(key, holds)) != holds:
+            kinds = held or "floats", holds or "floats"
+            raise BadKey("weights", f"{key!r} holds {kinds[0]} in another layer, but {kinds[1]} here")
         return Weight.stored(key, shape, low, high, holds)
 
     def add(self, op: Op, *inputs: Node, epilogue: Expr = X, name: str | None = None) -> Node:

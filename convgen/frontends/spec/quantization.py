@@ -56,7 +56,7 @@ class DequantizeLayer(_Conversion):
 
 
 def add_quantized_product(scope: Scope, op: Product, dtype: DType, has_zero_point: bool | None) -> Node:
-    """`op` has a weight of floats, and gets one of `dtype` in its place.
+    """`op`'s weight has the range of real ones, and a weight with that of `dtype` takes its place.
 
     If its input is dequantized with one scale, the sum is of the stored numbers less their zero points, and
     the scales come after it. tfloat32 holds those exactly, so floats can stand in for eight bits.

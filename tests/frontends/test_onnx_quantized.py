@@ -1,6 +1,7 @@
 """Models as ONNX Runtime's and NVIDIA's quantizers write them."""
 
 import logging
+import re
 import tomllib
 
 import ml_dtypes
@@ -10,7 +11,16 @@ import pytest
 import convgen
 from convgen.errors import SpecError
 from convgen.frontends.source import read_source
-from tests.frontends.graphs import evaluate, model_of, onnx, ops_of, random, run_onnxruntime
+from tests.frontends.graphs import (
+    agrees,
+    assert_close,
+    evaluate,
+    model_of,
+    onnx,
+    ops_of,
+    random,
+    run_onnxruntime,
+)
 from tests.project.test_docs import example
 from tests.support import lowered
 
@@ -109,6 +119,97 @@ def test_pairs_on_float_weights_and_before_each_product_as_nvidia_writes_them(dt
     assert sum(table.get("weight_dtype") == np.dtype(dtype).name for table in imported.tables["layers"]) == 2
     (wanted,) = run_onnxruntime(model, [x])
     np.testing.assert_allclose(evaluate(imported, x)[0], wanted, 0, 1e-4 * np.abs(wanted).max())
+
+
+PAIR = "q = QuantizeLinear(x, s, z)  r = DequantizeLinear(q, s, z)  "
+
+
+def codes(*shape):
+    return (random(*shape) * 40).clip(-127, 127).astype(np.int8)
+
+
+@pytest.mark.parametrize(
+    ("body", "filters", "is_in_eight_bits"),
+    [
+        (
+            "a = Cast<to = 10>(r)  b = Cast<to = 10>(v)  c = Conv(a, b)  y = Cast<to = 1>(c)",
+            (4, 4, 1, 1),
+            True,
+        ),
+        ("b = CastLike(v, r)  y = Conv(r, b)", (4, 4, 1, 1), True),
+        ("y = ConvTranspose<group = 4, strides = [2, 2]>(r, v)", (4, 1, 2, 2), True),
+        ("y = ConvTranspose(r, v)", (4, 4, 1, 1), False),
+        ("b = Neg(v)  y = Conv(r, b)", (4, 4, 1, 1), False),
+        ("y = MatMul(r, v)", (4, 6, 6), False),
+    ],
+)
+def test_a_product_of_a_pair_is_in_eight_bits_or_says_why_not(body, filters, is_in_eight_bits):
+    body = f"{PAIR} v = DequantizeLinear<axis = 0>(w, ws)  {body}"
+    model = pairs(body, np.int8, w=codes(*filters), ws=[0.01, 0.02, 0.03, 0.04])
+    x, imported = random(2, 4, 6, 6), read_source(model)
+    assert_close(evaluate(imported, x), run_onnxruntime(model, [x]), 2e-3)
+    made = lowered(imported.tables)
+    assert any(stage.in_eight_bits for task in made.tasks for stage in task.stages) == is_in_eight_bits
+    assert any("in floats" in group.reason for group in made.program.groups) != is_in_eight_bits
+
+
+CROP = 'Resize<coordinate_transformation_mode = "tf_crop_and_resize", extrapolation_value = 1.0>'
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{PAIR} y = {CROP}(r, region, twice)",
+        f"c = {CROP}(x, region, twice)  q = QuantizeLinear(c, s, z)  y = DequantizeLinear(q, s, z)",
+        'q = QuantizeLinear(x, s, z)  c = Resize<mode = "linear">(q, , twice)  y = DequantizeLinear(c, s, z)',
+        "q = QuantizeLinear(far, s, z)  r = DequantizeLinear(q, s, z)  y = Add(x, r)",
+    ],
+)
+def test_fills_blends_and_far_constants_are_as_onnx_runtime_has_them(body):
+    constants = {"region": [0, 0, -0.5, -0.5, 1, 1, 1.5, 1.5], "twice": [1.0, 1, 2, 2]}
+    far = [1e12, -1e12, np.inf, -np.inf, 0.1, 5]
+    agrees(pairs(body, np.int8, z=np.int8(-7), far=far, **constants), (1, 4, 6, 6))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "[culprit] q = QuantizeLinear(x, three)  y = DequantizeLinear(q, s, z)",
+            "one for each cell of axis 1",
+        ),
+        ("[culprit] v = DequantizeLinear(w, three)  y = MatMul(x, v)", "one for each cell of axis 1"),
+        ("[culprit] v = DequantizeLinear(w, three, w)  y = MatMul(x, v)", "its zero points are"),
+        (f"{PAIR} [culprit] y = MatMulInteger(q, w)", "only by a Cast to floats"),
+    ],
+)
+def test_only_the_node_at_fault_is_blamed(body, message):
+    with pytest.raises(SpecError, match=f"{message}.*culprit") as refusal:
+        read_source(pairs(body, np.int8, three=[0.1, 0.2, 0.3], w=codes(6, 2)))
+    assert str(refusal.value).count("(at ") == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "sums = MatMulInteger(q, w, z, wz)  y = Cast<to = 1>(sums)",
+        """above = Greater(x, s)  other = QuantizeLinear(x, t, z)
+        c = com.microsoft.QLinearWhere(above, q, s, z, other, t, z, t, z)  y = DequantizeLinear(c, t, z)""",
+    ],
+)
+def test_rarer_ops_agree(body):
+    model = pairs(PAIR + body, np.int8, z=np.int8(-7), t=0.047, w=codes(6, 2), wz=np.int8([3, -4]))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    agrees(model, (2, 4, 6, 6))
+
+
+def test_tensorrts_float8_pairs_are_onnxs():
+    body = PAIR + "u = QuantizeLinear(w, t, z)  v = DequantizeLinear(u, t, z)  y = MatMul(r, v)"
+    own = re.sub(r"(\w+Linear)(.*?), z", r"trt.TRT_FP8\1\2", body)
+    standard, model = (pairs(text, ml_dtypes.float8_e4m3fn, w=random(6, 2)) for text in (body, own))
+    x, imported = random(2, 4, 6, 6), read_source(model)
+    assert_close(evaluate(imported, x), run_onnxruntime(standard, [x]))
+    assert imported.tables["layers"][-1]["weight_dtype"] == "float8_e4m3fn"
 
 
 def test_an_imported_float8_model_is_saved_and_read_again(cli):

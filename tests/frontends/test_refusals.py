@@ -28,7 +28,10 @@ IN_ONNX = {
         "output_shape",
     ),
     "resizing an axis before the last three": ('y = Resize(x, "", first)', "before the last three"),
-    "blending integers": ('i = Cast<to=2>(x) y = Resize<mode="linear">(i, "", scales)', "add a cast"),
+    "blending integers wider than eight bits": (
+        'i = Cast<to=6>(x) y = Resize<mode="linear">(i, "", scales)',
+        "add a cast",
+    ),
     "training mode": (
         "y, m, v = BatchNormalization<training_mode=1>(x, two, two, two, two)",
         "training mode",

@@ -32,17 +32,18 @@ def rewritten_for(target: Target, graph: Graph, passes: tuple[Pass, ...]) -> Gra
 def why_in_floats(graph: Graph, node: Node, target: Target) -> str | None:
     """For a product of quantized operands that widens them."""
     op = node.op
-    if isinstance(op, Matmul | Attention) and all(_is_dequantized(graph.owner(n)) for n in node.inputs[:2]):
-        return "it multiplies in floats, since both of its operands are computed"
-    if not isinstance(op, Product) or op.in_eight_bits:
+    if not isinstance(op, Product | Matmul | Attention) or op.in_eight_bits:
         return None
-    if stored_parts(op.weight):
-        return f"it multiplies in floats, since no kernel for {target.name} takes this layer in eight bits"
-    if any(source.holds in EIGHT_BITS for source in op.weight.sources()):
-        return (
-            "it multiplies in floats, since its input is no dequantize with one scale, of its weight's kind"
-        )
-    return None
+    reads_quantized = any(_is_dequantized(graph.owner(name)) for name in node.inputs[:2])
+    if not isinstance(op, Product):
+        cause = reads_quantized and "both of its operands are computed"
+    elif stored_parts(op.weight):
+        cause = f"no kernel for {target.name} takes this layer in eight bits"
+    elif any(source.holds in EIGHT_BITS for source in op.weight.sources()):
+        cause = "its input is no dequantize with one scale, of its weight's kind"
+    else:
+        cause = reads_quantized and "its weight is not in eight bits, with a scale for each output channel"
+    return f"it multiplies in floats, since {cause}" if cause else None
 
 
 def _is_dequantized(node: Node) -> bool:

@@ -40,6 +40,13 @@ class Codes:
         if real.flags.c_contiguous:
             self._weights[_address(real)] = real, np.ascontiguousarray(codes), scaling
 
+    def remember_cast(self, real: Array, cast: Array) -> None:
+        """Other floats stand for the same eight bits, unless the first had been rounded already."""
+        if (found := self._weights.get(_address(real))) and real.dtype in (np.float32, cast.dtype):
+            known, codes, scaling = found
+            if (known.shape, known.strides) == (real.shape, real.strides):
+                self.remember(cast, codes, scaling)
+
     def of_weight(
         self, weight: Array, axis: int = 0, groups: int = 1
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -50,6 +57,8 @@ class Codes:
         if isinstance(weight, Opaque) or _address(weight) not in self._weights:
             return {"weight": weight}, {}
         real, codes, (scale, zero_point, along) = self._weights[_address(weight)]
+        if weight.shape[:2] == (groups, 1):  # depthwise, so each filter is an output channel
+            axis, groups = 0, 1
         channels = weight.shape[axis], weight.strides[axis]
         if along is not None and channels != (real.shape[along], real.strides[along]):
             return {"weight": weight}, {}
@@ -70,7 +79,9 @@ class Codes:
 
 def only_picks(table: Mapping[str, Any]) -> bool:
     """Whether each cell of a layer's result is one of its input's, whatever one scale does to them all."""
-    return table["op"] in _MOVERS or (table["op"] == "upsample" and table["mode"].startswith("nearest"))
+    if table["op"] == "upsample":  # a region may reach outside, where a number fills in
+        return table["mode"].startswith("nearest") and not table.get("region")
+    return table["op"] in _MOVERS
 
 
 def _address(array: Array) -> int:

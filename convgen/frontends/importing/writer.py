@@ -25,7 +25,7 @@ from convgen.frontends.importing.refusals import TooLarge
 from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols, has_batch
 from convgen.frontends.spec.build import add_layer
 from convgen.frontends.spec.layer import Draft, Scope
-from convgen.ir.dtypes import Array, DType
+from convgen.ir.dtypes import FLOATS, Array, DType
 from convgen.ir.op import Input
 from convgen.ir.shapes import Shape, is_open, show
 from convgen.ir.size import BATCH, Size
@@ -82,9 +82,7 @@ class SpecWriter:
         self.may_pad = may_pad
         self.padded: dict[str, Padded] = {}
         self.codes = Codes()
-        self.dequantized: dict[
-            str, tuple[str, Scaling]
-        ] = {}  # what each such layer reads, if it has one scale
+        self.dequantized: dict[str, tuple[str, Scaling]] = {}  # what each one with a single scale reads
         self._draft = Draft(self.dtype, self.batch or 1, not self.batch, set(reserved), {}, {})
         self._draft.sizes.update(symbols.extents)
         self._batchless: set[str] = set()
@@ -218,6 +216,9 @@ class SpecWriter:
             return value if value.dtype == self.dtype.numpy else self.dtype.store(value)
         if self.type_of(value).numpy == self.dtype.numpy:
             return value
+        if value.layer in self.dequantized and self.type_of(value) is DType.FLOAT32 and self.dtype in FLOATS:
+            codes, scaling = self.dequantized[value.layer]
+            return self.converted("dequantize", codes, scaling).reshape(value.shape)
         return self.layer("cast", self.framed(value)[0]).reshape(value.shape)
 
     @contextmanager

@@ -18,6 +18,7 @@ from convgen.ir.shapes import Shape
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 # The evaluator would round each step of these to 16 bits, where ONNX Runtime rounds once.
 _MANY_STEPS = ("Reduce", "CumSum", "Softmax", "Sigmoid", "Sum", "Mean")
+_PAST_EVERY_CODE = 2**20
 
 
 def evaluate(
@@ -41,6 +42,11 @@ def evaluate(
         starts, axes = inputs[node.input[1]], (*operands, None)[3]
         sizes = np.take(x.shape, np.arange(len(starts)) if axes is None else axes)
         operands[1] = np.maximum(starts, -sizes)
+    if node.op_type == "QuantizeLinear":  # the evaluator passes through int32, and would wrap around
+        placing = [a for a in attributes if a.name in ("axis", "block_size")]
+        steps = np.full(x.shape, _PAST_EVERY_CODE, np.int32)
+        (edge,) = _run("DequantizeLinear", opset, [steps, inputs[node.input[1]]], placing, 1)
+        operands[0] = np.clip(x, -edge, edge).astype(x.dtype)
     return _run(node.op_type, opset, operands, attributes, len(shapes))
 
 

@@ -24,11 +24,11 @@ from convgen.frontends.onnx.dtypes import result_type
 from convgen.frontends.onnx.file import STANDARD_DOMAINS, read_tensor
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.frontends.onnx.node import CONVERTERS, Node
-from convgen.frontends.onnx.qlinear import spelt_out
+from convgen.frontends.onnx.qlinear import WHOLE_SUMS, spelt_out
 from convgen.frontends.onnx.quantization import CONVERSIONS, check_constants, remember_codes
 from convgen.frontends.onnx.repeated import RepeatedConstants
 from convgen.frontends.onnx.sizes import SizeArithmetic
-from convgen.ir.dtypes import Array, DType
+from convgen.ir.dtypes import EIGHT_BITS, FLOATS, Array, DType
 
 _INVALID = (checker.ValidationError, InferenceError, onnx.defs.SchemaError, *MALFORMED)
 _REMEDY = (
@@ -189,7 +189,7 @@ class OnnxImporter:
     def _faults(self, node: onnx.NodeProto) -> Iterator[str]:
         """Those that can be seen without its inputs."""
         if node.domain not in STANDARD_DOMAINS or node.op_type not in CONVERTERS:
-            yield UNSUPPORTED
+            yield WHOLE_SUMS if node.op_type in ("ConvInteger", "MatMulInteger") else UNSUPPORTED
             return
         heeded = CONVERTERS[node.op_type].attributes
         for attribute in node.attribute:
@@ -211,6 +211,8 @@ class OnnxImporter:
         results = list(arrays.values()) if node.op_type == "Identity" else self.folding.fold(node, arrays)
         if node.op_type == "DequantizeLinear":
             remember_codes(self.writer, node, arrays, results[0])
+        if node.op_type in ("Cast", "CastLike") and self.writer.type_of(results[0]) in FLOATS:
+            self.writer.codes.remember_cast(arrays[node.input[0]], results[0])
         if node.op_type in ("Shape", "Size"):
             self._sizes.measure(node, inputs[node.input[0]].shape)
         else:
@@ -256,7 +258,11 @@ class OnnxImporter:
 
     def _stand_ins(self, node: onnx.NodeProto, inputs: dict[str, Value | Lost]) -> list[Value | Lost]:
         known = {name: value for name, value in inputs.items() if not isinstance(value, Lost)}
-        if len(known) == len(inputs) and node.domain in STANDARD_DOMAINS:
+        # A stand-in is of floats, for which the nodes that expect eight bits would be blamed.
+        is_coded = node.op_type == "QuantizeLinear" or any(
+            self.writer.type_of(value) in EIGHT_BITS for value in known.values()
+        )
+        if len(known) == len(inputs) and node.domain in STANDARD_DOMAINS and not is_coded:
             with suppress(SpecError, *_INVALID):
                 self.writer.dtype = DType.FLOAT32
                 shapes = self.folding.shapes(node, known)

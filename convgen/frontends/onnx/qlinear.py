@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from convgen.frontends.onnx.file import STANDARD_DOMAINS
 from convgen.frontends.onnx.quantization import CONVERSIONS
 
+WHOLE_SUMS = "its sums can be read only by a Cast to floats"
 _UNARY = ("GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu", "Softmax")
 _TO_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 

@@ -1,11 +1,12 @@
 """QuantizeLinear and DequantizeLinear."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 
 import numpy as np
 import onnx
 
-from convgen.checkpoint.loading import coding_fault
+from convgen.checkpoint import coding_fault
 from convgen.errors import SpecError
 from convgen.frontends.importing import quantization
 from convgen.frontends.importing.codes import Scaling
@@ -58,6 +59,8 @@ def check_constants(writer: SpecWriter, node: onnx.NodeProto, inputs: Mapping[st
     x, scale, zero_point = _operands([inputs.get(name) for name in node.input])
     coded = x if node.op_type == "DequantizeLinear" or zero_point is None else zero_point
     _check(writer, _type_of(writer, coded), scale, zero_point)
+    if (axis := _plain_axis(node)) is not None:
+        _check_count(writer, x, scale, axis)
 
 
 def remember_codes(
@@ -65,10 +68,16 @@ def remember_codes(
 ) -> None:
     """Of a constant that a node has dequantized, since a product may take it as its weight."""
     codes, scale, zero_point = _operands([inputs.get(name) for name in node.input])
-    numbers = {attribute.name: attribute.i for attribute in node.attribute}
-    is_plain = writer.type_of(codes) in EIGHT_BITS and not numbers.get("block_size")
-    if is_plain and (scaling := _scaling(writer, codes, scale, zero_point, numbers.get("axis", 1))):
+    if writer.type_of(codes) not in EIGHT_BITS or (axis := _plain_axis(node)) is None:
+        return
+    if scaling := _scaling(writer, codes, scale, zero_point, axis):
         writer.codes.remember(real, np.asarray(codes), scaling)
+
+
+def _plain_axis(node: onnx.NodeProto) -> int | None:
+    """None if its scales go by blocks."""
+    numbers = {attribute.name: attribute.i for attribute in node.attribute}
+    return None if numbers.get("block_size") else numbers.get("axis", 1)
 
 
 def _operands(inputs: Sequence[Value | None]) -> tuple[Value, Value, Value | None]:
@@ -85,8 +94,20 @@ def _type_of(writer: SpecWriter, value: Value) -> np.dtype[np.generic]:
 def _check(writer: SpecWriter, coded: np.dtype[np.generic], scale: Value, zero_point: Value | None) -> None:
     if not isinstance(scale, Tensor) and (fault := coding_fault(scale, SCALE)):
         raise SpecError(f"its scale {fault}")
+    if (
+        zero_point is not None
+        and zero_point.shape not in ((), (1,), scale.shape)
+        and scale.shape not in ((), (1,))
+    ):
+        raise SpecError(f"its zero points are {list(zero_point.shape)}, but its scales {list(scale.shape)}")
     if zero_point is not None and (found := _type_of(writer, zero_point)) != coded:
         raise SpecError(f"its zero point is {found}, but must be {coded}, as the quantized values are")
+
+
+def _check_count(writer: SpecWriter, x: Value, scale: Value, axis: int) -> None:
+    count = prod(scale.shape)
+    if count != 1 and (scale.ndim > 1 or not writer.symbols.agree(x.shape[axis_of(axis, x.ndim)], count)):
+        raise SpecError(f"its scales are {list(scale.shape)}; give one, or one for each cell of axis {axis}")
 
 
 def _scaling(
@@ -98,11 +119,7 @@ def _scaling(
     if zero_point is not None and zero_point.dtype.kind not in "iu" and zero_point.astype(np.float32).any():
         return None
     parts = [scale] if zero_point is None else np.broadcast_arrays(scale, zero_point)
-    count = parts[0].size
-    if count > 1 and (parts[0].ndim > 1 or not writer.symbols.agree(x.shape[axis_of(axis, x.ndim)], count)):
-        raise SpecError(
-            f"its scales are {list(parts[0].shape)}; give one, or one for each cell of axis {axis}"
-        )
+    _check_count(writer, x, parts[0], axis)
     along = axis_of(axis, x.ndim) if any((part != part.flat[0]).any() for part in parts) else None
     scale, *zero = (part if along is not None else part.reshape(-1)[:1] for part in parts)
     return writer.codes.scaling(scale, next(iter(zero), None), along)

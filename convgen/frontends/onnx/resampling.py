@@ -17,6 +17,7 @@ from convgen.frontends.importing.windows import per_axis
 from convgen.frontends.importing.writer import Table, Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.spec.positions import Coordinates, Rounding
+from convgen.ir.dtypes import EIGHT_BITS, DType
 from convgen.ir.open_extents import with_extents
 from convgen.ir.resampling import Outside
 from convgen.ir.shapes import Shape, extent, is_open
@@ -50,8 +51,11 @@ def _resize(node: Node) -> Value:
     planes = x.reshape((*(x.shape[:1] if first else (1,)), prod(x.shape[1:first]), *x.shape[first:]))
     scales = scales and scales[first:]
     keys = _conventions(node, scales, regions[first:])
-    y = resampling.upsample(node.writer, planes, node.get("mode"), sizes[first:], scales, **keys)
-    return y.reshape((*x.shape[:first], *y.shape[2:]))
+    writer, mode = node.writer, node.get("mode")
+    # ONNX Runtime blends whole numbers in floats and cuts off the fraction, and its quantizer counts on that.
+    with writer.giving(DType.FLOAT32 if mode != "nearest" and writer.dtype in EIGHT_BITS else writer.dtype):
+        y = resampling.upsample(writer, planes, mode, sizes[first:], scales, **keys)
+    return writer.cast(y).reshape((*x.shape[:first], *y.shape[2:]))
 
 
 def _conventions(node: Node, scales: Sequence[float] | None, regions: list[list[float]]) -> Table:

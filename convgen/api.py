@@ -10,7 +10,12 @@ from typing import Any
 
 from convgen.base.files import path_of
 from convgen.checkpoint import Checkpoint, UnstatedWeightType, WeightOverflow, WeightSource, load_checkpoint
-from convgen.compiler.driver import for_unseen_weights, lower_model, without_overflowing_folds
+from convgen.compiler.driver import (
+    for_unseen_weights,
+    lower_model,
+    refuse_unscaled,
+    without_overflowing_folds,
+)
 from convgen.compiler.lowering.lower import Compilation, pieces_of
 from convgen.compiler.tuning import Tuning, read_tuning
 from convgen.errors import SpecError
@@ -155,6 +160,7 @@ def _checkpoint(model: Model, compilation: Compilation) -> Checkpoint | None:
     if model.weights is None:
         return None
     loaded = load_checkpoint(model.weights, compilation.spec.graph.stored_weights)
+    refuse_unscaled(compilation.spec.graph, loaded)
     return {key: shared(array) for key, array in loaded.items()}
 
 

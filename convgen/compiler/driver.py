@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from convgen.checkpoint import WeightOverflow
+from convgen.checkpoint import Checkpoint, WeightOverflow
 from convgen.compiler.lowering.lower import Compilation, lower
 from convgen.compiler.tuning import read_tuning
+from convgen.errors import SpecError
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec, build_spec, located
-from convgen.ir.conv import Conv, ConvTranspose, Linear
-from convgen.ir.dtypes import DType
+from convgen.ir.conv import Conv, ConvTranspose, Linear, Product
+from convgen.ir.dtypes import EIGHT_BITS, DType
 from convgen.ir.graph import Graph, Node
 from convgen.program.target import Target
 
@@ -55,6 +56,14 @@ def without_overflowing_folds(build: Callable[[Model], Built], model: Model, dty
         if spoilt <= graph.unfolded:
             raise
     return build(_unfolded(model, spoilt | graph.unfolded))
+
+
+def refuse_unscaled(graph: Graph, checkpoint: Checkpoint) -> None:
+    """In a quantized net, a product's eight-bit weight has lost its scale. Elsewhere it is just numbers."""
+    if any(weight.holds for weight in graph.stored_weights.values()):
+        for weight in (node.op.weight for node in graph if isinstance(node.op, Product)):
+            if weight.key and not weight.holds and (dtype := checkpoint[weight.key].dtype.name) in EIGHT_BITS:
+                raise SpecError(f"weights: {weight.key!r} is {dtype}, but '{weight.key}_scale' is missing")
 
 
 def _products(graph: Graph) -> list[Node]:

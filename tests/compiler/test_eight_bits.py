@@ -202,6 +202,12 @@ def test_quantized_numbers_are_never_taken_for_others(keys, stored, message):
         convgen.compile(PLAIN | {"layers": [first, last | keys]}, STORED | stored, device="emulator")
 
 
+def test_a_lost_scale_is_missed():
+    weights = {key: array for key, array in STORED.items() if key != "y.weight_scale"}
+    with pytest.raises(SpecError, match=r"'y\.weight_scale' is missing"):
+        convgen.compile(PLAIN, weights, device="emulator")
+
+
 def test_layers_that_share_a_weight_agree_on_its_type():
     layers = conv(4, 1, name="first", weight_dtype="int8"), conv(4, 1, weights="first")
     with pytest.raises(SpecError, match="holds int8 in another layer, but floats here"):

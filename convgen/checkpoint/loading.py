@@ -105,7 +105,7 @@ def _submodules(states: _States, wanted: Collection[str]) -> _States:
     return {
         (*place, name): part_of(state, name)
         for place, state in states.items()
-        for name in (key.removesuffix(ending) for key in state if str(key).endswith(ending))
+        for name in (key.removesuffix(ending) for key in map(str, state) if key.endswith(ending))
         if all(f"{name}.{key}" in state for key in wanted)
     }
 

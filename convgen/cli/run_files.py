@@ -67,6 +67,8 @@ def read_labels(name: str | None, folder: Path | None, counts: Collection[int]) 
     try:
         text = path.read_text(encoding="utf-8-sig")
         labels = _numbered(json.loads(text) if path.suffix.lower() == ".json" else text.rstrip().splitlines())
+    except UnicodeDecodeError:
+        raise SpecError(f"{path}: cannot read class names from it: save it as UTF-8 text") from None
     except (OSError, ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
         raise SpecError(f"{path}: cannot read class names from it: {cause}") from None

@@ -90,9 +90,16 @@ def test_a_module_that_looks_at_its_batch_has_a_fixed_one(function):
 def test_definitions_that_write_in_place_or_name_their_results():
     def function(x):
         low, high = x.aminmax(dim=1)
-        return torch.cosine_similarity(x, x + 1) + low.isclose(high, atol=2)
+        return low + low.isclose(high, atol=2)
 
     agrees(Lambda(function), (2, 3, 4))
+
+
+def test_cosine_similarity_takes_any_batch():
+    def function(x):
+        return [torch.cosine_similarity(x, y) for y in (x + 1, x[:, :1], x * 0, torch.ones(3, 1))]
+
+    agrees(Lambda(function), (2, 3, 4), batch=3)
 
 
 def test_factors_that_round_to_a_whole_ratio():

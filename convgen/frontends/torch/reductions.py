@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from convgen.frontends.importing import norms
+from convgen.frontends.importing import norms, rearranging
+from convgen.frontends.importing.elementwise import formula
+from convgen.frontends.importing.extents import broadcast
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import Call, converts
 
@@ -78,6 +80,16 @@ def _vector_norm(
     call: Call, x: Value, order: float | None, dims: Dims, keepdim: bool, dtype: Any = None
 ) -> Value:
     return norms.vector_norm(call.writer, x, 2 if order is None else order, _axes(x, dims), keepdim)
+
+
+@converts("cosine_similarity")
+def _cosine_similarity(call: Call, x: Value, y: Value, dim: int, eps: float) -> Value:
+    """PyTorch's definition holds only for fixed sizes."""
+    writer, shape = call.writer, broadcast(x.shape, y.shape)
+    x, y = (rearranging.expand(writer, each, shape) for each in (x, y))
+    m, n = (norms.vector_norm(writer, each, 2, [dim], keepdim=True) for each in (x, y))
+    text = "{x} / maximum({m}, {eps}) * ({y} / maximum({n}, {eps}))"
+    return norms.reduced(writer, "sum", formula(writer, text, x=x, y=y, m=m, n=n, eps=eps), [dim], False)
 
 
 @converts("rms_norm", symbolic=True)

@@ -52,6 +52,19 @@ def attention(*mask: str, **keys: Any) -> dict[str, Any]:
     return {"op": "attention", "from": ["input", "input", "input", *mask], "scale": 0.05, **keys}
 
 
+GATED: list[dict[str, Any]] = [
+    {"op": "matmul", "from": ["input", "input"], "activation": {"expr": "x / 20"}},
+    {"op": "softmax", "name": "shares", "axis": -1},
+    {
+        "op": "elementwise",
+        "name": "gated",
+        "from": {"x": "shares", "m": "input"},
+        "expr": "where(m > 0, x, 0)",
+    },
+    {"op": "matmul", "from": ["gated", "input"]},
+]
+
+
 def filtered_by_itself(op: str, shape: list[int], **keys: Any) -> list[dict[str, Any]]:
     return [{"op": "reshape", "shape": shape}, {"op": op, "from": ["input", "0"], **keys}]
 
@@ -104,6 +117,7 @@ SAMPLES = [
     Sample("attention_split", [1, 630, 32], [attention()], "bfloat16", "channels_first"),
     Sample("attention_deep", [1, 70, 512], [attention(scale=0.002)], layout="channels_first"),
     Sample("attention_masked", [2, 72, 72], [attention("input", scale=0.02)], "tfloat32"),
+    Sample("attention_gated", [2, 72, 72], GATED, layout="channels_first"),
     Sample("attention_plain", [2, 50, 24], [attention()], "float32", "channels_first"),
     Sample("im2col", [2, 8, 9, 7], [conv("im2col", 24, 3, padding=1, activation="relu")]),
     Sample("gemm_float16", [2, 64, 12, 12], [conv("implicit_gemm", 64, 3, padding=1, activation="relu")]),

@@ -60,7 +60,11 @@ def random_product(seed: int) -> Table:
         for mask in masks():
             layers.append({"op": "add", "from": ["scores", mask]})
         layers.append({"op": "softmax", "name": "shares", "axis": -1})
-        layers.append({"op": "matmul", "from": ["shares", cut("v", shared, keys, columns)]})
+        shares = "shares"
+        if any(each.get("name") == "mask" for each in layers) and random.random() < 0.5:
+            gate = {"from": {"x": "shares", "m": "mask"}, "expr": "where(m > 0, x, 0)"}
+            layers.append({"op": "elementwise", "name": (shares := "gated"), **gate})
+        layers.append({"op": "matmul", "from": [shares, cut("v", shared, keys, columns)]})
     if random.random() < 0.3:
         layers[-1]["activation"] = random.choice(["relu", "silu"])
     return {

@@ -35,7 +35,7 @@ class Matmul(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """softmax(scores) @ values. It reads queries, keys, values, and then the operands of `scores`.
+    """softmax(scores) @ values. It reads queries, keys, values, and then the operands of its expressions.
 
     The last axis of the stack counts heads. Adjacent ones may share their keys and values.
     """
@@ -46,6 +46,7 @@ class Attention(Op):
     # The rows whose softmax is zeros in place of NaN: those of nothing but minus infinity, or every such row.
     zeroed_rows: Literal["none", "masked", "all"] = "masked"
     transposed: bool = False  # its result has a column for each query
+    gate: Expr = X  # of each share. It gives that or zero, by conditions on the operands
 
     @staticmethod
     def at(place: int) -> Operand:
@@ -73,13 +74,13 @@ class Attention(Op):
             )
         shape = (*stack, queries[-2], keys[-2])
         for operand in operands:
-            if len(operand) != len(shape) or any(
-                a not in (1, b) for a, b in zip(operand, shape, strict=True)
-            ):
+            stack = _common_stack(shape, operand)
+            if not stack or any(a not in (1, b) for a, b in zip(operand[-2:], shape[-2:], strict=True)):
                 raise SpecError(
                     f"a mask of {show(operand)} does not suit scores of {show(shape)}; give it as many axes, "
                     "each equal or 1"
                 )
+            shape = (*stack, *shape[-2:])
         return shape
 
     def operand_type(self, place: int) -> DType | None:

@@ -46,7 +46,10 @@ def _attention(op: Attention, context: Context, *inputs: Expected) -> Result:
     stack = context.shape[:-2]
     queries = _moved(queries, lambda a: np.broadcast_to(a, stack + a.shape[-2:]))
     product = partial(_product, op.dtype, context)
-    mix = partial(_mixed, op, context)
+    ones = Expected.exactly(
+        np.ones((*stack, queries.value.shape[-2], keys.value.shape[-2]) if op.gate else ())
+    )
+    mix = partial(_mixed, op, context, apply(op.gate, ones, context, operands, True))
 
     def bound() -> Expected:
         scores = apply(op.scores, settled(product, (queries, _transposed(keys)), ()), context, operands, True)
@@ -89,7 +92,7 @@ def bilinear(
     return value, bound
 
 
-def _mixed(op: Attention, context: Context, scores: Expected, values: Expected) -> Result:
+def _mixed(op: Attention, context: Context, gate: Expected, scores: Expected, values: Expected) -> Result:
     """softmax(scores) @ values. A kernel rounds each power to the operands' type, and divides last."""
     queries, keys = scores.value.shape[-2:]
     seen = np.tri(queries, keys, dtype=bool) if op.causal else np.ones((queries, keys), bool)
@@ -98,6 +101,8 @@ def _mixed(op: Attention, context: Context, scores: Expected, values: Expected) 
     shares = np.exp(exponents - _log_total(exponents))
     if op.zeroed_rows != "none":
         shares[np.isnan(shares) if op.zeroed_rows == "all" else (exponents == -np.inf).all(-1)] = 0
+    if op.gate:
+        shares = np.where(gate.value, shares, 0)
 
     def meet(pairs: Array, cells: Array) -> Array:
         return np.asarray(pairs.astype(np.float32) @ cells.astype(np.float32) > 0)
@@ -116,6 +121,8 @@ def _mixed(op: Attention, context: Context, scores: Expected, values: Expected) 
         # A power too small for the type is lost. It counts against the largest, which is 1.
         floor = max(float(half_step(np.zeros(()), op.dtype)), TINY)
         lost = floor * most.max(-1, keepdims=True) * (high > -np.inf)
+        if op.gate:
+            most, fewest = most * (gate.value + gate.bound > 0), fewest * (gate.value > gate.bound)
         relative = operand_precision(op.dtype) + 3 * summation(keys) + 8 * EPS
         cells = Expected(finite(values.value), finite(input_error(values, op.dtype)))
         error = np.maximum(most - shares, shares - fewest) + relative * most + lost

@@ -40,6 +40,14 @@ SPELLINGS = {
         SHARES,
         MIXED | {"activation": "relu"},
     ),
+    "a bias that widens the stack": spelled(
+        SCORES,
+        layer("constant", shape=[3, 20, 36], name="bias"),
+        layer("add", "bias", "scores"),
+        SHARES,
+        MIXED,
+        inputs={name: [2, 1, *shape[2:]] for name, shape in INPUTS.items()},
+    ),
     "values on the left": spelled(
         SCORES, SHARES, turned("shares", "right"), turned("v", "left"), layer("matmul", "left", "right")
     ),
@@ -71,6 +79,26 @@ def test_a_row_that_is_wholly_masked_stays_nan():
     assert np.argwhere(np.isnan(verified.outputs()["y"]).any((1, 3))).tolist() == [[0, 3]]
 
 
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_mask_after_the_softmax_zeroes_even_the_shares_that_are_nan(splits):
+    gated = layer("elementwise", expr="where(g == 0, 0, x)", name="gated") | {
+        "from": {"x": "shares", "g": "gate"}
+    }
+    masks = {"mask": [2, 1, 20, 1], "gate": [2, 1, 20, 36]}
+    layers = SCORES, MASKED, SHARES, gated, layer("matmul", "gated", "v", name="y")
+    spec = spelled(*layers, inputs=INPUTS | masks, input_dtype=dict.fromkeys(masks, "bool"))
+    random = np.random.default_rng(0)
+    inputs = {name: random.random(shape).astype(np.float16) for name, shape in INPUTS.items()}
+    mask, gate = np.ones(masks["mask"], bool), random.random(masks["gate"]) < 0.6
+    mask[0, 0, :2], inputs["q"][0, :, 2:4, 0] = False, np.nan
+    gate[0, 0, :4], gate[0, 0, [1, 3], 35] = False, True
+    schedule = AttentionSchedule(16, 16, 16, 16, 16, splits=splits)
+    verified = verify(spec, schedule=schedule, inputs=inputs | {"mask": mask, "gate": gate})
+    assert verified.families == ["attention"]
+    y = verified.outputs()["y"][0]
+    assert not y[:, [0, 2]].any() and np.isnan(y[:, [1, 3]]).all()
+
+
 @pytest.mark.parametrize("splits", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_as_pytorch_exports_it_with_scaled_operands_and_no_nans(splits):
     scaled = [layer("elementwise", name, expr="x * 0.6", name=f"{name}_scaled") for name in "qk"]
@@ -93,6 +121,8 @@ def test_as_pytorch_exports_it_with_scaled_operands_and_no_nans(splits):
         spelled(SCORES, SHARES, MIXED, outputs=["shares", "y"]),
         spelled(SCORES, SHARES | {"axis": -2}, MIXED),
         spelled(SCORES, SHARES | {"activation": "tanh"}, MIXED),
+        spelled(SCORES, SHARES | {"activation": {"expr": "where(x < 0.01, 0, x)"}}, MIXED),
+        spelled(SCORES, SHARES | {"activation": {"expr": "where(isnan(x), 1, x)"}}, MIXED),
         spelled(SCORES, SHARES, MIXED | {"dtype": "bfloat16"}),
     ],
 )

@@ -1,6 +1,9 @@
 """Attention from PyTorch's call, from ONNX's op and from its spelling."""
 
+import onnx
 import pytest
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 import convgen
 from tests.frontends.graphs import assert_close, random
@@ -33,6 +36,37 @@ def test_pytorchs_call_is_one_layer_and_leaves_the_batch_free(function):
 def test_a_matrix_alone_and_a_batch_that_is_the_heads():
     agrees(Lambda(lambda x: sdpa(x, x, x)), (6, 8))
     agrees(Lambda(lambda x: sdpa(x, x[:2], x[2:], enable_gqa=True)), (4, 6, 8))
+
+
+def scores(x):
+    return (x @ x[:, :, 1:].mT * 0.3).masked_fill(~SEEN, -torch.inf)
+
+
+@pytest.mark.parametrize(
+    "shares",
+    [
+        lambda x: aten._safe_softmax(scores(x), -1),
+        pytest.param(lambda x: scores(x).softmax(-1).nan_to_num(), marks=pytest.mark.slow),
+        pytest.param(lambda x: scores(x).softmax(-1).masked_fill(~SEEN, 0), marks=pytest.mark.slow),
+    ],
+)
+def test_a_spelling_that_zeroes_masked_rows_stores_no_scores(shares):
+    module, x = Lambda(lambda x: shares(x) @ x[:, :, 1:]), torch.tensor(random(2, 4, 6, 8))
+    net = convgen.compile(module, input=x.shape, device="emulator")
+    assert [group["family"] for group in net.explain()["groups"]] == ["plain_attention"]
+    assert_close([net(x).numpy()], [module(x).numpy()])
+
+
+def test_onnxs_softcap_comes_before_the_mask(tmp_path):
+    node = helper.make_node("Attention", ["x", "x", "x"], ["y"], softcap=0.7, is_causal=1)
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2, 4, 6, 8]) for name in "xy")
+    model = helper.make_model(
+        helper.make_graph([node], "g", [x], [y]), opset_imports=[helper.make_opsetid("", 23)]
+    )
+    onnx.save(model, path := tmp_path / "model.onnx")
+    net, x = convgen.compile(path, device="emulator"), random(2, 4, 6, 8)
+    assert [group["family"] for group in net.explain()["groups"]] == ["plain_attention"]
+    assert_close([net(x)], ReferenceEvaluator(model).run(None, {"x": x}))
 
 
 class Spelled(torch.nn.Module):

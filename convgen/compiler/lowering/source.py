@@ -44,7 +44,8 @@ class Kernels:
         dtypes |= {task.op.weight_dtype for task in tasks if task.op.in_eight_bits}
         epilogues = [(task.epilogue, task.output.dtype) for task in tasks]
         epilogues += [(task.prologue.expr, task.dtype) for task in tasks if task.prologue]
-        epilogues += [(task.op.scores, DType.FLOAT32) for task in tasks if isinstance(task.op, Attention)]
+        attentions = [task.op for task in tasks if isinstance(task.op, Attention)]
+        epilogues += [(expr, DType.FLOAT32) for op in attentions for expr in (op.scores, op.gate)]
         products = [task for task in tasks if task.multiply_adds and on_tensor_cores(task)]
         kernels = [text.replace(_UNNAMED, name) for text, name in self._names.items()]
         helpers = helpers_for(

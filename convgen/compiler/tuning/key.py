@@ -79,6 +79,7 @@ class MatricesData(BaseModel, frozen=True, extra="forbid"):
     other_inputs: tuple[TensorData, ...]
     output: TensorData
     scores: tuple[StepData, ...] | None = None
+    gate: tuple[StepData, ...] | None = None
     is_causal: bool | None = None
     epilogue: tuple[StepData, ...]
 
@@ -207,6 +208,7 @@ def _matrices(task: Task[Matmul | Attention]) -> MatricesData:
         other_inputs=tuple(map(_tensor, task.inputs[1:])),
         output=_tensor(task.output),
         scores=_all_steps(attention.scores) if attention else None,
+        gate=_all_steps(attention.gate) if attention and attention.gate else None,
         is_causal=attention.causal if attention else None,
         epilogue=_all_steps(task.epilogue),
     )

@@ -171,7 +171,14 @@ def _with_channels(writer: SpecWriter, x: Value, channels: int) -> Value:
 
 
 def attention(
-    writer: SpecWriter, q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None
+    writer: SpecWriter,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float | None,
+    softcap: float | None = None,
 ) -> Value:
     """As PyTorch's. Keys and values may have fewer heads, which are the axis before their matrices."""
     values = [q, k, v] if mask is None else [q, k, v, mask.reshape((1,) * (2 - mask.ndim) + mask.shape)]
@@ -180,7 +187,7 @@ def attention(
     stack = broadcast(*stacks)
     lead = (1,) * (len(stack) == 1 and any(grouped))  # a layer's first axis is never one of heads
     sources = [_stacked(writer, value, lead + stack) for value in values]
-    y = writer.layer("attention", *sources, scale=scale, is_causal=causal or None)
+    y = writer.layer("attention", *sources, scale=scale, is_causal=causal or None, softcap=softcap)
     return y.reshape((*stack, q.shape[-2], v.shape[-1]))
 
 

@@ -15,8 +15,7 @@ from convgen.ir.dtypes import DType
 
 @converts(
     "Attention",
-    "scale is_causal q_num_heads kv_num_heads softmax_precision qk_matmul_output_mode",
-    softcap=(0,),
+    "scale softcap is_causal q_num_heads kv_num_heads softmax_precision qk_matmul_output_mode",
     left_window_size=(-1,),
     right_window_size=(-1,),
 )
@@ -36,7 +35,7 @@ def _attention(node: Node) -> Sequence[Value]:
     causal = bool(node.get("is_causal"))
     if causal and past != 0:  # each query sees all of the past
         mask, causal = _hiding(writer, mask, np.tri(q.shape[2], k.shape[2], past, bool)), False
-    y = products.attention(writer, q, k, v, mask, causal, node.get("scale"))
+    y = products.attention(writer, q, k, v, mask, causal, node.get("scale"), node.get("softcap") or None)
     if node.x.ndim == 3:
         y = swap_axes(writer, y, 1, 2).reshape((*node.x.shape[:2], -1))
     return y, k, v

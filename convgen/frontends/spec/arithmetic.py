@@ -142,7 +142,7 @@ def add_elementwise(
     integers = {variable: node for variable, node in given.items() if node.dtype.is_integer}
     exact = (
         on_integers(formula, integers, truncated=scope.dtype is not DType.BOOL)
-        if scope.dtype.is_integer
+        if scope.dtype.is_integer and not _is_logic(formula, given)
         else None
     )
     if exact is not None and _spans(exact, integers, shape):
@@ -150,6 +150,16 @@ def add_elementwise(
     formula = _with_exact_parts(scope, formula, integers)
     leaves = {variable: X if node is start else _operand(node, rank) for variable, node in given.items()}
     return scope.add(Elementwise(shape), start, epilogue=formula.substitute(leaves))
+
+
+def _is_logic(formula: Expr, variables: Mapping[Variable, Node]) -> bool:
+    """On bools, which is exact in float32, and so may fuse with its neighbours."""
+    on_bools = all(node.dtype is DType.BOOL for node in variables.values())
+    return (
+        on_bools
+        and bool(formula.calls)
+        and all(each.function in ("and", "or", "not") for each in formula.calls)
+    )
 
 
 def _spans(formula: Expr, variables: Mapping[Variable, Node], shape: Shape) -> bool:

@@ -31,6 +31,7 @@ class AttentionLayer(Layer):
 
     scale: Finite | None = None
     is_causal: Flag = False
+    softcap: Finite | None = None
 
     def leading(self, sources: tuple[Node, ...]) -> tuple[Node, ...]:
         return sources[:3]
@@ -42,7 +43,13 @@ class AttentionLayer(Layer):
         if self.scale is None and is_open(scope.shape[-1]):
             raise BadKey("scale", "missing; the default would depend on a named size, so give a number")
         _agree(scope, "le", "se", "sv", "ls")
-        scores = call("mul", X, scope.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        scale = scope.shape[-1] ** -0.5 if self.scale is None else self.scale
+        if self.softcap is None:
+            scores = call("mul", X, scale)
+        elif self.softcap > 0:
+            scores = call("mul", call("tanh", call("mul", X, scale / self.softcap)), self.softcap)
+        else:
+            raise BadKey("softcap", "give a number above 0, or leave it out")
         masks = [_lined_up(scope, mask) for mask in scope.inputs[3:]]
         for mask in masks:
             if mask.dtype is DType.BOOL:

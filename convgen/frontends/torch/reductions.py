@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from convgen.frontends.importing import norms, rearranging
-from convgen.frontends.importing.elementwise import formula
+from convgen.frontends.importing.elementwise import formula, function
 from convgen.frontends.importing.extents import broadcast
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.torch.call import Call, converts
+from convgen.ir.dtypes import DType
 
 Dims = Sequence[int] | int | None
 
@@ -29,6 +30,15 @@ def _summand(call: Call, x: Value) -> Value:
 @converts("softmax.int log_softmax.int _softmax _log_softmax cumsum")
 def _along(call: Call, x: Value, dim: int, dtype: Any) -> Value:
     return norms.along(call.writer, call.op.lstrip("_"), _summand(call, x), dim)
+
+
+@converts("_safe_softmax")
+def _safe_softmax(call: Call, x: Value, dim: int, dtype: Any) -> Value:
+    """A row of nothing but minus infinity gives zeros."""
+    writer = call.writer
+    with writer.giving(DType.BOOL):
+        masked = norms.reduced(writer, "all", function(writer, "==", x, -np.inf), _axes(x, dim), True)
+    return function(writer, "where", masked, 0, norms.along(writer, "softmax", x, dim))
 
 
 @converts("argmax argmin")

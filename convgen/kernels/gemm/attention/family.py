@@ -34,10 +34,11 @@ class FusedAttention(Family[Attention, AttentionSchedule]):
         problem, seen = AttentionProblem(task, self.uses_tensor_cores), _by_query(task)
         tiled, scratch = AttentionTile(problem, schedule), _scratch(problem, schedule.splits)
         matrices = {"queries": tiled.queries.tensor, "keys": tiled.keys.tensor, "values": tiled.values.tensor}
+        masks = {**problem.scoring.operands, **problem.gating.operands}
         attending = Plan(
             "gemm/attention/attention",
             seen,
-            reads={**matrices, **problem.scoring.operands, **({} if scratch else seen.operands)},
+            reads={**matrices, **masks, **({} if scratch else seen.operands)},
             writes=scratch or {"output": seen.output},
             grid=tiled.grid,
             threads=WARP * tiled.warps,
@@ -63,13 +64,13 @@ def _by_query(task: Task[Attention]) -> Task[Attention]:
 
 
 def _scratch(problem: AttentionProblem, splits: int) -> dict[str, Scratch]:
-    """For each query and split: its sums, and its largest score beside the total of its powers."""
+    """For each query and split: its sums, and a summary of its softmax."""
     if splits == 1:
         return {}
     rows = _by_query(problem.task).output.pixels * splits
     return {
         "parts": Scratch("parts", DType.FLOAT32, rows * problem.columns),
-        "summaries": Scratch("summaries", DType.FLOAT32, rows * 2),
+        "summaries": Scratch("summaries", DType.FLOAT32, rows * problem.summary_width),
     }
 
 

@@ -7,7 +7,7 @@ from itertools import product
 from math import e, log2
 
 from convgen.ir.dtypes import DType
-from convgen.ir.expr import X
+from convgen.ir.expr import Expr, X
 from convgen.ir.matmul import Attention
 from convgen.ir.open_extents import typical
 from convgen.ir.shapes import ceil_div, common_factor, most, round_up
@@ -27,6 +27,7 @@ MOST_WARPS = 8
 MOST_REGISTERS = 240  # by the estimate, which ptxas may pass a little
 OTHER_REGISTERS = 56  # for addresses, the softmax, and operands on their way
 SOFTMAX_INSTRUCTIONS = 6  # for each score
+GATE_INSTRUCTIONS = 3  # more
 STEP_INSTRUCTIONS = 80  # for each of a warp's rows of fragments
 
 
@@ -62,14 +63,27 @@ class AttentionProblem:
     @cached_property
     def scoring(self) -> Task[Attention]:
         """Its epilogue scales and masks the scores, whose channels are the keys."""
+        return self._for_each_score(X if self.task.op.scale else self.task.op.scores)
+
+    @cached_property
+    def gating(self) -> Task[Attention]:
+        return self._for_each_score(self.task.op.gate)
+
+    @property
+    def summary_width(self) -> int:
+        """A row's largest score and the total of its powers, and then how many shares pass a gate."""
+        return 4 if self.task.op.gate else 2
+
+    def _for_each_score(self, expr: Expr) -> Task[Attention]:
         task, shape = self.task, (*self.task.output.shape[:-2], self.queries, self.keys)
         loads = {}
         for place, tensor in enumerate(task.inputs[3:], start=3):
             name = f"mask{place - 2 if place > 3 else ''}"
             seen = tensor.named(name).broadcast(shape).with_channel_axis(len(shape) - 1)
             loads[Attention.at(place)] = Load(name, seen)
-        epilogue = X if task.op.scale else task.op.scores.substitute(loads)
-        return replace(task, epilogue=epilogue, output=replace(task.output, dtype=DType.FLOAT32))
+        return replace(
+            task, epilogue=expr.substitute(loads), output=replace(task.output, dtype=DType.FLOAT32)
+        )
 
     @property
     def scoring_width(self) -> int:
@@ -127,7 +141,8 @@ class AttentionTile:
     def registers(self) -> int:
         """An estimate of the fewest that ptxas can do with. It sets the launch bounds."""
         task = self.problem.task
-        masks = len(task.inputs[3:]) * (self._scores // 2 + 8)
+        reads = len(self.problem.scoring.loads) + len(self.problem.gating.loads)
+        masks = reads * (self._scores // 2 + 8)
         operands = (
             0
             if task.dtype.bytes == 2 and self.problem.multiplier.on_tensor_cores
@@ -161,9 +176,9 @@ class AttentionTile:
         scores = problem.multiplier.usage((rows, tiling.tile_keys), tiling.tile_depth // tiling.warps_across)
         columns = tiling.tile_columns // tiling.warps_across
         mixing = problem.multiplier.usage((rows, columns), tiling.tile_keys, reads_left=False)
-        for_each_score = (
-            SOFTMAX_INSTRUCTIONS + instructions_of(problem.scoring.epilogue) + 3 * len(task.inputs[3:])
-        )
+        for_each_score: float = SOFTMAX_INSTRUCTIONS + GATE_INSTRUCTIONS * bool(task.op.gate)
+        for each in (problem.scoring, problem.gating):
+            for_each_score += instructions_of(each.epilogue) + 3 * len(each.loads)
         softmax = Usage(
             instructions=self._scores * for_each_score + self._sums + STEP_INSTRUCTIONS * rows / FRAGMENT,
             shared_bytes=4 * WARP * self._scores * (tiling.warps_across + 1) * (tiling.warps_across > 1),

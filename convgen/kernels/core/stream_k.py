@@ -76,9 +76,16 @@ class Sharing(ABC):
         return left_over and min(self.tiles, self.blocks + left_over)
 
     @property
+    def fitted_cuts(self) -> list[int]:
+        """The unit at which each block's share starts, and their end. Empty if the shares are even."""
+        return []
+
+    @property
     def stored_parts(self) -> int:
         """A block that comes last to a tile stores nothing, if the others have long been done with it."""
         cuts = self.blocks - gcd(self.blocks, self.shared_tiles)
+        if self.fitted_cuts:
+            cuts = sum(cut % self.units > 0 for cut in self.fitted_cuts)
         return cuts + (self.tiles if self.tiles < self.blocks else 0)
 
     @property

@@ -64,6 +64,13 @@ def test_a_workspace_for_fewer_blocks_than_there_are(five_sms, batch, sm_count):
     verify(spec, "sm_90", schedule=replace(TURNS, splits=4), batch=batch, sm_count=sm_count)
 
 
+@pytest.mark.parametrize(("shape", "tested"), [([2, 64, 19, 28], DILATED), ([2, 64, 12, 10], PHASED)])
+@pytest.mark.parametrize(("batch", "sm_count"), [(2, 5), (2, 4), (3, 5)])
+def test_cuts_that_were_fitted_to_one_call_serve_any(five_sms, shape, tested, batch, sm_count):
+    result = verify(spec_of(shape, tested), "sm_90", schedule=TURNS, batch=batch, sm_count=sm_count)
+    assert "CUTS" in result.lowered.device_code
+
+
 @pytest.mark.parametrize("rows", [14, 50])
 def test_sums_do_not_depend_on_the_order_of_blocks(five_sms, monkeypatch, rows):
     """One block runs at a time, so none can wait for another."""
@@ -82,6 +89,7 @@ def test_sums_do_not_depend_on_the_order_of_blocks(five_sms, monkeypatch, rows):
     [
         ([2, 32, 19, 26], DILATED, TURNS),
         pytest.param([2, 32, 19, 26], DILATED, replace(TURNS, splits=1), marks=pytest.mark.slow),
+        pytest.param([2, 64, 19, 28], DILATED, TURNS, marks=pytest.mark.slow),
         pytest.param([2, 64, 9, 10], PHASED, TURNS, marks=pytest.mark.slow),
     ],
 )
@@ -117,8 +125,9 @@ def test_a_stored_split_whose_stages_leave_no_room_for_results():
     verify(spec, "sm_90", schedule=tiling, sm_count=3)
 
 
-def test_a_last_wave_that_is_nearly_empty_is_shared():
-    task = waves.task_of(ROWS["deeplabv3_layer4_d4"])
+@pytest.mark.parametrize("name", ["deeplabv3_layer4_d4", "deeplabv3_aspp_d24"])
+def test_a_last_wave_that_is_nearly_empty_is_shared(name):
+    task = waves.task_of(ROWS[name])
     assert waves.shares(task, waves.ranked(task, waves.Wgmma())[0])[0] > 0.99
 
 

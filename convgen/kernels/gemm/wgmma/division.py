@@ -9,11 +9,12 @@ import numpy as np
 from convgen.ir.conv import Conv
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import ceil_div
-from convgen.kernels.core.stream_k import MOST_UNITS, Sharing
+from convgen.kernels.core.stream_k import MOST_SHARERS, MOST_UNITS, Sharing
 from convgen.kernels.core.task import Task
 from convgen.kernels.gemm.wgmma.product import WgmmaProblem
 
 LEAST_SKIPPED = 0.03  # of all steps, for the kernel to look for them
+LEAST_FITTED = 0.02  # of the busiest block's steps, for the kernel to carry a table of cuts
 MOST_WAVES = 64  # that are followed tile by tile. More of them even out
 
 
@@ -68,28 +69,55 @@ class Division(Sharing):
         """How far the blocks' places move from wave to wave, so that each meets long tiles and short ones."""
         if not self.skips or not self.blocks < self.tiles <= MOST_WAVES * self.blocks:
             return int(self.skips)
-        return min(range(0, self.blocks, 5), key=lambda shift: self._steps_by_block(shift).max())
+        return min(range(0, self.blocks, 5), key=lambda shift: self._steps_by_place(shift).max())
+
+    @cached_property
+    def fitted_cuts(self) -> list[int]:
+        """A block whose whole tiles are short takes more of the shared ones."""
+        if not (self._is_followed and self.shared_tiles and self.tiles > self.blocks):
+            return []
+        ends = np.cumsum([0, *self._lengths[-self.shared_tiles :]])
+        wanted = self._lengths.sum() / self.blocks - self._whole_steps(self.shift)
+        starts = np.cumsum([0, *wanted.clip(min=self._lengths.max() / MOST_SHARERS)])
+        cuts = (
+            np.interp(starts / starts[-1] * ends[-1], ends, np.arange(len(ends)) * self.units)
+            .round()
+            .astype(int)
+        )
+        fitted, even = (self._steps_by_place(self.shift, each).max() for each in (cuts, None))
+        return cuts.tolist() if np.diff(cuts).all() and fitted <= even * (1 - LEAST_FITTED) else []
 
     @property
     def steps_by_block(self) -> Array:
-        return self._steps_by_block(self.shift)
+        steps = self._steps_by_place(self.shift, np.array(self.fitted_cuts) if self.fitted_cuts else None)
+        return np.roll(steps, -((self.tiles - self.shared_tiles) // self.blocks) * self.shift)
 
     @cached_property
     def most_steps(self) -> float:
         """Of the busiest block."""
-        if (self.skips or len(self.product.phases) > 1) and self.tiles <= MOST_WAVES * self.blocks:
+        if self._is_followed:
             return float(self.steps_by_block.max())
         waves = self.tiles / self.blocks if self.shared_tiles else ceil_div(self.tiles, self.blocks)
         return waves * self.mean_steps
 
-    def _steps_by_block(self, shift: int) -> Array:
-        blocks, whole, shared = self.blocks, self.tiles - self.shared_tiles, self.shared_tiles
-        waves, places = np.divmod(np.arange(whole), blocks)
-        steps = np.bincount((places - waves * shift) % blocks, self._lengths[:whole], blocks)
-        tiles, units = np.divmod(np.arange(blocks + 1) * shared * self.units // blocks, self.units)
-        lengths = np.append(self._lengths[whole:], 0)
-        cuts = (np.cumsum(lengths) - lengths)[tiles] + units * lengths[tiles] // self.units
-        return np.asarray(steps + np.roll(np.diff(cuts), -(whole // blocks) * shift))
+    @property
+    def _is_followed(self) -> bool:
+        return (self.skips or len(self.product.phases) > 1) and self.tiles <= MOST_WAVES * self.blocks
+
+    def _whole_steps(self, shift: int) -> Array:
+        """Of each block, in the order of their places after the last full wave of whole tiles."""
+        whole = self.tiles - self.shared_tiles
+        waves, places = np.divmod(np.arange(whole), self.blocks)
+        last_places = (places + (whole // self.blocks - waves) * shift) % self.blocks
+        return np.bincount(last_places, self._lengths[:whole], self.blocks)
+
+    def _steps_by_place(self, shift: int, cuts: Array | None = None) -> Array:
+        if cuts is None:
+            cuts = np.arange(self.blocks + 1) * self.shared_tiles * self.units // self.blocks
+        tiles, units = np.divmod(cuts, self.units)
+        lengths = np.append(self._lengths[self.tiles - self.shared_tiles :], 0)
+        starts = (np.cumsum(lengths) - lengths)[tiles] + units * lengths[tiles] // self.units
+        return np.asarray(self._whole_steps(shift) + np.diff(starts))
 
     @cached_property
     def _lengths(self) -> Array:

@@ -3,7 +3,8 @@
     python -m benchmarks.counts [ROW ...] [--arch sm_90] [--markdown] [--named] [--of weight]
 
 A ROW is a name from layers.csv, or a whole kind such as `depthwise`. No GPU is used and nothing is timed.
-`--of weight` and `--of input` count a row's gradients in place of its output.
+`--of weight` and `--of input` count a row's gradients in place of its output. It exits with 1 if a row runs on
+a plain kernel, spills, has a main-loop bank conflict or, unless it is depthwise, goes without tensor cores.
 
 `--named` compares each row's machine code with that for named sizes instead. It exits with 1 if those change
 the kernel, spill, or lengthen the main loop by over 3%. Where no loop multiplies, the whole kernel counts.
@@ -66,6 +67,15 @@ class Counts:
             "yes" if self.tensor_cores else "no",
             *(f"{self.floor_us:.1f}", f"{self.sector_use:.0%}", f"{self.traffic:.2f}", str(self.conflicts)),
         )
+
+    def faults(self, row: layers.Row) -> list[str]:
+        faults = {
+            "a plain kernel": self.family in ("direct", "wgrad_plain"),
+            "spills": self.spill_bytes > 0,
+            "bank conflicts": self.conflicts > 0,
+            "no tensor cores": not self.tensor_cores and row["groups"] != row["in_channels"],
+        }
+        return [f"{self.name} on {self.arch} FAILS: {fault}" for fault, found in faults.items() if found]
 
 
 def count(spec: dict[str, Any], target: Target) -> Counts:
@@ -184,14 +194,18 @@ def main() -> None:
         sys.exit(not all(met))
     if options.markdown:
         print(f"| {' | '.join(HEADINGS)} |\n|{' --- |' * len(HEADINGS)}")
+    faults = []
     for row in rows:
         for arch in arches:
-            cells = count(spec_of(row), TARGETS[arch]).cells()
+            counts = count(spec_of(row), TARGETS[arch])
+            cells = counts.cells()
+            faults += counts.faults(row)
             if options.markdown:
                 print(f"| {' | '.join(cells)} |", flush=True)
             else:
                 figures = ", ".join(map(": ".join, zip(HEADINGS[4:], cells[4:], strict=True)))
                 print(f"{cells[0]} on {arch}: {cells[2]} ({cells[3]})\n    {figures}", flush=True)
+    sys.exit("\n".join(faults) or 0)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from benchmarks import layers
-from benchmarks.input_gradients import gradient_spec
 from convgen.compiler.passes.flip_transposed import flip_transposed
 from convgen.compiler.passes.pipeline import ALL_PASSES
 from convgen.compiler.tuning.key import key_of
@@ -99,6 +98,6 @@ def test_named_sizes_and_a_nan(family, groups):
 )
 def test_the_inputs_gradient_of_a_row_reaches_its_family(name, family):
     (row,) = (row for row in layers.rows() if row["name"] == name)
-    program = lowered(gradient_spec(row), "sm_90").program
+    program = lowered(layers.input_gradient_of(row), "sm_90").program
     assert [group.family for group in program.groups] == [family]
     assert [region.shape for region in program.outputs.values()] == [tuple(layers.spec_of(row)["input"])]

@@ -3,8 +3,8 @@
     python -m benchmarks.counts [ROW ...] [--arch sm_90] [--markdown] [--named] [--of weight]
 
 A ROW is a name from layers.csv, or a whole kind such as `depthwise`. No GPU is used and nothing is timed.
-`--of weight` and `--of input` count a row's gradients in place of its output. It exits with 1 if a row runs on
-a plain kernel, spills, has a main-loop bank conflict or, unless it is depthwise, goes without tensor cores.
+`--of weight` and `--of input` count a row's gradients in place of its output. It exits with 1 if a row runs
+on a plain kernel, spills, has a main-loop bank conflict or, unless it is depthwise, lacks tensor cores.
 
 `--named` compares each row's machine code with that for named sizes instead. It exits with 1 if those change
 the kernel, spill, or lengthen the main loop by over 3%. Where no loop multiplies, the whole kernel counts.

@@ -11,6 +11,7 @@ from convgen.kernels.core.sizes import WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.gradients.parts import Parts, filling_splits
+from convgen.kernels.gradients.problem import Problem
 
 THREADS = 256
 FEWEST_ROWS = 32  # for one split
@@ -25,7 +26,7 @@ class PlainWeightGrad(FixedFamily[ConvWeightGrad]):
     def plan(self, task: Task[ConvWeightGrad], schedule: Schedule) -> Sequence[Plan]:
         parts = _parts(task)
         grid = TileGrid(tile=_tiles(task), split=parts.splits)
-        reads = {"input": task.inputs[0], "dy": task.inputs[1]}
+        reads = Problem(task).reads
         return [
             Plan("gradients/wgrad_plain", task, reads, parts.writes, grid, THREADS, values={"parts": parts}),
             parts.plan,
@@ -33,7 +34,7 @@ class PlainWeightGrad(FixedFamily[ConvWeightGrad]):
 
     def work(self, task: Task[ConvWeightGrad], schedule: Schedule) -> Sequence[Work]:
         parts, warps = _parts(task), THREADS // WARP
-        rows, (filters, inputs, taps) = _rows(task) / parts.splits, parts.shape
+        rows, (filters, inputs, taps) = Problem(task).rows / parts.splits, parts.shape
         # L1 serves all but one read of each channel.
         filters = min(ceil_div(THREADS, inputs * taps), filters)
         channels = filters + min(ceil_div(filters * task.op.groups, parts.shape[0]) * inputs, THREADS)
@@ -51,9 +52,5 @@ def _tiles(task: Task[ConvWeightGrad]) -> int:
     return ceil_div(prod(task.output.shape), THREADS)
 
 
-def _rows(task: Task[ConvWeightGrad]) -> int:
-    return task.batch * task.typical.inputs[1].pixels
-
-
 def _parts(task: Task[ConvWeightGrad]) -> Parts:
-    return Parts(task, filling_splits(task, _tiles(task), 8, _rows(task) // FEWEST_ROWS))
+    return Parts(task, filling_splits(task, _tiles(task), 8, Problem(task).rows // FEWEST_ROWS))

@@ -71,6 +71,11 @@ def strides_of(shape: Shape, order: Order, multiple: int = 1) -> Shape:
     return tuple(strides)
 
 
+def lie_alike(shape: Shape, strides: Shape, others: Shape) -> bool:
+    """The stride of an axis of one element moves nothing."""
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True))
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """Of shapes of one rank, which are known to broadcast."""
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from convgen.errors import SpecError
 from convgen.ir.named_sizes import Values
-from convgen.ir.shapes import Shape, is_open, strides_of
+from convgen.ir.shapes import Shape, ceil_div, is_open, strides_of
 from convgen.program.records import Program, Region, per_sample
 from convgen.runtime.formulas import Formulas, tuple_of
 
@@ -65,6 +65,15 @@ class ExtentFinder:
             if shapes[name] != (wanted := program.shape_of(region, batch)):
                 raise SpecError(f"the input {name!r} has the shape {shapes[name]}; give {wanted}")
         raise AssertionError(f"{program.name} takes {shapes} after all")
+
+    def within(self, room: int, extents: Extents) -> Extents:
+        """The same call in even chunks, in which the samples after the first take `room` bytes at most."""
+        batch, *named = extents.sizes
+        chunks = ceil_div(extents.workspace_bytes - self.at(1, *named).workspace_bytes, room)
+        if chunks <= 1:
+            return extents
+        chunk = ceil_div(min(batch, extents.max_batch), chunks)
+        return extents._replace(max_batch=chunk, workspace_bytes=self.at(chunk, *named).workspace_bytes)
 
     def values_of(self, extents: Extents) -> Values:
         return dict(zip(self._program.sizes.typical, extents.sizes[1:], strict=True))

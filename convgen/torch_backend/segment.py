@@ -19,7 +19,7 @@ from convgen.frontends.model import Outdated
 from convgen.frontends.spec.tables import Flag, Table
 from convgen.frontends.torch.following import Feed, Following
 from convgen.frontends.torch.importer import AtenImporter, op_name, type_of
-from convgen.ir.shapes import Layout, Shape, strides_of
+from convgen.ir.shapes import Layout, Shape, lie_alike, strides_of
 from convgen.net.net import Net
 from convgen.program.target import target_named
 from convgen.runtime.selection import default_target, resolve_device
@@ -142,7 +142,7 @@ def compile_for(input: Any, written: Written, feed: Feed | None, layout: Layout,
 def with_strides(result: Any, strides: Shape) -> Any:
     if result.stride() == strides:
         return result
-    if _lies_as(result, strides):
+    if lie_alike(result.shape, result.stride(), strides):
         return result.as_strided(result.shape, strides)
     return result.new_empty_strided(result.shape, strides).copy_(result)
 
@@ -156,12 +156,7 @@ def _layout(edges: Sequence[Any]) -> Layout:
 
 def _is_channels_last(tensor: Any) -> bool:
     order = Layout.CHANNELS_LAST.order(tensor.ndim)
-    return _lies_as(tensor, strides_of(tuple(tensor.shape), order))
-
-
-def _lies_as(tensor: Any, strides: Shape) -> bool:
-    """The stride of an axis of one element moves nothing."""
-    return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))
+    return lie_alike(tensor.shape, tensor.stride(), strides_of(tuple(tensor.shape), order))
 
 
 def _as_traced(result: Any, traced: Any) -> Any:

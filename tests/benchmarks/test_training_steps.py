@@ -30,10 +30,10 @@ def rehearse():
     steps.NETS["tiny"] = lambda: nn.Sequential(
         nn.Conv2d(8, 8, 2, 2), nn.Flatten(), nn.Linear(32, steps.CLASSES)
     )
-    with tensors_on_the_gpu() as made, pytest.MonkeyPatch.context() as patch:
+    with tensors_on_the_gpu() as gpu, pytest.MonkeyPatch.context() as patch:
         steps.check_layers("tiny", "cpu")
         ours, theirs = ([step().item() for _ in range(3)] for step in steps.steps_of("tiny", "cpu").values())
-        assert made["cuLaunchKernelEx"] and ours == pytest.approx(theirs, rel=0.01) and ours[2] < ours[0]
+        assert gpu.made["cuLaunchKernelEx"] and ours == pytest.approx(theirs, rel=0.01) and ours[2] < ours[0]
         patch.setattr(ops, "conv_bias_grad", lambda dy, *others: torch.zeros(dy.shape[1]))
         with pytest.raises(WrongResult, match="bias's gradient"):
             steps.check_layers("tiny", "cpu")

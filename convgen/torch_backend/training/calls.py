@@ -9,7 +9,7 @@ import torch
 from convgen.api import dtype_name
 from convgen.errors import SpecError
 from convgen.frontends.torch.autocast import OFF, under
-from convgen.ir.shapes import Shape
+from convgen.ir.shapes import Shape, lie_alike
 from convgen.net.net import Net
 from convgen.program.records import Strided
 from convgen.runtime.gpu.calls import ALIGNMENT
@@ -24,6 +24,8 @@ from convgen.torch_backend.training.specs import WEIGHTS, Job
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PLANS = 4096
+# A schedule for a small first call splits its sums, and a large batch's parts would then take gigabytes.
+WORKSPACE_BYTES = 2**29
 
 Plan = Callable[..., Any]  # takes an op's tensors
 Form = tuple[Shape, Shape, Any, Any]  # a tensor's shape, strides, type and device
@@ -72,6 +74,7 @@ def _rounds(x: Any, layer: Layer) -> bool:
 @functools.lru_cache(_PLANS)
 def _plan(op: str, forms: tuple[Form | None, ...], rounds: bool, *details: Any) -> Plan:
     layer, given = details[-1], [form for form in forms if form]
+    layer.check()
     job: Job = getattr(specs, op)(*(form and tuple(form[0]) for form in forms), *details)
     _, _, dtype, device = given[0]
     result = functools.partial(layer.empty, job.result, torch.float32 if "dtype" in job.keys else dtype)
@@ -140,11 +143,12 @@ class _OnGpu:
             for key, (shape, strides, dtype, _) in zip(WEIGHTS, forms[count:], strict=False)
         }
         prepared = net.prepare(job.shapes, weights, self._ordinal)
-        self._launch, self._extents = prepared.executor.launch_in, prepared.extents
+        self._launch = prepared.executor.launch_in
+        self._extents = prepared.executor.extents.within(WORKSPACE_BYTES, prepared.extents)
         self._result, self._dtype = (result.shape, result.stride()), result.dtype
         # For each operand, whether it lies as the kernels read it.
         self._in_layout = [
-            all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
+            lie_alike(shape, strides, wanted)
             for (shape, strides, _, _), wanted in zip(forms[:count], self._extents.strides, strict=False)
         ]
         self._weights, self._has_unread = slice(count, len(forms)), bool(job.unread)

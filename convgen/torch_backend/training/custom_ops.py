@@ -9,6 +9,7 @@ from convgen.torch_backend.training.layer import SCHEMA, Layer
 
 Call = Callable[..., Any]
 _library = torch.library.Library("convgen", "DEF")
+_BATCHED_GRADIENTS = torch._C._parse_dispatch_key("VmapMode")  # as with `is_grads_batched`
 
 
 def define(formals: str, run: Call, fake: Call, remember: Call, backward: Call) -> Call:
@@ -59,7 +60,13 @@ def define(formals: str, run: Call, fake: Call, remember: Call, backward: Call) 
 
 
 def _is_watched(tensor: Any) -> bool:
-    return type(tensor) is not torch.Tensor or torch._C._len_torch_dispatch_stack() > 0
+    """A backward pass may be under vmap though its forward was not. The dispatcher then loops over the op."""
+    return bool(
+        type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
+    )
 
 
 def _asked_for(ctx: Any) -> list[bool]:

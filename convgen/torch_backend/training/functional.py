@@ -15,9 +15,9 @@ Sizes = int | Sequence[int]
 
 class Settings(NamedTuple):
     name: str  # of the module in its model
-    device: str
-    arch: str | None
-    tfloat32: bool | None
+    device: str = "auto"
+    arch: str | None = None
+    tfloat32: bool | None = None
 
 
 def takes(settings: Settings, rank: int, x: Any, weight: Any, bias: Any) -> bool:
@@ -39,6 +39,8 @@ def conv(
 ) -> Any:
     rank = weight.ndim - 2
     if isinstance(padding, str):
+        if padding != "valid" and (padding != "same" or max(_per_axis(stride, rank)) > 1):
+            raise RuntimeError(f"padding={padding!r}: give numbers, 'valid', or 'same' with a stride of 1")
         spans = zip(weight.shape[2:], _per_axis(dilation, rank), strict=True)
         totals = [(size - 1) * step if padding == "same" else 0 for size, step in spans]
         before, after = tuple([n // 2 for n in totals]), tuple([n - n // 2 for n in totals])

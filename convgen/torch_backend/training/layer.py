@@ -20,6 +20,14 @@ class Layer(NamedTuple):
     arch: str | None
     tfloat32: bool | None  # None: as PyTorch's settings say
 
+    def check(self) -> None:
+        """PyTorch's layers leave these to their first call, too."""
+        if min(*self.stride, *self.dilation) < 1 or min(*self.before, *self.after) < 0:
+            raise RuntimeError(
+                f"a convolution's stride {self.stride} and dilation {self.dilation} must be positive, "
+                f"and its padding {self.before} must not be negative"
+            )
+
     def conv_shape(self, x: Sequence[int], weight: Sequence[int]) -> Shape:
         sizes = ((size - span) // stride + 1 for size, stride, span in self._axes(x, weight))
         return x[0], weight[0], *sizes

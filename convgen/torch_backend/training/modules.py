@@ -4,21 +4,24 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_map_only
 
 from convgen.errors import SpecError
 from convgen.program.target import target_named
 from convgen.runtime.selection import resolve_device
 from convgen.torch_backend.training import functional
-from convgen.torch_backend.training.calls import note_afresh
+from convgen.torch_backend.training.calls import note, note_afresh
 from convgen.torch_backend.training.functional import Settings, takes
 
 Module = TypeVar("Module")
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_GEOMETRY = ("stride", "padding", "output_padding", "dilation", "groups", "_reversed_padding_repeated_twice")
 _FUNCTIONS = {
     getattr(torch, f"{function.__name__}{rank}d"): (function, rank)
     for function in (functional.conv, functional.conv_transpose)
@@ -45,14 +48,26 @@ def convert(
         target_named(arch)
     note_afresh()
     for name, module in model.named_modules():
-        if isinstance(module, _CONVS + _TRANSPOSED):
+        if isinstance(module, torch.jit.ScriptModule):
+            note("TorchScript modules", "convert cannot reach into them; use the model that they came from")
+        elif isinstance(module, _CONVS + _TRANSPOSED):
+            if "forward" in vars(module) and not isinstance(module, _Converted):  # a library's wrapper
+                module.forward = functools.partial(_redirected, module, module.forward)
+            for key in _GEOMETRY:  # torch.compile takes a NumPy number for a tensor
+                setattr(module, key, tree_map_only(np.integer, int, getattr(module, key)))
             module.__class__ = _class_for(module)
             module._convgen = Settings(name or type(module).__name__, device, arch, tfloat32)
     return model
 
 
 class _Converted(nn.Module):  # type: ignore[misc]
-    _convgen: Settings
+    _convgen = Settings("a new layer")  # for one made by `type(layer)(...)`
+
+    def __prepare_scriptable__(self) -> None:
+        raise SpecError(
+            "torch.jit.script takes no converted model: use torch.jit.trace or torch.export, "
+            "or load its state_dict into a model that was not converted"
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Its class has no name by which pickle could find it."""
@@ -93,8 +108,12 @@ class _Custom(_Converted):
     """For a subclass with code of its own, which may standardise its weight or pad its input."""
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        with _Redirection(self._convgen):
-            return super().forward(*arguments, **keywords)
+        return _redirected(self, super().forward, *arguments, **keywords)
+
+
+def _redirected(module: _Converted, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    with _Redirection(module._convgen):
+        return forward(*arguments, **keywords)
 
 
 class _Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -4,9 +4,11 @@ Weights may have another type than the operands, as under autocast. Their gradie
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from convgen.ir.shapes import Shape
 from convgen.torch_backend.training import calls
@@ -94,6 +96,14 @@ conv_weight_grad = define(
 conv_bias_grad = define(
     "Tensor dy, bool is_wide", calls.conv_bias_grad, _fake_bias_grad, _remember_summed, _bias_grad_backward
 )
+
+# PyTorch's FlopCounterMode counts an op that it does not know as nothing. Each formula is given shapes.
+for _op, _multiply_adds in {
+    torch.ops.convgen.conv: lambda x, weight, y: prod(y) * prod(weight[1:]),
+    torch.ops.convgen.conv_transpose: lambda x, weight, y: prod(x) * prod(weight[1:]),
+    torch.ops.convgen.conv_weight_grad: lambda x, dy, weight: prod(dy) * prod(weight[1:]),
+}.items():
+    register_flop_formula(_op)(lambda a, b, *_, out_shape, count=_multiply_adds: 2 * count(a, b, out_shape))
 
 
 def input_gradient(dy: Any, weight: Any, shape: Shape, layer: Layer) -> Any:

@@ -22,6 +22,8 @@ class Job:
     unread: dict[str, tuple[int, int]] = field(default_factory=dict)
     # The same layer where the stride divides the result's sizes, which Hopper's kernel needs to know.
     even: "Job | None" = None
+    # On each axis, the windows that stand for no cell of `dy`. A spec takes their number from its first size.
+    idle_windows: Shape = ()
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -32,7 +34,9 @@ class Job:
     @property
     def kind(self) -> str:
         """Equal for the jobs that one spec serves."""
-        return repr((self.name, self.keys, [(len(x), x[1]) for x in self.operands.values()]))
+        return repr(
+            (self.name, self.keys, self.idle_windows, [(len(x), x[1]) for x in self.operands.values()])
+        )
 
     def spec(self, dtype: str, channels_last: bool) -> dict[str, Any]:
         """This size is its typical one."""
@@ -85,7 +89,8 @@ def conv_transpose(x: Shape, weight: Shape, bias: Shape | None, extra: Shape, la
 def conv_weight_grad(x: Shape, dy: Shape, kernel: Shape, is_wide: bool, layer: Layer) -> Job:
     keys = {"op": "conv_weight_grad", "padding_mode": layer.padding_mode, **_window(layer, kernel)}
     shape = layer.weight_shape(x, dy, kernel)
-    return Job("conv_weight_grad", keys | _result(is_wide), {"x": x, "dy": dy}, shape)
+    idle = tuple(n // stride for n, stride in zip(layer.spare_cells(x, shape, dy), layer.stride, strict=True))
+    return Job("conv_weight_grad", keys | _result(is_wide), {"x": x, "dy": dy}, shape, idle_windows=idle)
 
 
 def conv_bias_grad(dy: Shape, is_wide: bool, layer: Layer) -> Job:

@@ -7,13 +7,14 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from convgen.torch_backend import placements  # noqa: E402
-from convgen.torch_backend.training import nets, ops  # noqa: E402
+from convgen.torch_backend.training import calls, nets, ops  # noqa: E402
 from convgen.torch_backend.training.layer import Layer  # noqa: E402
 from tests.standin import Card  # noqa: E402
 from tests.torch_backend.standin import on_standin, tensors_on_the_gpu  # noqa: E402
 from tests.torch_backend.training.support import (  # noqa: E402
     assert_exact,
     converted,
+    derivatives,
     random_layer,
     whole_numbers,
     with_whole_numbers,
@@ -53,6 +54,30 @@ def test_odd_calls():
     assert_exact(layer, ours, whole_numbers(2, 2, 4, 7)[..., 1::2])
     assert_exact(layer, ours, whole_numbers(1, 2, 1, 1).expand(2, 2, 3, 2))
     assert_exact(layer, ours, whole_numbers(1, 2, 4, 3), output_size=(12, 8))
+
+
+@slow
+def test_layers_that_differ_only_in_output_padding():
+    for cells in (0, 2):
+        layer = with_whole_numbers(nn.ConvTranspose1d(2, 2, 2, dilation=3, output_padding=cells))
+        assert_exact(layer, converted(layer), whole_numbers(2, 2, 4))
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("by_vmap", [False, True])
+def test_a_batch_of_gradients(by_vmap):
+    def rows(model):
+        y, wanted = model(x), [x, *model.parameters()]
+        if by_vmap:
+            return torch.vmap(lambda dy: torch.autograd.grad(y, wanted, dy, retain_graph=True))(dys)
+        return torch.autograd.grad(y, wanted, dys, is_grads_batched=True)
+
+    layer = with_whole_numbers(nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"))
+    x, dys = whole_numbers(2, 2, 4).requires_grad_(), whole_numbers(3, 2, 2, 4)
+    with without_pytorchs_convolutions():
+        found = rows(converted(layer))
+    torch.testing.assert_close(found, rows(layer), rtol=0, atol=0)
 
 
 @slow
@@ -133,7 +158,7 @@ def test_on_a_gpu_a_call_only_launches(standin_variables, capability):
 
 def calls_only_launch():
     layer = with_whole_numbers(nn.Conv2d(16, 16, 3, 2, 1)).to(memory_format=torch.channels_last)
-    with tensors_on_the_gpu() as made:
+    with tensors_on_the_gpu() as gpu:
         ours = converted(layer, device="auto")
         for x in (
             whole_numbers(2, 16, 4, 4),
@@ -144,4 +169,44 @@ def calls_only_launch():
                 each.weight.data.neg_()
         assert not torch.autograd.grad(ours(x).sgn().sum(), ours.bias)[0].any()
     allowed = ("cuCtxP", "cuLaunchKernelEx", "cuMemsetD8Async", "cuTensorMapEncode", "overlapping")
-    assert made["cuLaunchKernelEx"] and all(name.startswith(allowed) for name in made), made
+    assert gpu.made["cuLaunchKernelEx"] and all(name.startswith(allowed) for name in gpu.made), gpu.made
+
+
+@slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_captured_step_follows_its_tensors(standin_variables, capability):
+    on_standin(standin_variables, a_captured_step, Card((capability,)))
+
+
+def a_captured_step():
+    how = {"dtype": torch.float16, "memory_format": torch.channels_last}
+    layer = nn.Conv2d(16, 16, 3, 2, 1).to(**how)
+    x, dy = (whole_numbers(2, 16, size, size).to(**how) for size in (4, 2))
+    with tensors_on_the_gpu() as gpu:
+        ours = converted(layer, device="auto")
+        derivatives(ours, x, dy)
+        (_, found), replay = gpu.capture(lambda: derivatives(ours, x, dy))
+        for _ in range(2):
+            for tensor in (x, dy, *ours.parameters()):
+                tensor.data.copy_(whole_numbers(*tensor.shape))
+            layer.double().load_state_dict(ours.state_dict())
+            replay()
+            wanted = derivatives(layer, x.double(), dy)[1]
+            torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_dtype=False)
+
+
+@slow
+def test_a_large_batch_runs_in_a_bounded_workspace(standin_variables):
+    on_standin(standin_variables, a_bounded_workspace)
+
+
+def a_bounded_workspace():
+    """Channels-first tensors are copied into the workspace."""
+    layer, x, launches = with_whole_numbers(nn.Conv2d(16, 16, 3, 2, 1)), whole_numbers(5, 16, 5, 3), []
+    with tensors_on_the_gpu() as gpu, pytest.MonkeyPatch.context() as patch:
+        for room in (calls.WORKSPACE_BYTES, 2000):
+            patch.setattr(calls, "WORKSPACE_BYTES", room)
+            gpu.made.clear()
+            assert_exact(layer, converted(layer, device="auto"), x, torch.float16)
+            launches.append(gpu.made["cuLaunchKernelEx"])
+    assert launches[1] > launches[0]

@@ -1,18 +1,21 @@
 """Converted models as people use them. Most tests share one small layer, and so its kernels."""
 
 import copy
+import functools
 import io
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from torch.nn.utils import parametrizations, parametrize  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import convgen  # noqa: E402
 from convgen.torch_backend import convert, placements  # noqa: E402
@@ -80,9 +83,8 @@ def test_only_the_gradients_that_are_needed_are_computed():
 
     assert ops_for(lambda ours, x: ours(x).sum().backward()) == ["conv_weight_grad", "conv_bias_grad"]
     assert ops_for(lambda ours, x: ours(x).sum().backward(), ["weight"]) == ["conv_bias_grad"]
-    assert ops_for(lambda ours, x: torch.autograd.grad(ours(x.requires_grad_()).sum(), x)) == [
-        "conv_transpose1d"
-    ]
+    for x in (torch.randn(2, 2, 5, requires_grad=True), nn.Parameter(torch.randn(2, 2, 5))):
+        assert ops_for(lambda ours, _, x=x: torch.autograd.grad(ours(x).sum(), x)) == ["conv_transpose1d"]
 
 
 @slow
@@ -150,6 +152,31 @@ def test_subclasses_keep_their_own_code(kind):
     agree(model, ours)
 
 
+def test_pytorchs_counter_finds_the_same_flops():
+    model, totals = two(), []
+    for each in (model, converted(model)):
+        with FlopCounterMode(display=False) as counter:
+            each(torch.randn(2, 2, 5)).sum().backward()
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] > 0
+
+
+def test_a_wrapped_forward_and_a_layer_of_the_same_type():
+    model, wrapped = small(nn.ConvTranspose1d), small(nn.ConvTranspose1d)
+    wrapped.forward = functools.partial(nn.ConvTranspose1d.forward, wrapped)
+    for ours in (converted(converted(wrapped)), small(type(converted(model)))):
+        ours.load_state_dict(model.state_dict())
+        agree(model, ours)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_is_told_apart():
+    with pytest.raises(convgen.SpecError, match="takes no converted model"):
+        torch.jit.script(converted(two()))
+    convert(torch.jit.script(two()))
+    assert [each.ops for each in placements()] == [("TorchScript modules",)]
+
+
 @slow
 def test_a_lazy_layer():
     ours, model = convert(nn.LazyConv1d(2, 3, padding=1), device="emulator"), small()
@@ -161,7 +188,7 @@ def test_a_lazy_layer():
 @slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_torch_compile(dynamic):
-    reflecting = nn.Conv1d(2, 2, 3, 2, 1, padding_mode="reflect")
+    reflecting = nn.Conv1d(2, 2, 3, np.int64(2), np.int64(1), padding_mode="reflect")
     model = nn.Sequential(small(Standardised), nn.Tanh(), reflecting, nn.ConvTranspose1d(2, 2, 4, 2))
     fast = torch.compile(converted(model), backend="aot_eager", dynamic=dynamic, fullgraph=True)
     for shape in ((2, 2, 8), (3, 2, 11))[: 1 + dynamic]:
@@ -238,6 +265,10 @@ def test_bad_calls_get_pytorchs_errors():
     ):
         with pytest.raises(RuntimeError, match=message):
             ours(x)
+    for key, value in (("padding", "full"), ("padding", (-1,)), ("stride", (0,))):
+        setattr(layer := converted(small()), key, value)
+        with pytest.raises(RuntimeError, match=key):
+            layer(torch.randn(2, 2, 5))
     for options in ({"device": "tpu"}, {"arch": "sm_1"}, {"tfloat32": "yes"}):
         with pytest.raises(convgen.SpecError):
             convert(small(), **options)

@@ -229,6 +229,14 @@ SAMPLES = [
         [2, 5, 7],
         [{"op": "cast", "dtype": "int32"}, {"op": "elementwise", "expr": "x * x - 3 * x", "dtype": "int64"}],
     ),
+    Sample(
+        "doubles",
+        [2, 5, 70],
+        [
+            {"op": "cumsum", "axis": 2, "dtype": "float64"},
+            {"op": "elementwise", "expr": "(x + 1e8) % 3 + exp(-abs(x))"},
+        ],
+    ),
     Sample("pixel_shuffle", [2, 32, 5, 6], [{"op": "pixel_shuffle", "upscale_factor": 2}]),
     Sample("transpose", [2, 72, 88], [{"op": "transpose", "dim0": 1, "dim1": 2}]),
     Sample("max_pool", [2, 16, 9, 8], [{"op": "max_pool", "kernel_size": 3, "stride": 2, "padding": 1}]),

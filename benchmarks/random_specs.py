@@ -62,6 +62,7 @@ def random_spec(seed: int, steps: int | None = None, makers: list[Maker] | None 
         if types:
             is_whole = previous.dtype.is_integer and types.random() < 0.4
             layers = _on_integers(types, previous) if is_whole else _retyped(types, layers)
+            layers = _on_doubles(types, previous) if types.random() < 0.15 else layers
         try:
             grown = build_spec({**spec, "layers": spec["layers"] + layers}).graph
         except SpecError:
@@ -114,6 +115,19 @@ def _on_integers(random: Random, x: Node) -> list[Table]:
         "wrap": random.random() < 0.3,
     }
     return [first, {"op": "elementwise", "from": {"x": first["name"], "y": x.name}, **keys}]
+
+
+def _on_doubles(random: Random, x: Node) -> list[Table]:
+    first = {"op": "cast", "name": f"{x.name} double", "from": x.name, "dtype": "float64"}
+    axis = random.randrange(len(x.shape))
+    between: list[Table] = [
+        {"op": random.choice(["cumsum", "sum", "mean"]), "axis": axis, "dtype": "float64"},
+        {"op": "elementwise", "expr": random_formula(random, ["x"]), "dtype": "float64"},
+        {"op": "transpose", "dim0": axis, "dim1": -1},
+        {"op": "concat", "from": [first["name"], x.name], "axis": axis},
+    ]
+    last = {"op": "elementwise", "expr": "(x + 1e8) - 1e8", "dtype": random.choice(TYPES)}
+    return [first, random.choice(between), last]
 
 
 def _can_multiply(x: Node) -> bool:

@@ -149,7 +149,8 @@ def draw(random: np.random.Generator, kinds: Iterable[Kind], shape: Shape, dtype
     if dtype.is_integer:
         return np.stack([_integers(random, shape, dtype) for _ in kinds])
     most = largest(dtype)
-    samples = np.stack([kind(random, random.standard_normal(shape, np.float32)) for kind in kinds])
+    noise = np.float64 if dtype is DType.FLOAT64 else np.float32
+    samples = np.stack([kind(random, random.standard_normal(shape, noise)) for kind in kinds])
     return np.where(np.isfinite(samples), np.clip(samples, -most, most), samples)
 
 

@@ -1,7 +1,5 @@
 """Weight recipes as device functions. A cell's index flows back through the steps to the caller's tensors."""
 
-import math
-import struct
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from convgen.emit.literals import float_literal
+from convgen.emit.literals import double_literal, float_literal
 from convgen.ir.dtypes import WITHIN_FLOAT32, DType
 from convgen.ir.shapes import Shape, show, strides_of
 from convgen.ir.weight import Weight
@@ -17,7 +15,7 @@ from convgen.program.records import Strided
 
 # The types that a live tensor may have, by NumPy's names.
 CUDA_TYPES = {dtype.numpy.name: dtype.cuda for dtype in DType}
-CUDA_TYPES |= {"float64": "double", "uint64": "unsigned long long"}
+CUDA_TYPES |= {"uint64": "unsigned long long"}
 _NARROW = {dtype.numpy.name for dtype in WITHIN_FLOAT32}
 # The compiler never fuses these, so each rounds as NumPy's does.
 _ARITHMETIC = {
@@ -145,7 +143,7 @@ class _Body:
             case "stored":
                 return self._loaded(recipe.key, index)
             case "full":
-                return (_double_literal if self._type == "double" else float_literal)(recipe.numbers[0])
+                return (double_literal if self._type == "double" else float_literal)(recipe.numbers[0])
             case "eye":
                 return f"{index[0]} == {index[1]}"
             case "concatenate":
@@ -213,9 +211,3 @@ def _offset(index: Index, strides: Sequence[int], suffix: str = "") -> str:
         if name != "0" and stride
     )
     return " + ".join(terms) or "0"
-
-
-def _double_literal(value: float) -> str:
-    if math.isfinite(value):
-        return repr(float(value))
-    return f"__longlong_as_double({struct.unpack('<Q', struct.pack('<d', value))[0]:#x}ull)"

@@ -11,6 +11,7 @@ from jinja2.bccache import Bucket
 
 from convgen.base import cache
 from convgen.emit import indices
+from convgen.emit.doubles import double_statements
 from convgen.emit.expressions import statements
 from convgen.emit.integers import integer_statements
 from convgen.emit.literals import float_literal, integer_literal
@@ -67,7 +68,6 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(least=least, most=most, typical=typical)
     environment.tests.update(open=is_open)
     environment.globals.update(total=indices.total, digits_of=indices.digits, by_name=indices.by_name)
-    environment.globals.update(
-        statements=statements, integer_statements=integer_statements, keeps_nan=keeps_nan
-    )
+    environment.globals.update(statements=statements, keeps_nan=keeps_nan)
+    environment.globals.update(integer_statements=integer_statements, double_statements=double_statements)
     return environment

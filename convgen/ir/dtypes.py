@@ -16,6 +16,7 @@ class DType(StrEnum):
     TFLOAT32 = "tfloat32"  # stored as float32; only a matrix product rounds its operands
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
+    FLOAT64 = "float64"  # only for what ir/doubles.py lists
     FLOAT8_E4M3FN = "float8_e4m3fn"  # it has no infinity
     UINT8 = "uint8"
     INT8 = "int8"
@@ -70,7 +71,7 @@ class DType(StrEnum):
         if other is DType.FLOAT8_E4M3FN or self is DType.FLOAT8_E4M3FN:
             return other in (self, DType.BOOL) or not self.saturates
         if not other.is_integer:
-            return self.numpy in (other.numpy, np.float32)
+            return self.numpy == other.numpy or (not self.is_integer and other.bytes < self.bytes)
         if not self.is_integer:
             return other.bytes < self.bytes
         return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
@@ -103,6 +104,7 @@ _STORAGE: dict[DType, tuple[np.dtype[Any], str]] = {
     DType.TFLOAT32: (np.dtype(np.float32), "float"),
     DType.FLOAT16: (np.dtype(np.float16), "f16"),
     DType.BFLOAT16: (np.dtype(ml_dtypes.bfloat16), "bf16"),
+    DType.FLOAT64: (np.dtype(np.float64), "double"),
     DType.FLOAT8_E4M3FN: (np.dtype(ml_dtypes.float8_e4m3fn), "e4m3"),
     DType.UINT8: (np.dtype(np.uint8), "u8"),
     DType.INT8: (np.dtype(np.int8), "i8"),
@@ -114,7 +116,8 @@ _STORAGE: dict[DType, tuple[np.dtype[Any], str]] = {
     DType.BOOL: (np.dtype(np.bool_), "bool"),
 }
 
-FLOATS = tuple(dtype for dtype in DType if not dtype.saturates)
+# Those that every op takes, and so a net can have.
+FLOATS = (DType.FLOAT32, DType.TFLOAT32, DType.FLOAT16, DType.BFLOAT16)
 EIGHT_BITS = (DType.INT8, DType.UINT8, DType.FLOAT8_E4M3FN)
 # Kernels compute in float32, which holds these exactly.
 WITHIN_FLOAT32 = tuple(dtype for dtype in DType if DType.FLOAT32.holds(dtype))

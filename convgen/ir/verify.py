@@ -1,5 +1,7 @@
 """The rules that every graph keeps. A breach is a bug in convgen, never in a spec."""
 
+from convgen.ir.doubles import takes_doubles
+from convgen.ir.dtypes import DType
 from convgen.ir.expr import Operand
 from convgen.ir.graph import Graph, Node
 from convgen.ir.open_extents import typical
@@ -31,6 +33,10 @@ def _fault(graph: Graph, node: Node) -> str | None:
         graph[name].dtype.numpy != node.dtype.numpy for name in node.inputs
     ):
         return "has an input of another type, which its op cannot read"
+    if any(graph[name].dtype is DType.FLOAT64 for name in (node.name, *node.reads)) and (
+        node.epilogue or not takes_doubles(node.op)
+    ):
+        return "would round float64 to float32"
     if node.epilogue and not node.op.takes_epilogue:
         return "has an epilogue that its op cannot apply"
     for operand in node.epilogue.leaves(Operand):

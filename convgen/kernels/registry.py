@@ -27,7 +27,7 @@ from convgen.kernels.gradients.plain import PlainWeightGrad
 from convgen.kernels.gradients.wgmma import WgmmaWeightGrad
 from convgen.kernels.ops.cellwise import Counting, Padding, Pooling, Unpooling
 from convgen.kernels.ops.detection import Decoding, Suppression
-from convgen.kernels.ops.elementwise import Integers, Map
+from convgen.kernels.ops.elementwise import Doubles, Integers, Map
 from convgen.kernels.ops.indexing import Gathering, OneHotting, PoolIndexing, Scattering
 from convgen.kernels.ops.reduce import Reduce
 from convgen.kernels.ops.repeat import Repeating
@@ -64,6 +64,7 @@ FAMILIES: tuple[Family[Any, Any], ...] = (
     TiledTranspose(),
     Map(),
     Integers(),
+    Doubles(),
     Reduce(),
     Pooling(),
     Unpooling(),

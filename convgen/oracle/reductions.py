@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from convgen.ir.dtypes import Array
+from convgen.ir.dtypes import Array, DType
 from convgen.ir.reductions import (
     AllTrue,
     AnyTrue,
@@ -28,6 +28,7 @@ from convgen.ir.reductions import (
     Variance,
 )
 from convgen.oracle.comparison import Expected
+from convgen.oracle.doubles import running_sum
 from convgen.oracle.integers import as_computed
 from convgen.oracle.rounding import EPS, TINY, summation
 from convgen.oracle.rule import Context, Result, exact, rule
@@ -59,6 +60,8 @@ def _cumsum(op: Cumsum, context: Context, x: Expected) -> Result:
     (x,), (axis,) = as_computed(context, x), op.axes
     if x.value.dtype == np.int64:
         return exact(x.value.cumsum(axis))
+    if context.node.dtype is DType.FLOAT64:
+        return running_sum(x, axis)
     return of_mean(partial(np.cumsum, axis=axis), 1, x, summation(x.value.shape[axis]), context.limit())
 
 

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from convgen.ir.conv import BatchNorm
+from convgen.ir.doubles import DoubleMap
 from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph, Node
 from convgen.ir.integers import IntegerMap
@@ -95,7 +96,7 @@ def _widened(node: Node, array: Array) -> Array:
 
 def _compute(context: Context, values: Mapping[str, Expected], bounded: bool) -> Expected:
     node, stored = context.node, values
-    if not _on_integers(context.graph, node):
+    if not (_on_integers(context.graph, node) or isinstance(node.op, DoubleMap)):
         values = {name: as_float(values[name]) for name in node.reads}
     run = partial(rule, node.op, context)
     inputs = [(stored if node.op.reads_integers else values)[name] for name in node.inputs]

@@ -131,9 +131,3 @@ def test_an_int64_that_a_key_would_round_is_exact_or_refused(body):
         assert compiled(long)(x).tolist() == [[2**60 + 1] * 2]
     largest = model_of(signature, body, n=2**63 - 1, pads=[0, 1, 0, 0])
     assert np.array_equal(compiled(largest)(x), *run_onnxruntime(largest, [x]))
-
-
-def test_a_cast_of_long_integers_to_float64_is_refused_and_not_rounded():
-    model = model_of("(int32[1, 4] x) => (int32[1, 4] y)", "d = Cast<to=11>(x) y = Cast<to=6>(d)")
-    with pytest.raises(SpecError, match="from int32 to float64"):
-        convgen.compile(model, device="emulator")

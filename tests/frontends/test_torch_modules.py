@@ -134,7 +134,7 @@ def test_a_net_follows_its_modules_weights_unless_it_was_given_its_own():
         (nn.Dropout(), (2, 4), "training mode"),
         (nn.Dropout1d(), (2, 4, 3), "training mode"),
         (Lambda(lambda x: x.lgamma().i0()), (2, 4), r"(?s)'lgamma'.*'i0'"),
-        (Lambda(lambda x: x.double().float()), (2, 4), "torch.float64 is not supported"),
+        (Lambda(lambda x: x.double().sin()), (2, 4), "sin is not supported in float64"),
         (Lambda(lambda x: x if x.sum() > 0 else -x), (2, 4), "cannot trace"),
         (nn.Linear(4, 2).double(), (2, 4), "float64"),
         (nn.LazyLinear(2), (2, 4), "holds no values"),

@@ -74,7 +74,7 @@ def test_boxes_and_a_16_bit_tensor_give_the_type_of_the_first():
     ("spec", "complaint"),
     [
         (spec_of(conv(dtype="int8")), "conv cannot give int8"),
-        (spec_of(cast("float64")), "dtype"),
+        (spec_of(cast("complex64")), "dtype"),
         (spec_of(cast("int8"), input_dtype="uint64"), "'input_dtype'.*uint8"),
         (spec_of(cast("int8"), input_dtype={"inptu": "int8"}), "no input is called 'inptu'"),
         (spec_of(cast("int8") | {"input_dtype": "int8"}), "belongs to the whole net"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from convgen.ir.conv import Linear
+from convgen.ir.doubles import DoubleMap, moves_bits
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Graph, Node
@@ -33,7 +34,7 @@ def task_of(
     """`before` is an elementwise node that gives its first input, and becomes its prologue."""
     op, names = node.op, (*(before or node).inputs[:1], *node.inputs[1:])
     inputs = tuple(tensors[name].named(f"{prefix}input{i + 1 if i else ''}") for i, name in enumerate(names))
-    if isinstance(op, Elementwise | IntegerMap):
+    if isinstance(op, Elementwise | IntegerMap | DoubleMap):
         inputs = tuple(tensor.broadcast(node.shape) for tensor in inputs)
     asked = (op.operand_type(place) if op.reads_any_type else node.dtype for place in range(len(inputs)))
     # float32 and tfloat32 lie alike, and the layer says which it multiplies.
@@ -58,6 +59,8 @@ def task_of(
         prologue,
         prefix=prefix,
     )
+    if node.dtype is DType.FLOAT64 and moves_bits(op):
+        return task.mapped(lambda t: replace(t, dtype=DType.INT64) if t.dtype is node.dtype else t)
     if prefix and isinstance(op, LayerNorm) and len(op.axes) == 1:  # as the stage before it sees them
         return replace(task.with_channel_axis(*op.axes), op=replace(op, axes=(1,)))
     if not isinstance(op, Linear):

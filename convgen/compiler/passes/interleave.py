@@ -6,6 +6,7 @@ The shuffle must move every cell anyway. So it picks each from its own part, and
 from dataclasses import replace
 
 from convgen.compiler.passes.drop_dead_layers import drop_dead_layers
+from convgen.ir.dtypes import DType
 from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Graph, Node, fresh_name
 from convgen.ir.op import Elementwise
@@ -42,7 +43,9 @@ def _shuffle_of_concat(graph: Graph, node: Node) -> tuple[Node, Node, int] | Non
     if not isinstance(node.op, Transpose) or not isinstance((split := graph[node.inputs[0]]).op, Reshape):
         return None
     concat = graph[split.inputs[0]]
-    if not isinstance(concat.op, Concat) or not 1 < len(concat.inputs) <= MOST_PARTS or node.dtype.is_integer:
+    if not isinstance(concat.op, Concat) or not 1 < len(concat.inputs) <= MOST_PARTS:
+        return None
+    if node.dtype.is_integer or node.dtype is DType.FLOAT64:
         return None
     axis, axes, part = concat.op.axis, range(len(node.shape)), graph[concat.inputs[0]].shape
     if split.shape[: axis + 2] != (*part[:axis], len(concat.inputs), part[axis]):

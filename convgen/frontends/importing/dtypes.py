@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from convgen.frontends.importing.writer import MOVING_OPS, SpecWriter, Table
-from convgen.ir.dtypes import DType
+from convgen.ir.dtypes import FLOATS, DType
 
 
 def net_type(writer: SpecWriter, layers: Mapping[str, Table]) -> DType:
@@ -18,7 +18,7 @@ def net_type(writer: SpecWriter, layers: Mapping[str, Table]) -> DType:
         writer.inputs,
         free,
     ):
-        if floats := [dtype for dtype in map(writer.type_of, names) if not dtype.saturates]:
+        if floats := [dtype for dtype in map(writer.type_of, names) if dtype in FLOATS]:
             return min(floats, key=lambda dtype: dtype.bytes)
     return DType.FLOAT32
 

@@ -44,9 +44,8 @@ def binary(writer: SpecWriter, op: str, left: Value | float, right: Value | floa
 def formula(writer: SpecWriter, text: str, **operands: Value | float) -> Tensor:
     """An `elementwise` layer. `text` has each operand's name in braces. Single numbers go into it."""
     values = {name: as_value(each) for name, each in operands.items()}
-    read = {
-        name: each for name, each in values.items() if isinstance(each, Tensor | Opaque) or each.size > 1
-    } or values
+    in_float64 = DType.FLOAT64 in (writer.dtype, *map(writer.type_of, values.values()))
+    read = {name: each for name, each in values.items() if not _is_literal(each, in_float64)} or values
     sources, shape = _lined_up(writer, list(read.values()))
     variables = dict(zip(read, ["x"] if len(read) == 1 else read, strict=True))
     numbers = {name: _literal(np.asarray(each).item()) for name, each in values.items() if name not in read}
@@ -136,6 +135,13 @@ def _lined_up(writer: SpecWriter, values: Sequence[Value | float]) -> tuple[list
         return writer.held(value, (*frame[: len(frame) - len(own)], *own))
 
     return list(map(source, aligned)), shape
+
+
+def _is_literal(value: Value, in_float64: bool) -> bool:
+    """Text has only the digits and the range of float32."""
+    if isinstance(value, Tensor | Opaque) or value.size > 1:
+        return False
+    return not in_float64 or (abs(number := value.item()) < 2**24 and number * 2 % 1 == 0)
 
 
 def _literal(number: float) -> str:

@@ -35,7 +35,10 @@ def finish(writer: SpecWriter, outputs: Value | Mapping[str, Value]) -> Written:
     named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
     if writer.batch and any(batch_axis(value.shape) is None for value in named.values()):
         raise NeedsFixedBatch
-    ends = {name: writer.held(value, value.shape or (1,)) for name, value in named.items()}
+    ends: dict[str, str] = {}
+    for name, value in named.items():
+        with writer.giving(writer.stated_type(value)):
+            ends[name] = writer.held(value, value.shape or (1,))
     layers = _needed(recognise_patterns(writer), set(ends.values()))
     dropped = [rule for name, own in writer.symbols.layer_rules.items() if name not in layers for rule in own]
     types = state_types(writer, layers)

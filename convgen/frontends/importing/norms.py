@@ -9,7 +9,7 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import binary, function, power
 from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value, axis_of
-from convgen.ir.dtypes import Array, DType
+from convgen.ir.dtypes import FLOATS, Array, DType
 from convgen.ir.shapes import Shape
 
 
@@ -18,7 +18,8 @@ def mean(writer: SpecWriter, x: Value, axes: Sequence[int], keepdim: bool) -> Te
         raise SpecError("means of integers are not supported; cast them to a float first")
     axes = sorted({axis_of(axis, x.ndim) for axis in axes})
     source, shift = writer.framed(x, axes)
-    if keepdim and not shift and axes == list(range(2, x.ndim)) and x.ndim in (4, 5):
+    is_pool = keepdim and not shift and axes == list(range(2, x.ndim)) and x.ndim in (4, 5)
+    if is_pool and DType.FLOAT64 not in (writer.dtype, writer.type_of(x)):
         return writer.layer("global_avg_pool", source)
     y = writer.layer("mean", source, axis=[axis + shift for axis in axes], keepdim=keepdim)
     return y.reshape(_reduced(x.shape, axes, keepdim))
@@ -57,7 +58,7 @@ def index_of(writer: SpecWriter, op: str, x: Value, axis: int, keepdim: bool) ->
 
 
 def vector_norm(writer: SpecWriter, x: Value, order: float, axes: Iterable[int], keepdim: bool) -> Value:
-    if order in (1, 2) and not writer.dtype.is_integer:
+    if order in (1, 2) and writer.dtype in FLOATS:
         return reduced(writer, "vector_norm", x, axes, keepdim, ord=int(order))
     sizes = function(writer, "abs", x)
     if isinf(order):

@@ -8,6 +8,7 @@ from itertools import product
 
 from convgen.frontends.importing.windows import pairs_of, written_padding
 from convgen.frontends.importing.writer import SpecWriter, Table
+from convgen.ir.dtypes import FLOATS
 
 # A coefficient for each power of x and of the gate.
 Polynomial = dict[tuple[int, int], float]
@@ -124,9 +125,9 @@ class _Patterns:
         }
 
     def _sources(self, name: str, *ops: str) -> list[str]:
-        """What a layer reads, if it is one of these ops on floats."""
+        """What a layer reads, if it is one of these ops on floats. Near enough is not so in float64."""
         table = self.layers.get(name, {})
-        return table["from"] if table.get("op") in ops and not self.writer.type_of(name).is_integer else []
+        return table["from"] if table.get("op") in ops and self.writer.type_of(name) in FLOATS else []
 
     def _number(self, name: str) -> float | None:
         table = self.layers.get(name, {})

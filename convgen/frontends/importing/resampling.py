@@ -10,7 +10,6 @@ from convgen.frontends.importing.elementwise import formula
 from convgen.frontends.importing.rearranging import sliced
 from convgen.frontends.importing.windows import per_axis
 from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
-from convgen.ir.dtypes import DType
 from convgen.ir.shapes import Shape, is_open, larger
 
 
@@ -58,5 +57,5 @@ def _centres(writer: SpecWriter, size: int, corners: bool) -> Value:
     if not is_open(size):
         return ((2 * np.arange(size) + 1 - size) / span).astype(np.float32)
     operands = {"i": writer.counting(0, size), "size": writer.number(size), "span": writer.number(span)}
-    with writer.giving(DType.FLOAT32, pinned=True):
+    with writer.giving(writer.wide, pinned=True):
         return formula(writer, "(2 * {i} + 1 - {size}) / {span}", **operands)

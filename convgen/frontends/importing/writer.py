@@ -100,6 +100,11 @@ class SpecWriter:
     def place(self, name: str) -> None:
         self.symbols.place = name
 
+    @property
+    def wide(self) -> DType:
+        """For steps on the way to the next result, where 16 bits would not do."""
+        return DType.FLOAT64 if self.dtype is DType.FLOAT64 else DType.FLOAT32
+
     def input(self, name: str, written: WrittenShape, dtype: DType) -> Tensor:
         shape = tuple(self.symbols.extents[size] if isinstance(size, str) else size for size in written)
         if self.batch and shape[:1] != (self.batch,):
@@ -198,7 +203,7 @@ class SpecWriter:
 
     def known(self, array: Array) -> Tensor:
         """A constant as a tensor, for an op that takes a named size."""
-        with self.giving(self.type_of(array)):
+        with self.giving(self.stated_type(array)):
             return self.constant(array).reshape(array.shape)
 
     def counting(self, start: int, stop: int) -> Tensor:
@@ -216,10 +221,19 @@ class SpecWriter:
             return value if value.dtype == self.dtype.numpy else self.dtype.store(value)
         if self.type_of(value).numpy == self.dtype.numpy:
             return value
+        if (narrow := self._widened(value.layer)) and self.type_of(narrow) is self.dtype:
+            return Tensor(narrow, value.shape)
         if value.layer in self.dequantized and self.type_of(value) is DType.FLOAT32 and self.dtype in FLOATS:
             codes, scaling = self.dequantized[value.layer]
             return self.converted("dequantize", codes, scaling).reshape(value.shape)
         return self.layer("cast", self.framed(value)[0]).reshape(value.shape)
+
+    def _widened(self, layer: str) -> str | None:
+        """The layer that this one casts to float64 with no loss."""
+        table = self.layers.get(layer, {})
+        if table.get("op") != "cast" or self.type_of(layer) is not DType.FLOAT64:
+            return None
+        return str(table["from"][0]) if DType.FLOAT64.holds(self.type_of(*table["from"])) else None
 
     @contextmanager
     def giving(self, dtype: DType, pinned: bool = False) -> Iterator[None]:
@@ -236,14 +250,15 @@ class SpecWriter:
         """A constant, broadcast to a shape. If that holds a symbol, a layer gives it for every sample."""
         sample = per_sample(shape)
         if any(map(is_open, sample)):
-            with self.giving(self.type_of(array)):
+            with self.giving(self.stated_type(array)):
                 layer = self.layer(
                     "constant", shape=list(self.frame(shape)[1:]), value=float(array.item())
                 ).layer
         elif batch_axis(shape) is None:
             return np.broadcast_to(array, sample)
         else:
-            layer = self._computed(np.broadcast_to(array, sample).reshape((1, *self.frame(shape)[1:]))).layer
+            with self.giving(self.stated_type(array)):
+                layer = self.constant(np.broadcast_to(array, sample).reshape(self.frame(shape)[1:])).layer
         if batch_axis(shape) is not None:
             self._batchless.discard(layer)
         return self.result_of(layer).reshape(shape)
@@ -279,6 +294,12 @@ class SpecWriter:
         return self._draft.nodes[layer].shape
 
     def type_of(self, value: Value | str) -> DType:
+        """Converters work out weights in float64, so such an array is float32 to any op of another type."""
+        dtype = self.stated_type(value)
+        is_weight = dtype is DType.FLOAT64 and not isinstance(value, Tensor | str)
+        return DType.FLOAT32 if is_weight and self.dtype is not dtype else dtype
+
+    def stated_type(self, value: Value | str) -> DType:
         """Of a value or a layer. For an array of a type that no tensor can have, the nearest."""
         if isinstance(value, Positions):
             return DType.INT64

@@ -8,7 +8,6 @@ from convgen.frontends.importing.elementwise import formula
 from convgen.frontends.importing.writer import Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.onnx.windows import AUTO_PADS, POOL_ATTRIBUTES, ceil_mode_of, padded_for, window_of
-from convgen.ir.dtypes import DType
 from convgen.ir.shapes import is_open
 from convgen.ir.window import Window
 
@@ -33,7 +32,7 @@ def _lp_pool(node: Node) -> Value:
     writer, p, window = node.writer, node.get("p"), window_of(node, node.get("kernel_shape"))
     if p < 1:
         raise SpecError("p must be at least 1")
-    with writer.giving(DType.FLOAT32, pinned=True):
+    with writer.giving(writer.wide, pinned=True):
         powers = formula(writer, f"abs({{x}}) ** {p}", x=node.x)
         whole = padded_for(window, ceil_mode_of(node), node.x.shape)
         mean = windows.avg_pool(writer, powers, whole, ceil_mode_of(node), count_include_pad=True)
@@ -44,7 +43,7 @@ def _lp_pool(node: Node) -> Value:
 def _local_response_norm(node: Node) -> Value:
     writer, x, size = node.writer, node.x, node.get("size")
     window = Window((size, 1), (1, 1), (1, 1), (((size - 1) // 2, size // 2), (0, 0)))
-    with writer.giving(DType.FLOAT32, pinned=True):
+    with writer.giving(writer.wide, pinned=True):
         squares = formula(writer, "{x} * {x}", x=x).reshape((x.shape[0], 1, x.shape[1], -1))
         mean = windows.avg_pool(writer, squares, window, False, count_include_pad=True).reshape(x.shape)
     numbers = {name: node.get(name) for name in ("alpha", "beta", "bias")}

@@ -5,7 +5,7 @@ from onnx import TensorProto, helper
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.writer import SpecWriter, Value
-from convgen.ir.dtypes import WITHIN_FLOAT32, DType
+from convgen.ir.dtypes import DType
 
 DTYPES: dict[int, DType] = {
     helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if dtype is not DType.TFLOAT32
@@ -24,13 +24,10 @@ def declared_type(role: str, info: onnx.ValueInfoProto) -> DType:
     raise SpecError(f"the {role} {info.name!r} is {found}; {remedy}")
 
 
-def cast_type(element: int, source: DType) -> DType:
-    """Kernels compute in float32, so that stands for a double if it holds every value of the source."""
-    if element == TensorProto.DOUBLE and source not in WITHIN_FLOAT32:
-        raise SpecError(f"a cast from {source} to float64 is not supported, since float32 would round it")
-    if element not in (*DTYPES, TensorProto.DOUBLE):
+def cast_type(element: int) -> DType:
+    if element not in DTYPES:
         raise SpecError(f"a cast to {TensorProto.DataType.Name(element)} is not supported")
-    return DTYPES.get(element, DType.FLOAT32)
+    return DTYPES[element]
 
 
 def result_type(writer: SpecWriter, schema: onnx.defs.OpSchema, inputs: list[Value | None]) -> DType:
@@ -42,4 +39,4 @@ def result_type(writer: SpecWriter, schema: onnx.defs.OpSchema, inputs: list[Val
     if len(allowed) == 1 and allowed[0] in _FIXED:
         return _FIXED[allowed[0]]
     alike = (value for formal, value in zip(schema.inputs, inputs, strict=False) if formal.type_str == symbol)
-    return next((writer.type_of(value) for value in alike if value is not None), DType.FLOAT32)
+    return next((writer.stated_type(value) for value in alike if value is not None), DType.FLOAT32)

@@ -164,8 +164,8 @@ def _dropout(node: Node) -> Value:
 # The last attribute concerns a type that no tensor can have.
 @converts("Cast CastLike", "to saturate round_mode")
 def _cast(node: Node) -> Value:
-    writer, source = node.writer, node.writer.type_of(node.x)
-    writer.dtype = cast_type(node.get("to"), source) if node.op == "Cast" else writer.type_of(node.value(1))
+    writer = node.writer
+    writer.dtype = cast_type(node.get("to")) if node.op == "Cast" else writer.stated_type(node.value(1))
     if writer.dtype is DType.FLOAT8_E4M3FN and not node.get("saturate", 1):
         raise SpecError("saturate = 0 is not supported")
     return writer.cast(node.x)

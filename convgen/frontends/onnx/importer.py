@@ -70,7 +70,7 @@ class OnnxImporter:
         value = self.values[name]
         assert not isinstance(value, Lost)
         if self._sizes.is_named(name):
-            return as_tensor(self.writer, self._sizes.symbols[name], self.writer.type_of(value))
+            return as_tensor(self.writer, self._sizes.symbols[name], self.writer.stated_type(value))
         self._sizes.settle(name)
         return value
 
@@ -244,6 +244,8 @@ class OnnxImporter:
         converter = CONVERTERS[node.op_type]
         operands = [inputs.get(name) for name in node.input]
         self.writer.dtype = result_type(self.writer, schema, operands)
+        if self.writer.dtype is DType.FLOAT64:  # which can tell an attribute from its shortest text
+            attributes |= {k: float(np.float32(v)) for k, v in attributes.items() if isinstance(v, float)}
         for position, name in enumerate(node.input):
             formal = schema.inputs[min(position, len(schema.inputs) - 1)]
             if position in converter.symbolic and name in self._sizes.symbols:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from convgen.frontends.spec.activations import expression
+from convgen.frontends.spec.doubles import add_double_map, unrounded
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Flag, Length, Number, OneOrMore, Positive
 from convgen.ir import expr
@@ -138,7 +139,11 @@ def add_elementwise(
     start = _start(nodes)
     numbers = {v: _number(node) for v, node in variables.items() if node is not start and _is_number(node)}
     formula = formula.substitute(numbers)
-    given = {v: _at_rank(scope, node, rank) for v, node in variables.items() if v not in numbers}
+    given = {v: node for v, node in variables.items() if v not in numbers}
+    if DType.FLOAT64 in (scope.dtype, *(node.dtype for node in nodes)):
+        given = {v: _at_rank(scope, unrounded(scope, node), rank) for v, node in given.items()}
+        return add_double_map(scope, formula, given, shape)
+    given = {v: _at_rank(scope, node, rank) if node.dtype.is_integer else node for v, node in given.items()}
     integers = {variable: node for variable, node in given.items() if node.dtype.is_integer}
     exact = (
         on_integers(formula, integers, truncated=scope.dtype is not DType.BOOL)
@@ -215,8 +220,8 @@ def _shape_at_rank(node: Node, rank: int) -> Shape:
 
 
 def _at_rank(scope: Scope, node: Node, rank: int) -> Node:
-    """A constant of integers is read as a tensor of its own type, and so needs the result's rank."""
-    if not isinstance(node.op, Constant) or not node.dtype.is_integer or len(node.shape) == rank:
+    """A constant that is read as a tensor of its own type needs the result's rank."""
+    if not isinstance(node.op, Constant) or len(node.shape) == rank:
         return node
     lined_up = replace(node.op, value=node.op.value.reshape(*_shape_at_rank(node, rank)[1:]))
     return replace(scope, dtype=node.dtype).add(lined_up, name=scope.helper_name("constant"))

@@ -12,7 +12,7 @@ from convgen.errors import SpecError
 from convgen.frontends.spec.activations import ACTIVATIONS, activation_of
 from convgen.frontends.spec.arithmetic import add_elementwise
 from convgen.frontends.spec.header import Header, Image, input_types
-from convgen.frontends.spec.layer import Draft, Layer, Scope
+from convgen.frontends.spec.layer import NOT_IN_FLOAT64, Draft, Layer, Scope
 from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.sizes import batches_of, named_sizes_of, rules_of, within_limits
 from convgen.frontends.spec.tables import BadKey, lower_keys, parse, suggestion
@@ -157,7 +157,7 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
         }
         casts = {name: scope.cast(source) for name, source in others.items()}
         scope = replace(scope, inputs=tuple(casts.get(source.name, source) for source in sources))
-    if layer.op in ACTIVATIONS and scope.dtype.is_integer:
+    if layer.op in ACTIVATIONS and (scope.dtype.is_integer or scope.meets_doubles):
         return add_elementwise(scope, activation, {X: scope.input})
     node = layer.build(scope)
     if isinstance(node.op, YoloDecode | Nms) or (
@@ -171,13 +171,15 @@ def add_layer(draft: Draft, name: str, table: dict[str, Any], previous: Node | N
     # A layer that moves a widened value gives the type that it had before, once it has an activation.
     result = DType.FLOAT32 if is_wide else draft.narrow.get(name, node.dtype)
     # A cast stays a node of its own, so that the passes see where the spec asks for a rounding.
-    if node.op.takes_epilogue and result is node.dtype and layer.op != "cast":
+    if node.op.takes_epilogue and result is node.dtype and layer.op != "cast" and result is not DType.FLOAT64:
         draft.nodes[name] = replace(node, epilogue=node.epilogue.then(activation))
         return draft.nodes[name]
     inner_name = scope.helper_name(node.op.kind)
     if name in draft.unbatched:
         draft.unbatched.add(inner_name)
     draft.nodes[inner_name] = inner = replace(draft.nodes.pop(name), name=inner_name, layers=(inner_name,))
+    if node.dtype is DType.FLOAT64:
+        return add_elementwise(scope, activation, {X: inner})
     return replace(scope, dtype=result).add(Elementwise(node.shape), inner, epilogue=activation)
 
 
@@ -226,6 +228,8 @@ def _sources(draft: Draft, layer: Layer, previous: Node | None) -> tuple[Node, .
 
 def _result_type(draft: Draft, layer: Layer, sources: tuple[Node, ...]) -> DType:
     if layer.dtype is not None:
+        if layer.dtype is DType.FLOAT64 and layer.dtype not in layer.result_types:
+            raise SpecError(NOT_IN_FLOAT64)
         if layer.dtype not in layer.result_types:
             choices = ", ".join(layer.result_types)
             raise BadKey("dtype", f"this {layer.op} cannot give {layer.dtype}; use {choices}, or add a cast")

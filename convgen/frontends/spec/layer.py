@@ -12,8 +12,9 @@ from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.spec.sizes import size_from
 from convgen.frontends.spec.tables import BadKey, Keyword, OneOrMore, Table, suggestion
+from convgen.ir.doubles import DoubleMap, moves_bits, takes_doubles
 from convgen.ir.dtypes import FLOATS, DType
-from convgen.ir.expr import Expr, X
+from convgen.ir.expr import Expr, Variable, X
 from convgen.ir.graph import Node, fresh_name
 from convgen.ir.named_sizes import Relation, Rule
 from convgen.ir.op import Elementwise, Op
@@ -23,6 +24,8 @@ from convgen.ir.size import Size
 from convgen.ir.weight import Weight
 
 T = TypeVar("T")
+
+NOT_IN_FLOAT64 = "this op is not supported in float64; cast its inputs to float32, and its result back"
 
 
 @dataclass
@@ -72,6 +75,10 @@ class Scope:
     @property
     def shape(self) -> Shape:
         return self.input.shape
+
+    @property
+    def meets_doubles(self) -> bool:
+        return DType.FLOAT64 in (self.dtype, *(node.dtype for node in self.inputs))
 
     def spatial_rank(self) -> int:
         if not 3 <= len(self.shape) <= 5:
@@ -123,6 +130,10 @@ class Scope:
         name = self.name if name is None else name
         if name in self.draft.nodes:
             raise BadKey("name", f"{name!r} is taken; give each layer a name of its own")
+        if DType.FLOAT64 in (self.dtype, *(node.dtype for node in inputs)):
+            op = _on_doubles(op, epilogue)
+            if moves_bits(op):
+                inputs = (self.cast(inputs[0]), *inputs[1:])
         shape = self.draft.simplest(op.output_shape(*(self.draft.simplest(node.shape) for node in inputs)))
         is_whole = (
             self.draft.fixed_batch or op.sums_batch or any(n.name in self.draft.unbatched for n in inputs)
@@ -208,6 +219,13 @@ class Scope:
     def helper_name(self, role: str) -> str:
         """A free name for a node that the layer needs beside its own."""
         return fresh_name(f"{self.name}:{role}", self.draft.nodes, self.draft.layer_names)
+
+
+def _on_doubles(op: Op, epilogue: Expr) -> Op:
+    """A copy or a cast is no `Elementwise` here, which the passes would fuse into float32 arithmetic."""
+    if epilogue or not takes_doubles(op):
+        raise SpecError(NOT_IN_FLOAT64)
+    return DoubleMap(Variable("0"), op.shape) if isinstance(op, Elementwise) else op
 
 
 class Layer(Table):

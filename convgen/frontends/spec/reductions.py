@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from convgen.frontends.spec.doubles import add_double_sum
 from convgen.frontends.spec.layer import Layer, Scope
 from convgen.frontends.spec.tables import BadKey, Finite, Flag, Integer, Keyword, Length, OneOrMore, Positive
 from convgen.ir import reductions
-from convgen.ir.dtypes import DType
+from convgen.ir.dtypes import FLOATS, DType
 from convgen.ir.expr import Expr, Operand, X, call
 from convgen.ir.graph import Node
 from convgen.ir.op import Op
@@ -42,7 +43,7 @@ class CollapseLayer(_Collapse):
 
     @property
     def result_types(self) -> tuple[DType, ...]:
-        return super().result_types if self.op in ("mean", "logsumexp") else tuple(DType)
+        return (*FLOATS, DType.FLOAT64) if self.op in ("mean", "logsumexp") else tuple(DType)
 
     def build(self, scope: Scope) -> Node:
         if self.keeps_type and scope.name not in scope.draft.wide:  # its input may have been widened for it
@@ -105,6 +106,8 @@ class ArgExtremeLayer(Layer):
 def _add(scope: Scope, op: Op) -> Node:
     if op.reads_integers and scope.dtype.is_integer and not scope.input.dtype.is_integer:
         raise BadKey("dtype", f"the input is {scope.input.dtype}; cast it, or the result, to {scope.dtype}")
+    if scope.meets_doubles and isinstance(op, reductions.Sum | reductions.Mean | reductions.Cumsum):
+        return add_double_sum(scope, op)
     return scope.add(op, scope.input)
 
 

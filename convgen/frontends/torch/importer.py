@@ -47,8 +47,6 @@ def results_of(node: Any) -> list[Any]:
 
 
 def type_of(traced: Any) -> DType:
-    if traced.dtype is torch.float64:
-        raise SpecError("torch.float64 is not supported on computed values; if float32 will do, call float()")
     if traced.dtype not in DTYPES:
         raise SpecError(f"{traced.dtype} is not supported, only {', '.join(DTYPES.values())}")
     return DTYPES[traced.dtype]

@@ -168,8 +168,8 @@ def _traced(
     with snapshot.restored() as module:
         places = {_memory_of(tensor): place for place, tensor in (*own, *weights_of(module))}
         weights = (t for t in module.state_dict().values() if torch.is_tensor(t) and t.is_floating_point())
-        example = next(weights, torch.empty(0))
-        if example.dtype not in DTYPES:
+        example = min(weights, key=lambda t: t.dtype is torch.float64, default=torch.empty(0))
+        if example.dtype not in DTYPES or (example.dtype is torch.float64 and not types):
             raise SpecError(f"its weights are {example.dtype}; convert it with float(), half() or bfloat16()")
         given = {name: getattr(torch, dtype.numpy.name) for name, dtype in types.items()}
         tensors = {

@@ -19,7 +19,6 @@ from convgen.frontends.importing.reals import NoSize, Real, Rounding, combined
 from convgen.frontends.importing.symbols import Symbols, has_batch, magnitude
 from convgen.frontends.importing.writer import SpecWriter, Tensor
 from convgen.frontends.torch.trace import Trace
-from convgen.ir.dtypes import DType
 from convgen.ir.shapes import extent
 from convgen.ir.size import BATCH, Size, maximum, minimum
 
@@ -132,7 +131,7 @@ class TracedSizes:
                 return operands["size0"]
         except (NoSize, ValueError):
             return self.number(value)  # type: ignore[no-any-return]
-        with writer.giving(DType.FLOAT32, pinned=True):
+        with writer.giving(writer.wide, pinned=True):
             return formula(writer, expr, **operands)
 
     def _is_open(self, expression: Any) -> bool:

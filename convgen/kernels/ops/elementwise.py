@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
+from convgen.ir.doubles import DoubleMap
 from convgen.ir.expr import Variable
 from convgen.ir.integers import IntegerMap
 from convgen.ir.op import Elementwise
@@ -68,19 +69,31 @@ class Integers(FixedFamily[Elementwise | PixelShuffle | IntegerMap]):
         return None if is_needed else OtherKind("float32 holds its values")
 
     def plan(self, task: Task[Elementwise | PixelShuffle | IntegerMap], schedule: Schedule) -> Sequence[Plan]:
-        seen = _in_output_order(_cell_for_cell(task))
         op = task.op if isinstance(task.op, IntegerMap) else IntegerMap(Variable("0"), wraps=False)
-        return [
-            Plan(
-                "ops/integers",
-                task,
-                reads={f"input{i + 1 if i else ''}": tensor for i, tensor in enumerate(task.inputs)},
-                writes={"output": task.output},
-                grid=(seen.rows * seen.output.channels).tiles(THREADS),
-                threads=THREADS,
-                values={"seen": seen, "expr": op.expr, "wraps": op.wraps},
-            )
-        ]
+        return [_cell_by_cell("ops/integers", task, expr=op.expr, wraps=op.wraps)]
+
+
+class Doubles(FixedFamily[DoubleMap]):
+    name = "doubles"
+    ops = (DoubleMap,)
+    takes_large = True
+    purpose = "holds each element in float64"
+
+    def plan(self, task: Task[DoubleMap], schedule: Schedule) -> Sequence[Plan]:
+        return [_cell_by_cell("ops/doubles", task)]
+
+
+def _cell_by_cell(template: str, task: Task[Any], **values: object) -> Plan:
+    seen = _in_output_order(_cell_for_cell(task))
+    return Plan(
+        template,
+        task,
+        reads={f"input{i + 1 if i else ''}": tensor for i, tensor in enumerate(task.inputs)},
+        writes={"output": task.output},
+        grid=(seen.rows * seen.output.channels).tiles(THREADS),
+        threads=THREADS,
+        values={"seen": seen, **values},
+    )
 
 
 def _cell_for_cell(task: Task[Any]) -> Task[Any]:

@@ -14,6 +14,7 @@ from convgen.compiler.passes.fold_batch_norm import fold_batch_norm
 from convgen.compiler.passes.fuse_epilogues import fuse_epilogues
 from convgen.compiler.passes.pipeline import run_passes
 from convgen.ir.conv import Conv, ConvTranspose
+from convgen.ir.doubles import DoubleMap
 from convgen.ir.expr import Call, Expr, Operand, Variable, X, call
 from convgen.ir.graph import Graph, Node
 from convgen.ir.integers import IntegerMap
@@ -27,7 +28,7 @@ from convgen.measure.rival.ops import Context, NoRival, operation
 from convgen.measure.rival.steps import Tensor, Values, evaluator, storing, torch_type
 
 # With no epilogue, these need no float.
-_EXACT = (IntegerMap, Arange, View, Concat, Elementwise, PixelShuffle)
+_EXACT = (IntegerMap, DoubleMap, Arange, View, Concat, Elementwise, PixelShuffle)
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ class Folded:
         self.device = device
 
         @functools.cache
-        def value(weight: Weight) -> Tensor:
-            return torch.from_numpy(weight.evaluate(checkpoint).astype(np.float32)).to(device)
+        def value(weight: Weight, wide: bool) -> Tensor:
+            cells = weight.evaluate(checkpoint).astype(np.float64 if wide else np.float32)
+            return torch.from_numpy(cells).to(device)
 
         self.value = value
 
@@ -103,7 +105,7 @@ class Rival:
         return {node.name: self.in_layout(drawn(node), torch_type(node.dtype)) for node in self._graph.inputs}
 
     def _tensor(self, dtype: torch.dtype, weight: Weight | None) -> Tensor:
-        return weight and self.in_layout(self._value(weight), dtype)
+        return weight and self.in_layout(self._value(weight, dtype is torch.float64), dtype)
 
     def _layer(self, node: Node) -> Callable[[Values], Tensor]:
         op, sources = node.op, [self._graph[name] for name in node.inputs]

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from convgen.ir.conv import BatchNorm, Linear
 from convgen.ir.detection import PREDICTION_FIELDS, Nms, NmsIndices, YoloDecode
+from convgen.ir.doubles import DoubleMap
 from convgen.ir.dtypes import Array
 from convgen.ir.expr import Call, Number, Operand, X
 from convgen.ir.gradients import ConvBiasGrad, ConvWeightGrad
@@ -90,8 +91,10 @@ def operation(op: Op, at: Context) -> Function:
             return lambda: value.expand(at.shape)
         case Arange():
             return lambda _: torch.arange(op.start, op.start + op.count, device=at.device).expand(at.shape)
-        case IntegerMap():
-            evaluate = evaluator(op.expr, torch.int64, at.hold)
+        case IntegerMap() | DoubleMap():
+            evaluate = evaluator(
+                op.expr, torch.int64 if isinstance(op, IntegerMap) else torch.float64, at.hold
+            )
             return lambda *xs: evaluate(None, {str(n): x for n, x in enumerate(xs)}).expand(at.shape)
     raise NoRival(f"there is no PyTorch side for {op}")
 

@@ -96,7 +96,8 @@ def evaluator(
         if isinstance(name := source, str):
             return lambda _, values: values[name].to(dtype)
         # A tensor of no axes on the host is passed to a kernel as a number is.
-        held = hold(source) if isinstance(source, Weight) else torch.tensor(source)
+        wide = dtype if dtype is torch.float64 else None
+        held = hold(source) if isinstance(source, Weight) else torch.tensor(source, dtype=wide)
         return lambda *_: held
 
     def of_call(part: Call, reads: list[Read]) -> Read:

@@ -23,8 +23,8 @@ _STEPS: dict[str, Callable[..., Array]] = {
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal, "and": np.logical_and, "or": np.logical_or, "not": np.logical_not},
     # NumPy leaves open which of two zeros it gives.
-    "minimum": lambda a, b: np.where((a < b) | np.isnan(a), a, b),
-    "maximum": lambda a, b: np.where((a > b) | np.isnan(a), a, b),
+    "minimum": lambda a, b: np.asarray(np.where((a < b) | np.isnan(a), a, b)),
+    "maximum": lambda a, b: np.asarray(np.where((a > b) | np.isnan(a), a, b)),
     "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
 }
 

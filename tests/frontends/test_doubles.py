@@ -31,6 +31,7 @@ def with_doubles(signature, body, **doubles):
         "a = Mul(d, tenth) b = Greater(a, near) e = Where(b, thirds, tenth)",
         "a = Neg(d) b = LeakyRelu<alpha=0.1>(a) c = Mul(b, big) e = Mod<fmod=1>(c, tenth)",
         "e = Identity(d)",
+        "m = ReduceMax<axes=[1]>(d) a = Add(m, big) b = Sub(a, big) e = Sub(b, d)",
     ],
 )
 def test_onnx_keeps_every_digit(body):
@@ -50,7 +51,7 @@ def test_long_integers_and_edges_in_float64():
     assert np.array_equal(convgen.compile(model, device="emulator")(x), *run_onnxruntime(model, [x]))
 
 
-@pytest.mark.parametrize("node", ["Softmax(d)", "Sin(d)", "MatMul(d, w)"])
+@pytest.mark.parametrize("node", ["ReduceProd<axes=[1]>(d)", "Sin(d)", "MatMul(d, w)"])
 def test_a_refusal_names_the_node_and_the_remedy(node):
     model = with_doubles(FLOATS, f"d = Cast<to=11>(x) culprit = {node} y = Cast<to=1>(culprit)", w=np.eye(6))
     with pytest.raises(SpecError, match=r"in float64; cast its input.* to float32.*'culprit'"):

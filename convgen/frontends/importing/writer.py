@@ -36,6 +36,8 @@ Table = dict[str, Any]
 MOVING_OPS = ("reshape", "transpose", "slice", "concat", "identity")
 # On integers, ONNX and PyTorch keep the low bits of their results.
 _WRAPPING_OPS = ("add", "sub", "mul", "cast", "elementwise")
+# They have no kernel for float64, and need none for cells that were only cast to it.
+_CHOOSING_OPS = ("max", "min", "argmax", "argmin", "max_pool")
 _TYPES = {dtype.numpy: dtype for dtype in DType if dtype is not DType.TFLOAT32}
 
 
@@ -130,6 +132,10 @@ class SpecWriter:
             raise TooLarge(f"it passes the limit of {limits.LAYERS:,} layers")
         if on_codes := self._on_codes(op, sources, keys):
             return on_codes
+        if op in _CHOOSING_OPS and (narrow := self._widened(sources[0])):
+            with self.giving(self.dtype if self.dtype.is_integer else self.type_of(narrow)):
+                chosen = self.layer(op, narrow, **keys)
+            return chosen if self.dtype.is_integer else self.layer("cast", chosen.layer)
         arrays = {suffix: array for suffix, array in (stored or {}).items() if array is not None}
         known = self._keys.get(_identity(arrays["weight"]), "") if "weight" in arrays else ""
         place = f"{self.place}_{op}" if op in ("reshape", "constant") else self.place  # these serve another

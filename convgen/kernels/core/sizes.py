@@ -3,6 +3,8 @@
 from convgen.ir.shapes import Shape, ceil_div
 
 WARP = 32
+MOST_REGISTERS = 255  # of one thread
+CHUNK_BYTES = 16  # the most that a thread moves at once
 SECTOR = 32  # bytes: the least that moves between an SM and L2
 LINE = 128  # bytes: the most that L1 serves in one turn
 

@@ -9,7 +9,6 @@ from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.sizes import WARP, power_of_two_above
 from convgen.kernels.core.task import Task
-from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.work import START_INSTRUCTIONS, memory_bytes
 from convgen.kernels.gradients.parts import LOADS_AT_ONCE, Parts, filling_splits
 
@@ -41,8 +40,8 @@ class Columns:
         return min(power_of_two_above(dy.channels // self.width), WARP) if dy.innermost_axis == 1 else 1
 
     @property
-    def tiles(self) -> int:
-        return ceil_div(self.task.input.channels, self.lanes * self.width)
+    def tiles(self) -> dict[str, int]:
+        return {"tile": ceil_div(self.task.input.channels, self.lanes * self.width)}
 
     @property
     def loads(self) -> int:
@@ -51,7 +50,8 @@ class Columns:
 
     @property
     def parts(self) -> Parts:
-        return Parts(self.task, filling_splits(self.task, self.tiles, 4, self.loads // LOADS_AT_ONCE))
+        splits = filling_splits(self.task, self.tiles, 4, self.loads // LOADS_AT_ONCE)
+        return Parts(self.task, self.tiles, splits)
 
 
 class BiasGrad(FixedFamily[ConvBiasGrad]):
@@ -61,21 +61,15 @@ class BiasGrad(FixedFamily[ConvBiasGrad]):
 
     def plan(self, task: Task[ConvBiasGrad], schedule: Schedule) -> Sequence[Plan]:
         columns = Columns(task)
-        parts = columns.parts
-        grid, values = TileGrid(tile=columns.tiles, split=parts.splits), {"columns": columns, "parts": parts}
-        return [
-            Plan("gradients/bias_grad", task, {"dy": task.input}, parts.writes, grid, THREADS, values=values),
-            parts.plan,
-        ]
+        return columns.parts.plans("gradients/bias_grad", {"dy": task.input}, THREADS, columns=columns)
 
     def work(self, task: Task[ConvBiasGrad], schedule: Schedule) -> Sequence[Work]:
         columns, warps = Columns(task), THREADS // WARP
         parts = columns.parts
-        blocks, loads = columns.tiles * parts.splits, columns.loads / parts.splits
+        loads = columns.loads / parts.splits
         usage = Usage(
             instructions=warps * (START_INSTRUCTIONS + loads * (6 + 2 * columns.width * columns.run)),
-            l2_bytes=memory_bytes(task) / blocks,
+            l2_bytes=memory_bytes(task) / parts.blocks,
             round_trips=1 + loads / LOADS_AT_ONCE,
         )
-        together = occupancy(task.target, THREADS, 0, 64)
-        return parts.after(blocks, warps, together, usage)
+        return parts.work(warps, occupancy(task.target, THREADS, 0, 64), usage)

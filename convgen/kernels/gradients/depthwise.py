@@ -10,13 +10,12 @@ from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.shapes import ceil_div, round_up
 from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import NOT_DEPTHWISE, Family, Plan, Schedule
-from convgen.kernels.core.sizes import LINE, WARP, even_share, in_3d
-from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.sizes import CHUNK_BYTES, LINE, WARP, even_share, in_3d
 from convgen.kernels.core.work import per_task
 from convgen.kernels.gemm.panels import times
 from convgen.kernels.gradients.parts import OUTPUTS_INNERMOST, Parts, useful_splits
 from convgen.kernels.gradients.problem import GradientTask, Problem
-from convgen.kernels.gradients.tiles import BANK_CHUNKS, CHUNK_BYTES, Tiles
+from convgen.kernels.gradients.tiles import BANK_CHUNKS, Tiles
 
 MOST_TAPS = 49  # of one thread, unless one row has more
 MOST_PRODUCTS = 2000  # of one thread in one step, which are unrolled
@@ -76,6 +75,9 @@ class Workers(Problem):
         channels = self.schedule.chunks * self.task.dtype.lanes
         return {"channel_tile": ceil_div(self.x.channels, channels), **tiles.tap_tiles}
 
+    def parts(self, tiles: Tiles) -> Parts:
+        return Parts(self.task, self.grid(tiles), self.schedule.splits, OUTPUTS_INNERMOST)
+
     def shared_bytes(self, tiles: Tiles) -> int:
         """The stages, in whose place the workers then add up a row of taps."""
         return max(self.schedule.stages * tiles.bytes, self.threads * self.width * self.window.kernel[-1] * 4)
@@ -97,8 +99,7 @@ class DepthwiseWeightGrad(Family[ConvWeightGrad, DepthwiseSchedule]):
     purpose = "keeps each tap's sum in registers"
 
     def declines(self, task: GradientTask) -> str | None:
-        problem = Problem(task)
-        if not problem.inputs == problem.outputs == 1:
+        if not Problem(task).is_depthwise:
             return NOT_DEPTHWISE
         return None if _schedules(task) else "its filter is too large for one block"
 
@@ -106,27 +107,25 @@ class DepthwiseWeightGrad(Family[ConvWeightGrad, DepthwiseSchedule]):
         return _schedules(task)
 
     def plan(self, task: GradientTask, schedule: DepthwiseSchedule) -> Sequence[Plan]:
-        workers, parts = Workers(task, schedule), Parts(task, schedule.splits, OUTPUTS_INNERMOST)
+        workers = Workers(task, schedule)
         tiles = workers.tiles
         assert tiles
-        main = Plan(
+        block = workers.threads, workers.shared_bytes(tiles), workers.together(tiles)
+        return workers.parts(tiles).plans(
             "gradients/wgrad_depthwise",
-            task,
             workers.reads,
-            parts.writes,
-            TileGrid(**workers.grid(tiles), split=schedule.splits),
-            workers.threads,
-            workers.shared_bytes(tiles),
-            workers.together(tiles),
-            {"problem": workers, "tiles": tiles, "schedule": schedule, "parts": parts},
+            *block,
+            problem=workers,
+            tiles=tiles,
+            schedule=schedule,
         )
-        return [main, parts.plan]
 
     def work(self, task: GradientTask, schedule: DepthwiseSchedule) -> Sequence[Work]:
-        workers, parts, s = Workers(task, schedule), Parts(task, schedule.splits, OUTPUTS_INNERMOST), schedule
+        workers, s = Workers(task, schedule), schedule
         tiles, warps = workers.tiles, workers.threads // WARP
         assert tiles
-        blocks, steps = prod(workers.grid(tiles).values()) * s.splits, tiles.steps / s.splits
+        parts = workers.parts(tiles)
+        blocks, steps = parts.blocks, tiles.steps / s.splits
         down, across = tiles.axes
         met = (
             min(cells * taps, (cells - 1) * axis.stride + (taps - 1) * axis.spacing + 1)
@@ -139,7 +138,7 @@ class DepthwiseWeightGrad(Family[ConvWeightGrad, DepthwiseSchedule]):
             shared_bytes=loads * LINE,
         )
         loop = times(steps * warps, step).beside(tiles.filling(steps, s.stages, 1 / blocks, 1 / blocks))
-        return parts.after(blocks, warps, workers.together(tiles), loop, s.chunks * CHUNK_BYTES)
+        return parts.work(warps, workers.together(tiles), loop, s.chunks * CHUNK_BYTES)
 
 
 @per_task
@@ -148,7 +147,7 @@ def _schedules(task: GradientTask) -> list[DepthwiseSchedule]:
     for division, stages in product(dict.fromkeys(_divisions(Problem(task))), (2, 3)):
         tried = Workers(task, replace(division, stages=stages))
         if tried.products <= MOST_PRODUCTS and (tiles := tried.tiles) and (together := tried.together(tiles)):
-            splits = useful_splits(task, prod(tried.grid(tiles).values()), together, tiles.steps)
+            splits = useful_splits(task, tried.grid(tiles), together, tiles.steps)
             found += [replace(tried.schedule, splits=count) for count in splits]
     return found
 

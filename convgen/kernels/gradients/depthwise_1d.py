@@ -9,7 +9,6 @@ from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import NOT_DEPTHWISE, FixedFamily, OtherKind, Plan, Schedule
 from convgen.kernels.core.sizes import LINE, WARP
 from convgen.kernels.core.tensor import Tensor
-from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.traffic import bytes_of
 from convgen.kernels.gradients.parts import OUTPUTS_INNERMOST, Parts, filling_splits
 from convgen.kernels.gradients.problem import GradientTask, Problem
@@ -49,18 +48,14 @@ class Runs(Problem):
         return {"tap_tile": ceil_div(self.window.taps, self.taps), "channel": self.groups}
 
     @property
-    def tile_count(self) -> int:
-        return self.tiles["tap_tile"] * self.groups
-
-    @property
     def together(self) -> int:
         return self.blocks_per_sm(THREADS // WARP, 0, 48 + 3 * self.taps)
 
     @property
     def parts(self) -> Parts:
         most = self.rows // (_along(self.task.typical.inputs[1]) * THREADS * RUNS_AT_ONCE)
-        splits = filling_splits(self.task, self.tile_count, self.together, most)
-        return Parts(self.task, splits, OUTPUTS_INNERMOST)
+        splits = filling_splits(self.task, self.tiles, self.together, most)
+        return Parts(self.task, self.tiles, splits, OUTPUTS_INNERMOST)
 
 
 class Depthwise1dWeightGrad(FixedFamily[ConvWeightGrad]):
@@ -69,8 +64,7 @@ class Depthwise1dWeightGrad(FixedFamily[ConvWeightGrad]):
     purpose = "walks along each channel, as it lies"
 
     def declines(self, task: GradientTask) -> str | None:
-        problem = Problem(task)
-        if not problem.inputs == problem.outputs == 1:
+        if not Problem(task).is_depthwise:
             return NOT_DEPTHWISE
         if any(tensor.strides[2:] != (1,) for tensor in task.inputs):
             return OtherKind("it is not 1D and channels-first")
@@ -78,28 +72,21 @@ class Depthwise1dWeightGrad(FixedFamily[ConvWeightGrad]):
 
     def plan(self, task: GradientTask, schedule: Schedule) -> Sequence[Plan]:
         runs = Runs(task)
-        parts = runs.parts
-        grid, values = TileGrid(**runs.tiles, split=parts.splits), {"problem": runs, "parts": parts}
-        return [
-            Plan(
-                "gradients/wgrad_depthwise_1d", task, runs.reads, parts.writes, grid, THREADS, values=values
-            ),
-            parts.plan,
-        ]
+        return runs.parts.plans("gradients/wgrad_depthwise_1d", runs.reads, THREADS, problem=runs)
 
     def work(self, task: GradientTask, schedule: Schedule) -> Sequence[Work]:
         runs = Runs(task)
         parts, products = runs.parts, runs.run * runs.taps
-        passes, blocks = runs.rows / runs.run / parts.splits / WARP, runs.tile_count * parts.splits
+        passes = runs.rows / runs.run / parts.splits / WARP
         cells = runs.taps // runs.shared_taps * (runs.run + runs.shared_taps - 1)
         loop = Usage(
             float32_flops=passes * 2 * WARP * products,
             instructions=passes * (10 + products + cells * (1 + 3 / runs.x_piece)),
             shared_bytes=passes * cells * LINE,
-            l2_bytes=sum(map(bytes_of, task.inputs)) * runs.tiles["tap_tile"] / blocks,
+            l2_bytes=sum(map(bytes_of, task.inputs)) * runs.tiles["tap_tile"] / parts.blocks,
             round_trips=passes * WARP / THREADS / RUNS_AT_ONCE,
         )
-        return parts.after(blocks, THREADS // WARP, runs.together, loop)
+        return parts.work(THREADS // WARP, runs.together, loop)
 
 
 def _along(tensor: Tensor) -> int:

@@ -10,7 +10,6 @@ from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import Usage, Work, on_tensor_cores
 from convgen.kernels.core.family import Family, Plan, Schedule
 from convgen.kernels.core.sizes import WARP
-from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.work import ring_trips
 from convgen.kernels.gemm.panels import COPY_BYTES, FRAGMENT, Multiplier, times
 from convgen.kernels.gradients.parts import Parts, useful_splits
@@ -108,9 +107,8 @@ class Product(Problem):
         }
 
     @property
-    def tile_count(self) -> int:
-        across, down, bundles = self.tiles.values()
-        return across * down * bundles
+    def parts(self) -> Parts:
+        return Parts(self.task, self.tiles, self.schedule.splits)
 
     @property
     def together(self) -> int:
@@ -143,28 +141,20 @@ class GemmWeightGrad(Family[ConvWeightGrad, GemmSchedule]):
             tried = Product(task, GemmSchedule(*shape, 1))
             if (is_smallest or not overhangs) and tried.together:
                 steps = ceil_div(tried.rows, tried.depth)
-                splits = useful_splits(task, tried.tile_count, tried.together, steps)
+                splits = useful_splits(task, tried.tiles, tried.together, steps)
                 found += [GemmSchedule(*shape, count) for count in splits]
         return found
 
     def plan(self, task: GradientTask, schedule: GemmSchedule) -> Sequence[Plan]:
-        whole, parts = Product(task, schedule), Parts(task, schedule.splits)
-        main = Plan(
-            "gradients/wgrad_gemm",
-            task,
-            whole.reads,
-            parts.writes,
-            TileGrid(**whole.tiles, split=schedule.splits),
-            whole.warps * WARP,
-            schedule.stages * whole.stage_bytes,
-            whole.together,
-            {"problem": whole, "schedule": schedule, "parts": parts},
+        whole = Product(task, schedule)
+        block = whole.warps * WARP, schedule.stages * whole.stage_bytes, whole.together
+        return whole.parts.plans(
+            "gradients/wgrad_gemm", whole.reads, *block, problem=whole, schedule=schedule
         )
-        return [main, parts.plan]
 
     def work(self, task: GradientTask, schedule: GemmSchedule) -> Sequence[Work]:
-        whole, parts = Product(task, schedule), Parts(task, schedule.splits)
-        blocks, tiles = whole.tile_count * schedule.splits, whole.tiles
+        whole = Product(task, schedule)
+        parts, tiles = whole.parts, whole.tiles
         steps, sides = ceil_div(whole.rows, whole.depth) / schedule.splits, (whole.left, whole.right)
         copying = sum(side.lines * (12 + side.pieces * 8) for side in sides)
         waits = sum(side.lines / 4 for side in sides if not side.asynchronous)
@@ -173,12 +163,12 @@ class GemmWeightGrad(Family[ConvWeightGrad, GemmSchedule]):
             Usage(
                 shared_bytes=steps * whole.stage_bytes,
                 l2_bytes=(whole.gathered_bytes * tiles["row_tile"] + whole.dy_bytes * tiles["column_tile"])
-                / blocks,
+                / parts.blocks,
                 round_trips=ring_trips(steps, schedule.stages, whole.stage_bytes) + steps * waits,
             )
         )
         run_bytes = whole.bundle * whole.inputs * task.dtype.bytes * (whole.bundle < whole.groups)
-        return parts.after(blocks, whole.warps, whole.together, loop, run_bytes)
+        return parts.work(whole.warps, whole.together, loop, run_bytes)
 
 
 def _bundle(problem: Problem) -> int:

@@ -4,6 +4,7 @@ Blocks divide the sum into a fixed number of splits, and each stores its *part* 
 adds the parts in order, and applies the epilogue. A batch's later chunks add to the earlier ones' parts.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import gcd, inf, prod
 from typing import Any
@@ -17,6 +18,7 @@ from convgen.kernels.core.family import Parameter, Plan
 from convgen.kernels.core.sizes import WARP, power_of_two_above
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Scratch
+from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.traffic import bytes_of
 from convgen.kernels.core.work import START_INSTRUCTIONS, evaluating, memory_bytes
 
@@ -29,10 +31,13 @@ FEWEST_STEPS = 2  # for one split
 INPUTS_INNERMOST: Order = (0, 2, 1)
 OUTPUTS_INNERMOST: Order = (2, 1, 0)
 
+TileCounts = Mapping[str, int]  # the axes of one split's grid, innermost first
+
 
 @dataclass(frozen=True)
 class Parts:
     task: Task[Any]
+    tiles: TileCounts
     splits: int
     order: Order = INPUTS_INNERMOST
 
@@ -54,45 +59,65 @@ class Parts:
         return self.splits * self.cells * 4
 
     @property
-    def writes(self) -> dict[str, Parameter]:
-        """The parameters of the kernel that fills them."""
-        is_chunked = not self.task.samples.is_constant
-        return {"parts": self._scratch, "chunk_start": CHUNK_START if is_chunked else Size.of(0)}
+    def blocks(self) -> int:
+        """Of the kernel that fills them."""
+        return prod(self.tiles.values()) * self.splits
+
+    def plans(
+        self,
+        template: str,
+        reads: Mapping[str, Parameter],
+        threads: int,
+        shared_bytes: int = 0,
+        blocks_per_sm: int = 1,
+        **values: object,
+    ) -> list[Plan]:
+        """Both launches. The first one's template sees `parts` beside the `values`."""
+        task, grid = self.task, TileGrid(**self.tiles, split=self.splits)
+        chunk_start = Size.of(0) if task.samples.is_constant else CHUNK_START
+        writes: dict[str, Parameter] = {"parts": self._scratch, "chunk_start": chunk_start}
+        values["parts"] = self
+        filling = Plan(template, task, reads, writes, grid, threads, shared_bytes, blocks_per_sm, values)
+        return [filling, self._adding_plan]
+
+    def work(self, warps: int, together: int, loop: Usage, run_bytes: int = 0) -> list[Work]:
+        """Of both launches, from one block's main loop."""
+        blocks = self.blocks
+        ending = Usage(
+            instructions=3 * self.bytes / 4 / WARP / blocks, l2_bytes=self.bytes / blocks, round_trips=2
+        )
+        moved = memory_bytes(self.task) - bytes_of(self.task.output) + self._evicted_bytes
+        return [
+            Work(blocks, warps, together, moved, (loop, ending), run_bytes=run_bytes or inf),
+            self._adding_work,
+        ]
 
     @property
-    def plan(self) -> Plan:
+    def _adding_plan(self) -> Plan:
         return Plan(
             "gradients/add_parts",
             self.task,
             reads={"parts": self._scratch, **self.task.operands},
             writes={"output": self.task.output},
-            grid=Size.of(self._blocks),
+            grid=Size.of(self._adding_blocks),
             threads=THREADS,
             values={"parts": self, "order": self._walk, "width": self._width, "shares": self._shares},
         )
-
-    def after(self, blocks: int, warps: int, together: int, loop: Usage, run_bytes: int = 0) -> list[Work]:
-        """The work of both launches, from one block's main loop."""
-        ending = Usage(
-            instructions=3 * self.bytes / 4 / WARP / blocks, l2_bytes=self.bytes / blocks, round_trips=2
-        )
-        moved = memory_bytes(self.task) - bytes_of(self.task.output) + self._evicted_bytes
-        return [Work(blocks, warps, together, moved, (loop, ending), run_bytes=run_bytes or inf), self._work]
 
     @property
     def _evicted_bytes(self) -> int:
         return max(self.bytes - CACHED_BYTES, 0)
 
     @property
-    def _work(self) -> Work:
+    def _adding_work(self) -> Work:
         loads, output = ceil_div(self.splits, self._shares), bytes_of(self.task.output)
         usage = Usage(
             instructions=THREADS / WARP * (START_INSTRUCTIONS + loads * (self._width + 1)),
-            l2_bytes=(self.bytes + output) / self._blocks,
+            l2_bytes=(self.bytes + output) / self._adding_blocks,
             round_trips=ceil_div(loads, LOADS_AT_ONCE) / 2,
-        ).beside(evaluating(self.task, self.cells / self._blocks, 3))
+        ).beside(evaluating(self.task, self.cells / self._adding_blocks, 3))
         return Work(
-            self._blocks,
+            self._adding_blocks,
             THREADS // WARP,
             occupancy(self.task.target, THREADS, 0, 48),
             output + self._evicted_bytes,
@@ -120,18 +145,18 @@ class Parts:
         return power_of_two_above(max(min(spare, self.splits // 4, WARP), 1))
 
     @property
-    def _blocks(self) -> int:
+    def _adding_blocks(self) -> int:
         return ceil_div(self.cells // self._width, THREADS // self._shares)
 
 
-def useful_splits(task: Task[Any], tiles: int, blocks_per_sm: int, steps: int) -> list[int]:
+def useful_splits(task: Task[Any], tiles: TileCounts, blocks_per_sm: int, steps: int) -> list[int]:
     """Those that fill the GPU once. Where that may leave much of it idle, also those for more waves."""
     most = min(steps // FEWEST_STEPS, MOST_BYTES // (4 * prod(task.output.shape)))
-    is_coarse = tiles * 8 > task.target.sm_count * blocks_per_sm
+    is_coarse = prod(tiles.values()) * 8 > task.target.sm_count * blocks_per_sm
     counts = [1, blocks_per_sm, *(waves * blocks_per_sm for waves in (2, 3, 4) if is_coarse)]
     return sorted({filling_splits(task, tiles, count, most) for count in counts})
 
 
-def filling_splits(task: Task[Any], tiles: int, blocks_per_sm: int, most: int) -> int:
+def filling_splits(task: Task[Any], tiles: TileCounts, blocks_per_sm: int, most: int) -> int:
     """So many that the GPU holds all the tiles' blocks at once."""
-    return max(min(task.target.sm_count * blocks_per_sm // tiles, most), 1)
+    return max(min(task.target.sm_count * blocks_per_sm // prod(tiles.values()), most), 1)

@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from math import gcd, prod
+from math import gcd
 
 from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.shapes import FEW_CHANNELS, ceil_div
 from convgen.kernels.core.cost import Usage, Work, on_tensor_cores
 from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
-from convgen.kernels.core.sizes import WARP, even_share, in_3d
-from convgen.kernels.core.tile_grid import TileGrid
+from convgen.kernels.core.sizes import CHUNK_BYTES, WARP, even_share, in_3d
 from convgen.kernels.core.work import per_task
 from convgen.kernels.gemm.panels import MMA_FLOPS, times
 from convgen.kernels.gradients.parts import Parts, useful_splits
 from convgen.kernels.gradients.problem import GradientTask, Problem, divisors
-from convgen.kernels.gradients.tiles import CHUNK_BYTES, Tiles
+from convgen.kernels.gradients.tiles import Tiles
 
 CHUNK = 8  # channels
 SLICE = 32  # places that a warp multiplies at a time
@@ -99,6 +98,10 @@ class Product(Bundles):
         }
 
     @property
+    def parts(self) -> Parts:
+        return Parts(self.task, self.grid, self.schedule.splits)
+
+    @property
     def together(self) -> int:
         s = self.schedule
         registers = (
@@ -124,24 +127,16 @@ class PatchWeightGrad(Family[ConvWeightGrad, PatchSchedule]):
         return _schedules(task)
 
     def plan(self, task: GradientTask, schedule: PatchSchedule) -> Sequence[Plan]:
-        whole, parts = Product(task, schedule), Parts(task, schedule.splits)
-        main = Plan(
-            "gradients/wgrad_patch",
-            task,
-            whole.reads,
-            parts.writes,
-            TileGrid(**whole.grid, split=schedule.splits),
-            whole.warps * WARP,
-            schedule.stages * whole.tiles.bytes,
-            whole.together,
-            {"problem": whole, "tiles": whole.tiles, "schedule": schedule, "parts": parts},
+        whole = Product(task, schedule)
+        block = whole.warps * WARP, schedule.stages * whole.tiles.bytes, whole.together
+        return whole.parts.plans(
+            "gradients/wgrad_patch", whole.reads, *block, problem=whole, tiles=whole.tiles, schedule=schedule
         )
-        return [main, parts.plan]
 
     def work(self, task: GradientTask, schedule: PatchSchedule) -> Sequence[Work]:
-        whole, parts = Product(task, schedule), Parts(task, schedule.splits)
-        tiles, grid = whole.tiles, whole.grid
-        blocks, steps = prod(grid.values()) * schedule.splits, tiles.steps / schedule.splits
+        whole = Product(task, schedule)
+        parts, tiles, grid = whole.parts, whole.tiles, whole.grid
+        blocks, steps = parts.blocks, tiles.steps / schedule.splits
         products, loads = _slice_of(schedule)
         one_slice = Usage(
             mma_flops=products * MMA_FLOPS, instructions=products + 2 * loads, shared_bytes=loads * 512
@@ -151,9 +146,7 @@ class PatchWeightGrad(Family[ConvWeightGrad, PatchSchedule]):
             tiles.filling(steps, schedule.stages, *reads)
         )
         is_whole = tiles.dy.chunks * CHUNK >= whole.dy.channels
-        return parts.after(
-            blocks, whole.warps, whole.together, loop, 0 if is_whole else tiles.dy.chunks * CHUNK_BYTES
-        )
+        return parts.work(whole.warps, whole.together, loop, 0 if is_whole else tiles.dy.chunks * CHUNK_BYTES)
 
 
 @per_task
@@ -162,7 +155,7 @@ def _schedules(task: GradientTask) -> list[PatchSchedule]:
     for division, (rows, columns), stages in product(_divisions(problem), _tile_shapes(problem), (2, 3)):
         tried = Product(task, replace(division, rows=rows, columns=columns, stages=stages))
         if tried.together and tried.folding_passes <= MOST_FOLDING_PASSES:
-            splits = useful_splits(task, prod(tried.grid.values()), tried.together, tried.tiles.steps)
+            splits = useful_splits(task, tried.grid, tried.together, tried.tiles.steps)
             found += [replace(tried.schedule, splits=count) for count in splits]
     return found
 

@@ -8,10 +8,8 @@ from convgen.ir.shapes import ceil_div
 from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import FixedFamily, Plan, Schedule
 from convgen.kernels.core.sizes import WARP
-from convgen.kernels.core.task import Task
-from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.gradients.parts import Parts, filling_splits
-from convgen.kernels.gradients.problem import Problem
+from convgen.kernels.gradients.problem import GradientTask, Problem
 
 THREADS = 256
 FEWEST_ROWS = 32  # for one split
@@ -23,16 +21,10 @@ class PlainWeightGrad(FixedFamily[ConvWeightGrad]):
     purpose = "takes every weight's gradient"
     stands_in = True
 
-    def plan(self, task: Task[ConvWeightGrad], schedule: Schedule) -> Sequence[Plan]:
-        parts = _parts(task)
-        grid = TileGrid(tile=_tiles(task), split=parts.splits)
-        reads = Problem(task).reads
-        return [
-            Plan("gradients/wgrad_plain", task, reads, parts.writes, grid, THREADS, values={"parts": parts}),
-            parts.plan,
-        ]
+    def plan(self, task: GradientTask, schedule: Schedule) -> Sequence[Plan]:
+        return _parts(task).plans("gradients/wgrad_plain", Problem(task).reads, THREADS)
 
-    def work(self, task: Task[ConvWeightGrad], schedule: Schedule) -> Sequence[Work]:
+    def work(self, task: GradientTask, schedule: Schedule) -> Sequence[Work]:
         parts, warps = _parts(task), THREADS // WARP
         rows, (filters, inputs, taps) = Problem(task).rows / parts.splits, parts.shape
         # L1 serves all but one read of each channel.
@@ -44,13 +36,9 @@ class PlainWeightGrad(FixedFamily[ConvWeightGrad]):
             l2_bytes=rows * channels * task.dtype.bytes,
             round_trips=rows / 4,
         )
-        together = occupancy(task.target, THREADS, 0, 32)
-        return parts.after(_tiles(task) * parts.splits, warps, together, loop)
+        return parts.work(warps, occupancy(task.target, THREADS, 0, 32), loop)
 
 
-def _tiles(task: Task[ConvWeightGrad]) -> int:
-    return ceil_div(prod(task.output.shape), THREADS)
-
-
-def _parts(task: Task[ConvWeightGrad]) -> Parts:
-    return Parts(task, filling_splits(task, _tiles(task), 8, Problem(task).rows // FEWEST_ROWS))
+def _parts(task: GradientTask) -> Parts:
+    tiles = {"tile": ceil_div(prod(task.output.shape), THREADS)}
+    return Parts(task, tiles, filling_splits(task, tiles, 8, Problem(task).rows // FEWEST_ROWS))

@@ -8,13 +8,13 @@ from convgen.ir.gradients import ConvWeightGrad
 from convgen.ir.shapes import Shape, common_factor, round_up
 from convgen.ir.window import Window
 from convgen.kernels.core.cost import occupancy
+from convgen.kernels.core.sizes import MOST_REGISTERS, WARP
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.traffic import taps_inside
 from convgen.program.target import SCHEDULERS
 
 GradientTask = Task[ConvWeightGrad]
-MOST_REGISTERS = 255
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class Problem:
         return self.dy.channels // self.groups
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.inputs == self.outputs == 1
+
+    @property
     def positions(self) -> Shape:
         """At the typical sizes."""
         return self.task.typical.inputs[1].sizes
@@ -85,7 +89,7 @@ class Problem:
         target = self.task.target
         if shared_bytes > target.shared_bytes or registers > MOST_REGISTERS:
             return 0
-        threads = 32 * (warps if warps < 3 else round_up(warps, SCHEDULERS))
+        threads = WARP * (warps if warps < 3 else round_up(warps, SCHEDULERS))
         return occupancy(target, threads, shared_bytes, round_up(registers, 8))
 
 

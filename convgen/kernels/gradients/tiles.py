@@ -10,7 +10,7 @@ from math import gcd, prod
 
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.kernels.core.cost import Usage
-from convgen.kernels.core.sizes import SECTOR, WARP, in_3d
+from convgen.kernels.core.sizes import CHUNK_BYTES, SECTOR, WARP, in_3d
 from convgen.kernels.core.tensor import Tensor
 from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.traffic import cells_under
@@ -18,7 +18,6 @@ from convgen.kernels.core.work import ring_trips
 from convgen.kernels.gemm.panels import times
 from convgen.kernels.gradients.problem import Problem
 
-CHUNK_BYTES = 16
 BANK_CHUNKS = 8  # that cover the banks
 # Of a warp: to find a pixel on its own, or in the next line; and for each copy.
 PLACE_INSTRUCTIONS, LINE_INSTRUCTIONS, COPY_INSTRUCTIONS = 14, 5, 3

@@ -10,7 +10,6 @@ from convgen.kernels.core.cost import Usage, Work
 from convgen.kernels.core.family import Family, OtherKind, Plan, Schedule
 from convgen.kernels.core.sizes import even_share
 from convgen.kernels.core.tensor_maps import Map, PixelBox, pixels_map, rows_map, unmappable
-from convgen.kernels.core.tile_grid import TileGrid
 from convgen.kernels.core.work import ring_trips
 from convgen.kernels.gradients.parts import Parts, useful_splits
 from convgen.kernels.gradients.problem import GradientTask, Problem
@@ -70,9 +69,8 @@ class Product(Problem):
         }
 
     @property
-    def tile_count(self) -> int:
-        down, across, groups = self.tiles.values()
-        return down * across * groups
+    def parts(self) -> Parts:
+        return Parts(self.task, self.tiles, self.schedule.splits)
 
     @property
     def reads_rows(self) -> bool:
@@ -121,27 +119,20 @@ class WgmmaWeightGrad(Family[ConvWeightGrad, WgmmaSchedule]):
             is_needed = (blocks - 1) * CONSUMERS * BLOCK_ROWS < tried.slabs * slab
             fits = blocks * columns // 2 <= MOST_SUMS and tried.stages >= FEWEST_STAGES
             if is_needed and fits and (slab == 64 or 0 < problem.inputs % 64 <= 32):
-                splits = useful_splits(task, tried.tile_count, 1, ceil_div(problem.rows, DEPTH))
+                splits = useful_splits(task, tried.tiles, 1, ceil_div(problem.rows, DEPTH))
                 found += [WgmmaSchedule(blocks, slab, columns, count) for count in splits]
         return found
 
     def plan(self, task: GradientTask, schedule: WgmmaSchedule) -> Sequence[Plan]:
-        whole, parts = Product(task, schedule), Parts(task, schedule.splits)
-        main = Plan(
-            "gradients/wgrad_wgmma",
-            task,
-            whole.maps,
-            parts.writes,
-            TileGrid(**whole.tiles, split=schedule.splits),
-            THREADS,
-            whole.stages * (whole.stage_bytes + BARRIER_BYTES),
-            values={"problem": whole, "schedule": schedule, "parts": parts, "depth": DEPTH},
+        whole = Product(task, schedule)
+        block = THREADS, whole.stages * (whole.stage_bytes + BARRIER_BYTES)
+        return whole.parts.plans(
+            "gradients/wgrad_wgmma", whole.maps, *block, problem=whole, schedule=schedule, depth=DEPTH
         )
-        return [main, parts.plan]
 
     def work(self, task: GradientTask, schedule: WgmmaSchedule) -> Sequence[Work]:
-        whole, parts, columns = Product(task, schedule), Parts(task, schedule.splits), schedule.tile_columns
-        blocks, tiles = whole.tile_count * schedule.splits, whole.tiles
+        whole, columns = Product(task, schedule), schedule.tile_columns
+        parts, tiles = whole.parts, whole.tiles
         steps = ceil_div(whole.rows, DEPTH) / schedule.splits
         # A last tile repeats its last slab.
         x_reads = tiles["column_tile"] * tiles["row_tile"] * whole.tile_slabs / whole.slabs
@@ -154,10 +145,10 @@ class WgmmaWeightGrad(Family[ConvWeightGrad, WgmmaSchedule]):
         loop = Usage(
             wgmma_flops=steps * 2 * whole.tile_rows * columns * DEPTH,
             shared_bytes=steps * (operands + whole.stage_bytes),
-            l2_bytes=(whole.gathered_bytes * x_reads + whole.dy_bytes * dy_reads) / blocks,
+            l2_bytes=(whole.gathered_bytes * x_reads + whole.dy_bytes * dy_reads) / parts.blocks,
             round_trips=ring_trips(steps, whole.stages, whole.stage_bytes),
         )
-        return parts.after(blocks, 4 * CONSUMERS, 1, loop)
+        return parts.work(4 * CONSUMERS, 1, loop)
 
 
 def _pixel_box(problem: Problem) -> PixelBox:

@@ -11,7 +11,7 @@ from convgen.ir.open_extents import typical
 from convgen.ir.shapes import Shape, ceil_div, round_up
 from convgen.kernels.core.cost import Usage, Work, occupancy
 from convgen.kernels.core.family import Schedule
-from convgen.kernels.core.sizes import LINE, WARP
+from convgen.kernels.core.sizes import CHUNK_BYTES, LINE, MOST_REGISTERS, WARP
 from convgen.kernels.core.split_sums import useful_splits, with_join
 from convgen.kernels.core.statistics import Statistics
 from convgen.kernels.core.traffic import bytes_of
@@ -41,8 +41,6 @@ FMA_TILES = {
     (64, 32): (16, 32),
     (16, 64): (16, 16),
 }
-CHUNK_BYTES = 16
-MOST_REGISTERS = 255
 MOST_STORES = 64  # by one lane; each has its own unrolled copy of the epilogue
 OTHER_REGISTERS = 19  # for addresses and counters
 OTHER_INSTRUCTIONS = 50  # in a step, to find its tap and start its copies

@@ -12,8 +12,8 @@ from typing import Any
 from benchmarks.first_contact import DEVICE, convolution_of
 from benchmarks.layers import Row, spec_of
 from convgen.compiler.lowering.choice import Choice, choose, offered
-from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import lower_piece
+from convgen.compiler.lowering.piece import Piece
 from convgen.measure.agreement import compare
 from convgen.measure.bench import WrongResult
 from convgen.measure.trial import reference_of, trial_of

@@ -23,8 +23,8 @@ from benchmarks.random_specs import ALL, Table, add_specials, random_spec
 from convgen.check import Report, check, examine, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, candidates, choose
-from convgen.compiler.lowering.grouping import Fusing
 from convgen.compiler.lowering.lower import lower
+from convgen.compiler.lowering.pricing import Fusing
 from convgen.frontends.spec.build import build_spec
 from convgen.kernels.core.task import Task
 from convgen.nvrtc import compile_cuda

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from convgen.compiler.lowering.choice import kernels_for
-from convgen.compiler.lowering.grouping import Piece
+from convgen.compiler.lowering.piece import Piece
 from convgen.errors import Error, KernelFault
 from convgen.ir.graph import Graph
 from convgen.kernels.core.cost import floor_us

@@ -5,7 +5,7 @@ from itertools import pairwise
 from math import sqrt
 from typing import Any
 
-from convgen.compiler.lowering.grouping import Piece
+from convgen.compiler.lowering.piece import Piece
 from convgen.ir.dtypes import DType
 from convgen.ir.expr import JUMPS, PARTIAL, POLES, Call, Number
 from convgen.ir.gradients import ConvWeightGrad

@@ -6,8 +6,8 @@ from typing import Any
 
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.choice import Choice, Chooser, choose, for_any_family, offered
-from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import lower_apart, lower_piece
+from convgen.compiler.lowering.piece import Piece
 from convgen.compiler.lowering.ranking import ranked
 from convgen.compiler.tuning import TaskKey, has_key, key_of
 from convgen.ir.dtypes import Array, DType

@@ -15,7 +15,7 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from convgen.compiler.lowering.choice import Choice, Chooser, candidates, choose, is_distrusted, kernels_for
-from convgen.compiler.lowering.grouping import Piece
+from convgen.compiler.lowering.piece import Piece
 from convgen.compiler.tuning import APART, Entry, Tuning, key_of
 from convgen.errors import CompileError, DeviceError, KernelFault, SpecError
 from convgen.kernels.core.task import Task

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from convgen.compiler.driver import lower_model, spec_of
-from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import pieces_of
+from convgen.compiler.lowering.piece import Piece
 from convgen.compiler.tuning import TaskKey, add_entry, key_of, read_for_update, tuning_path
 from convgen.frontends.model import Model
 from convgen.measure.tune import Outcome, tunable, tune

@@ -15,8 +15,8 @@ from math import prod
 from convgen import nvrtc
 from convgen.base import cache
 from convgen.compiler.lowering.choice import fused_kernels, kernels_for
-from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import Compilation
+from convgen.compiler.lowering.piece import Piece
 from convgen.errors import DeviceError, KernelFault
 from convgen.measure.agreement import compare
 from convgen.measure.trial import Trial, choice_in, comparable, plainest, reference_of, trial_of

@@ -5,59 +5,27 @@ the graph into such runs, the one that saves most wins, by its timing or else by
 So a new fusion needs a kernel, and no pass.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from math import inf
-from typing import Any, Literal, NamedTuple
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from convgen.compiler.lowering.aliases import with_local_names
-from convgen.compiler.lowering.choice import Choice, Chooser, families_fusing
-from convgen.compiler.lowering.ranking import bid_of
+from convgen.compiler.lowering.choice import Chooser, families_fusing
+from convgen.compiler.lowering.piece import Piece
+from convgen.compiler.lowering.pricing import Fusing, offers_for
 from convgen.compiler.lowering.tasks import task_of
 from convgen.compiler.passes.split_norms import joined
-from convgen.errors import SpecError
 from convgen.ir.conv import Linear
 from convgen.ir.graph import Graph, Node
 from convgen.ir.op import Constant, Elementwise, Input
 from convgen.ir.quantization import quantizes
-from convgen.ir.reductions import GroupNorm, Moments
+from convgen.ir.reductions import Moments
 from convgen.ir.views import Concat, View
 from convgen.kernels.core.task import Task
 from convgen.kernels.core.tensor import Tensor
 from convgen.program.target import Target
 
 LONGEST_RUN = 6
-_A_TRIFLE_US = 1e-3
-_NEARLY = 1.3  # how far an estimate may be off
-# The tuner asks what is "nearly" cheapest too. Only tests and trials ask for the last two.
-Fusing = Literal["cheapest", "nearly", "most", "none"]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One group of a net, which can be lowered alone, so that schedules can be tried on it."""
-
-    graph: Graph  # after the passes
-    nodes: tuple[Node, ...]
-    task: Task[Any]
-    stored: tuple[Node, ...]  # the last of them, and any other that the rest of the net reads
-    parts: tuple["Piece", ...] = ()  # if it has several nodes, each alone
-
-    @property
-    def name(self) -> str:
-        return self.nodes[-1].name
-
-    @property
-    def layers(self) -> tuple[str, ...]:
-        return tuple(layer for node in self.nodes for layer in node.layers)
-
-
-class _Offer(NamedTuple):
-    piece: Piece
-    saved: float
-    timed: bool
 
 
 class Grouper:
@@ -71,7 +39,7 @@ class Grouper:
         alone = [self.alone(node) for node in self._nodes]
         if fusing == "none":
             return tuple(alone)
-        offers = _offers(self.fusions(), chooser, fusing)
+        offers = offers_for(self.fusions(), chooser, fusing)
         # For the first so many nodes: what fusing saves at best, and the last piece of that cut.
         best: list[tuple[float, Piece | None]] = [(0, None)]
         for single in alone:
@@ -163,48 +131,3 @@ class Grouper:
             self._is_read_outside(reader, run) if isinstance(graph[reader].op, View) else reader not in run
             for reader in graph.flow.successors(name)
         )
-
-
-def _offers(fusions: Iterable[Piece], chooser: Chooser, fusing: Fusing) -> Mapping[str, list[_Offer]]:
-    """By their last nodes. No estimate takes a node from a fusion that was found fastest."""
-    offers = [offer for piece in fusions if (offer := _offer(piece, chooser, fusing))]
-    won = {node.name for offer in offers if offer.timed for node in offer.piece.nodes}
-    by_end = defaultdict(list)
-    for offer in offers:
-        piece = offer.piece
-        if offer.timed or not piece.task.is_fused or won.isdisjoint(node.name for node in piece.nodes):
-            by_end[piece.name].append(offer)
-    return by_end
-
-
-def _offer(piece: Piece, chooser: Chooser, fusing: Fusing) -> _Offer | None:
-    try:
-        choice = chooser(piece.task)
-    except SpecError:  # no kernel takes it, or it was found faster apart
-        return None
-    if choice.timed:
-        return _Offer(piece, max(choice.saved_us, _A_TRIFLE_US), timed=True)
-    if _overrules_a_timing(piece, choice, chooser):
-        return None
-    apart = sum(_estimate_us(part, chooser) for part in piece.parts) * (_NEARLY if fusing == "nearly" else 1)
-    saved = apart - bid_of(piece.task, choice.family, choice.schedule).us
-    if isinstance(piece.task.op, GroupNorm):  # only a neighbour is worth splitting it for
-        return _Offer(piece, max(0 if fusing == "most" else saved, _A_TRIFLE_US), timed=False)
-    return _Offer(piece, len(piece.nodes) - 1 if fusing == "most" else saved, timed=False)
-
-
-def _overrules_a_timing(piece: Piece, fused: Choice, chooser: Chooser) -> bool:
-    """Whether it takes a layer from the family that was found fastest for it."""
-    with suppress(SpecError):
-        choices = (chooser(part.task) for part in piece.parts)
-        return any(each.timed and each.family is not fused.family for each in choices)
-    return False
-
-
-def _estimate_us(piece: Piece, chooser: Chooser) -> float:
-    """Infinite if no kernel takes it."""
-    try:
-        choice = chooser(piece.task)
-    except SpecError:
-        return inf
-    return bid_of(piece.task, choice.family, choice.schedule).us

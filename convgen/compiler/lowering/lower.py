@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 from convgen.compiler.lowering.buffers import Buffers
 from convgen.compiler.lowering.choice import Choice, Chooser, choose
 from convgen.compiler.lowering.eight_bits import rewritten_for, why_in_floats
-from convgen.compiler.lowering.grouping import Fusing, Grouper, Piece
+from convgen.compiler.lowering.grouping import Grouper
+from convgen.compiler.lowering.piece import Piece
 from convgen.compiler.lowering.placement import before_view, place
+from convgen.compiler.lowering.pricing import Fusing
 from convgen.compiler.lowering.rules import without_implied_rules
 from convgen.compiler.lowering.source import Kernels
 from convgen.compiler.passes.pipeline import ALL_PASSES, Pass

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.layers import with_open_axes
-from convgen.compiler.lowering import grouping
+from convgen.compiler.lowering import pricing
 from convgen.compiler.lowering.choice import choose
 from convgen.compiler.lowering.lower import fusions_in
 from convgen.compiler.tuning import APART, Entry, Tuning, add_entry, key_of, read_tuning, write_tuning
@@ -42,7 +42,7 @@ def test_apart_overrules_an_estimate_that_fuses():
 
 
 def test_a_timed_fusion_overrules_an_estimate_that_does_not(monkeypatch):
-    monkeypatch.setattr(grouping, "_estimate_us", lambda part, chooser: 0)
+    monkeypatch.setattr(pricing, "_estimate_us", lambda part, chooser: 0)
     assert len(lowered(PAIR).tasks) == 2
     assert cut(PAIR, entry_for(PAIR, "a", "b")) == ([("a", "b")], [])
 

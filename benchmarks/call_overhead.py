@@ -19,7 +19,7 @@ from typing import Any
 from unittest.mock import patch
 
 import convgen
-from benchmarks.families import conv
+from benchmarks.sample import conv
 from convgen.api import read_model
 from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler.driver import lower_model
@@ -113,7 +113,7 @@ def without_gpu() -> list[str]:
     libraries.Torch.on_gpu = lambda self, array: not array.is_cuda
     torch._C._cuda_getCurrentRawStream = lambda ordinal: 0
     # No kernel will run, so none is compiled.
-    with patch("convgen.net.net.compile_for", return_value=compile_cuda("", "sm_80")):
+    with patch("convgen.runtime.selection.binary_for", return_value=compile_cuda("", "sm_80")):
         warm = [f"{us:5.1f} us  {name}" for name, us in microseconds(warm_calls(torch, "cpu")).items()]
         return warm + new_sizes(torch)
 

@@ -54,7 +54,7 @@ def without_gpu() -> list[str]:
     with (
         patch("convgen.torch_backend.training.calls._is_gpu", return_value=True),
         # No kernel will run, so none is compiled or tried.
-        patch("convgen.net.net.compile_for", return_value=compile_cuda("", "sm_80")),
+        patch("convgen.runtime.selection.binary_for", return_value=compile_cuda("", "sm_80")),
         patch("convgen.api.vetted", lambda lower, gpu: (lower(frozenset()), frozenset())),
     ):
         return [f"{us:5.1f} us  {name}" for name, us in microseconds(warm_calls(torch, "cpu")).items()]

@@ -2,10 +2,8 @@
 
 import copy
 import os
-import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import combinations
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -15,31 +13,40 @@ import numpy as np
 from convgen import oracle
 from convgen.base.files import path_of
 from convgen.check import Report, examine
+from convgen.check.report import Progress
 from convgen.checkpoint import (
     Checkpoint,
     WeightOverflow,
-    coding_fault,
     join_buffers,
     load_checkpoint,
     pack_buffers,
     pack_weights,
 )
 from convgen.compiler.lowering.lower import Compilation
-from convgen.compiler.lowering.packing import with_packing
-from convgen.emit.recipes import CUDA_TYPES
 from convgen.errors import SpecError
 from convgen.explain.report import explain
 from convgen.frontends.model import Outdated
-from convgen.ir.dtypes import EIGHT_BITS, Array
+from convgen.ir.dtypes import Array
 from convgen.ir.graph import Graph
 from convgen.ir.named_sizes import Values
-from convgen.ir.shapes import Shape, show
+from convgen.ir.shapes import Shape
+from convgen.net.arguments import (
+    bind,
+    check_names,
+    check_progress,
+    on_host,
+    outs_by_name,
+    shapes_of,
+    weight_on_host,
+    whole_number,
+    writable_outs,
+)
 from convgen.net.building import Provenance, build_folder
 from convgen.net.kernels import Kernel, kernels_of
+from convgen.net.loading import Live, Loader
 from convgen.net.pickling import PicklesAlways, picklable
 from convgen.net.twins import Specialiser, Twins
-from convgen.nvrtc import Binary
-from convgen.program.records import Group, Program, Strided
+from convgen.program.records import Strided
 from convgen.program.target import target_named
 from convgen.runtime.executor import Executor, Observer, PackedWeights
 from convgen.runtime.extents import Extents
@@ -47,12 +54,9 @@ from convgen.runtime.gpu.calls import Calls
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.libraries import library_of
 from convgen.runtime.gpu.live import Prepared
-from convgen.runtime.host_arrays import as_input, cells_of, in_library_of, to_numpy, writable
-from convgen.runtime.selection import EMULATOR, compile_for, gpu_named, load_on
+from convgen.runtime.host_arrays import cells_of, in_library_of
+from convgen.runtime.selection import EMULATOR, compile_for, gpu_named
 from convgen.runtime.sharing import shared
-
-Progress = Callable[[Group], None]
-Live = tuple[tuple[str, Strided], ...]  # the weights that come with a call, by their keys
 
 
 class Net(PicklesAlways):
@@ -90,7 +94,7 @@ class Net(PicklesAlways):
             self._executor(device)  # now, so that a first call inside a capture has nothing to load
 
     def __call__(self, /, *arrays: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
-        return self.run(self._bind(arrays, named), out=out, stream=stream)
+        return self.run(bind(self.program, arrays, named), out=out, stream=stream)
 
     def run(
         self,
@@ -109,28 +113,23 @@ class Net(PicklesAlways):
             raise SpecError(f"run takes a mapping from names to arrays, not {type(inputs).__name__}")
         if self.device != EMULATOR and (library := library_of(next(iter(inputs.values()), None))):
             weights_for = partial(self._weights_for, weights) if weights or self._follow else None
-            results = self._calls.run(library, inputs, self._outs(out), stream, self._on_gpu, weights_for)
+            results = self._calls.run(
+                library, inputs, outs_by_name(self.program, out), stream, self._on_gpu, weights_for
+            )
             return self._returned(results)
-        _check_progress(progress)
-        arrays = self._on_host(inputs)
-        net = self._for_shapes(shapes := _shapes_of(arrays))
+        check_progress(progress)
+        arrays = on_host(self.program, inputs)
+        net = self._for_shapes(shapes := shapes_of(arrays))
         given = self._weights_for(weights, shapes)
         if net._follow and net._folds and not weights:
             net._present()
-        live = {key: cells_of(net._weight_on_host(key, weight)) for key, weight in given.items()}
-        program = net.program
+        live = {key: cells_of(weight_on_host(net.spec.graph, key, weight)) for key, weight in given.items()}
         executor = net._executor(net.device, tuple((key, tensor) for key, (_, tensor) in live.items()))
         wanted = executor.extents.require(shapes).shapes[len(shapes) :]
-        forms = {
-            name: (shape, region.dtype.numpy)
-            for (name, region), shape in zip(program.outputs.items(), wanted, strict=True)
-        }
-        outs = self._outs(out)
+        outs = outs_by_name(self.program, out)
         if not self.spec.named_outputs:  # a twin's last layer may have another name
-            outs = dict(zip(program.outputs, outs.values(), strict=False))
-        targets = {name: writable(f"out for {name!r}", array, *forms[name]) for name, array in outs.items()}
-        if any(np.shares_memory(*pair) for pair in combinations(targets.values(), 2)):
-            raise SpecError("two arrays of out share memory; give each result an array of its own")
+            outs = dict(zip(net.program.outputs, outs.values(), strict=False))
+        targets = writable_outs(net.program, outs, wanted)
         observe: Observer | None = progress and (lambda group, _: progress(group))
         results = executor.run_host(arrays, observe, [cells for cells, _ in live.values()])
         for name, target in targets.items():
@@ -146,8 +145,8 @@ class Net(PicklesAlways):
         """The float64 oracle's result, from the inputs as their types hold them."""
         if self._checkpoint is None and not self._follow:
             raise SpecError(f"the oracle for {self.name} needs weights; pass weights= as a mapping or a file")
-        inputs = self._on_host(self._bind(arrays, named))
-        net = self._for_shapes(shapes := _shapes_of(inputs))
+        inputs = on_host(self.program, bind(self.program, arrays, named))
+        net = self._for_shapes(shapes := shapes_of(inputs))
         graph = net._graph_at(net.program.sizes_in(shapes))
         stored = {name: graph[name].dtype.store(array) for name, array in inputs.items()}
         return self._returned(oracle.evaluate(graph, stored, net._present() or {}))
@@ -158,17 +157,17 @@ class Net(PicklesAlways):
         """Each fused group against the oracle, in the net and alone. What was not given is seeded."""
         if batch is not None and (arrays or named or not isinstance(batch, Integral) or batch < 1):
             raise SpecError("batch= is the size of the seeded inputs: give a whole number from 1, or inputs")
-        _check_progress(progress)
+        check_progress(progress)
         batch = batch and int(batch)
         net, inputs = self, None
         if arrays or named:
-            inputs = self._on_host(self._bind(arrays, named))
-            net = self._for_shapes(_shapes_of(inputs))
+            inputs = on_host(self.program, bind(self.program, arrays, named))
+            net = self._for_shapes(shapes_of(inputs))
         elif batch:
             regions = self.program.typical.inputs.items()
             net = self._for_shapes({name: (batch, *region.shape[1:]) for name, region in regions})
         weights = net._packed if (checkpoint := net._present()) is None else checkpoint
-        load = partial(net._load, net.device)
+        load = partial(net._loader.load, net.device, net.binary)
         return examine(net._graph_at, net.program, load, weights, inputs, batch, progress or (lambda _: None))
 
     def explain(self) -> dict[str, Any]:
@@ -203,8 +202,8 @@ class Net(PicklesAlways):
         program, typical = self.program, self.program.sizes.typical
         if unknown := sizes.keys() - typical.keys():
             raise SpecError(f"{self.name} has no size {min(unknown)!r}; its named sizes are {list(typical)}")
-        batch = program.batch if batch is None else _whole_number("batch", batch)
-        given = {name: _whole_number(name, value) for name, value in sizes.items()}
+        batch = program.batch if batch is None else whole_number("batch", batch)
+        given = {name: whole_number(name, value) for name, value in sizes.items()}
         packed = program.weights_bytes if self._follow else 0
         return program.at(typical | given).workspace_bytes(batch) + packed
 
@@ -214,7 +213,7 @@ class Net(PicklesAlways):
 
     def __getstate__(self) -> dict[str, Any]:
         """What lives on a device stays behind. The copy loads itself again when it is first called."""
-        local = ("_lock", "_executors", "_packing", "_calls", "_twins")
+        local = ("_loader", "_calls", "_twins")
         state = {name: value for name, value in vars(self).items() if name not in local}
         return state | {"_specialiser": picklable(self._specialiser)}
 
@@ -236,9 +235,7 @@ class Net(PicklesAlways):
         return self
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
-        self._executors: dict[tuple[str, Live], Executor] = {}
-        self._packing: dict[Live, tuple[Program, str]] = {}
+        self._loader = Loader(self.compilation)
         self._calls = Calls()
         # Warm calls on a GPU bypass the twins, so they would hold a dropped one and hide a busy one.
         self._twins = Twins(self.compilation, self._specialiser, on_change=self._calls.forget)
@@ -247,7 +244,7 @@ class Net(PicklesAlways):
         """Those that come with a call. A twin has read the source by itself, and may name them otherwise."""
         if given or not self._follow:
             return given or {}
-        self._check_names(shapes)
+        check_names(self.program, shapes)
         follow = self._for_shapes({name: shapes[name] for name in self.program.inputs})._follow
         return follow() if follow else {}
 
@@ -268,86 +265,21 @@ class Net(PicklesAlways):
         return any(group.rewrites_weights for group in self.program.groups)
 
     def _executor(self, device: str, live: Live = ()) -> Executor:
-        if live:
-            load = partial(self._load_live, device, live)
-        elif self._weights is not None:
-            load = partial(self._load, device, self._weights)
-        else:
-            raise SpecError(
-                f"{self.name} has no weights; pass weights= or --weights to run it, or only check it"
-            )
-        if device == EMULATOR:  # it serves one thread, and loading it costs little beside a run
-            return load()
-        with self._lock:
-            if (device, live) not in self._executors:
-                self._executors[device, live] = load()
-        return self._executors[device, live]
-
-    def _load(self, device: str, packed: PackedWeights) -> Executor:
-        return load_on(device, self.program, self._binary_for(device), packed)
-
-    def _load_live(self, device: str, live: Live) -> Executor:
-        if live not in self._packing:
-            self._check_weights(tensors := dict(live))
-            self._packing[live] = with_packing(self.program, tensors)
-        program, text = self._packing[live]
-        constants, packer = dict(pack_buffers(program, {})), compile_for(device, program, text)
-        return load_on(device, program, self._binary_for(device), constants, packer)
-
-    def _binary_for(self, device: str) -> Binary:
-        """A GPU may be another than the net was compiled on: the input's own, or one in another process."""
-        return self.binary if device == EMULATOR else compile_for(device, self.program, self.source)
-
-    def _weight_on_host(self, key: str, weight: Any) -> Array:
-        array, wanted = to_numpy(f"the weight {key!r}", weight), self.spec.graph.stored_weights.get(key)
-        if wanted and wanted.holds and (fault := coding_fault(array, wanted.holds)):
-            raise SpecError(f"weights: {key!r} {fault}")
-        return array
-
-    def _check_weights(self, tensors: Mapping[str, Strided]) -> None:
-        wanted = self.spec.graph.stored_weights
-        if odd := sorted(tensors.keys() ^ wanted.keys(), key=str):
-            raise SpecError(
-                f"weights: {odd[0]!r} is {'missing' if odd[0] in wanted else 'not one of its own'}"
-            )
-        for key, (dtype, shape, _) in tensors.items():
-            if shape != wanted[key].shape:
-                raise SpecError(
-                    f"weights: {key!r} is {show(shape)}, but its layer needs {show(wanted[key].shape)}"
-                )
-            if (holds := wanted[key].holds) in EIGHT_BITS and dtype != holds:
-                raise SpecError(f"weights: {key!r} is {dtype}, but must be {holds}")
-            if dtype not in CUDA_TYPES:
-                raise SpecError(f"weights: {key!r} holds {dtype}; give one of {', '.join(CUDA_TYPES)}")
+        return self._loader.executor(device, self.binary, self._weights, live)
 
     def _on_gpu(
         self, shapes: dict[str, Shape], ordinal: int, weights: Mapping[str, Strided]
     ) -> tuple[GpuExecutor, Extents]:
         device, live = f"cuda:{ordinal}", tuple(weights.items())
-        executor = self._executors.get((device, live))
+        executor = self._loader.loaded.get((device, live))
         extents = executor.extents.find(shapes) if executor else None
         if not (extents and (self.program.fixed_batch or extents.sizes[0] in self.program.batches)):
-            self._check_names(shapes)
+            check_names(self.program, shapes)
             net = self._for_shapes({name: shapes[name] for name in self.program.inputs})
             executor = net._executor(device, live)
             extents = executor.extents.require(shapes)
         assert isinstance(executor, GpuExecutor)
         return executor, extents
-
-    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-        bound = dict(zip(self.program.inputs, arrays), **named)  # noqa: B905 (the keyword slows every call)
-        if len(bound) != len(arrays) + len(named):
-            raise SpecError(f"{self.name} takes the inputs {list(self.program.inputs)}, each once")
-        return bound
-
-    def _check_names(self, inputs: Mapping[str, object]) -> None:
-        if inputs.keys() != self.program.inputs.keys():
-            raise SpecError(f"{self.name} takes the inputs {list(self.program.inputs)}, not {list(inputs)}")
-
-    def _on_host(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        self._check_names(inputs)
-        regions = self.program.inputs.items()
-        return {name: as_input(f"the input {name!r}", inputs[name], region.dtype) for name, region in regions}
 
     def _for_shapes(self, shapes: dict[str, Shape]) -> "Net":
         return self._twins.for_shapes(shapes) or self
@@ -355,30 +287,5 @@ class Net(PicklesAlways):
     def _graph_at(self, values: Values) -> Graph:
         return self.spec.at(values).graph
 
-    def _outs(self, out: Any) -> dict[str, Any]:
-        if out is None:
-            return {}
-        names = list(self.program.outputs)
-        if isinstance(out, Mapping) and out.keys() <= set(names):
-            return dict(out)
-        if isinstance(out, Mapping) or len(names) > 1:
-            raise SpecError(f"give out as a dict with keys from {names}")
-        return {names[0]: out}
-
     def _returned(self, results: dict[str, Any]) -> Any:
         return results if self.spec.named_outputs else next(iter(results.values()))
-
-
-def _check_progress(progress: object) -> None:
-    if progress is not None and not callable(progress):
-        raise SpecError(f"progress: give a function, not {type(progress).__name__}")
-
-
-def _whole_number(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or value < 0:
-        raise SpecError(f"{name}: give a whole number from 0, not {value!r:.80}")
-    return int(value)
-
-
-def _shapes_of(arrays: Mapping[str, Array]) -> dict[str, Shape]:
-    return {name: array.shape for name, array in arrays.items()}

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.families import SAMPLES, Sample
+from benchmarks.families import SAMPLES
+from benchmarks.sample import Sample
 from convgen.check import check, seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint
 from convgen.compiler.lowering.lower import Compilation

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.families import EVERY_SAMPLE, Sample, conv
+from benchmarks.families import EVERY_SAMPLE
 from benchmarks.layers import Row, spec_of
 from benchmarks.packing import compare_packing, in_any_form
+from benchmarks.sample import Sample, conv
 from convgen.api import read_model
 from convgen.check import seeded_inputs, sizes_to_try
 from convgen.checkpoint import seeded_checkpoint
 from convgen.compiler.driver import lower_model
-from convgen.compiler.lowering.grouping import Piece
 from convgen.compiler.lowering.lower import pieces_of
+from convgen.compiler.lowering.piece import Piece
 from convgen.frontends.spec.build import build_spec
 from convgen.measure.bench import WrongResult, against_the_oracle
 from convgen.measure.trial import comparable

@@ -23,7 +23,8 @@ import numpy as np
 
 import convgen
 from benchmarks.edit_rules import RULES, Edit, edits_of
-from benchmarks.families import SAMPLES, Sample, conv
+from benchmarks.families import SAMPLES
+from benchmarks.sample import Sample, conv
 from convgen.checkpoint import pack_weights
 from convgen.emulator import scheduler
 from convgen.export.folder import write_folder

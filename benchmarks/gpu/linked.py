@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import convgen
-from benchmarks.families import RESIDUAL, Sample, conv
+from benchmarks.families import RESIDUAL
 from benchmarks.gpu.run import CARRIED, Skipped
+from benchmarks.sample import Sample, conv
 from convgen import oracle
 from convgen.check import seeded_inputs
 from convgen.checkpoint import pack_weights, seeded_checkpoint

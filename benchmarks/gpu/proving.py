@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks import crowded, first_contact, libraries
-from benchmarks.families import EVERY_SAMPLE, Sample
+from benchmarks.families import EVERY_SAMPLE
 from benchmarks.gpu import linked, trained
 from benchmarks.gpu.run import (
     CORES,
@@ -26,6 +26,7 @@ from benchmarks.gpu.run import (
     one_of_each_first,
     text_of,
 )
+from benchmarks.sample import Sample
 from convgen.errors import KernelFault, SpecError
 from convgen.measure.bench import has_pytorch
 from convgen.measure.worker import Worker

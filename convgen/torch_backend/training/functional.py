@@ -11,6 +11,7 @@ from convgen.torch_backend.training.calls import TYPES, note
 from convgen.torch_backend.training.layer import Layer
 
 Sizes = int | Sequence[int]
+Geometry = tuple[Sizes, Sizes, Shape, Shape, int, str]  # a Layer's fields from `stride` to `padding_mode`
 
 
 class Settings(NamedTuple):
@@ -46,14 +47,9 @@ def conv(
         before, after = tuple([n // 2 for n in totals]), tuple([n - n // 2 for n in totals])
     else:
         before = after = _per_axis(padding, rank)
-    return padded_conv(settings, input, weight, bias, stride, dilation, (before, after, groups, "zeros"))
-
-
-def padded_conv(
-    settings: Settings, x: Any, weight: Any, bias: Any, stride: Sizes, dilation: Sizes, rest: tuple[Any, ...]
-) -> Any:
-    """`rest` has the Layer's fields from `before` to `padding_mode`."""
-    return _apply(ops.conv, settings, x, weight, (bias,), stride, dilation, rest)
+    return apply(
+        ops.conv, settings, input, weight, (bias,), (stride, dilation, before, after, groups, "zeros")
+    )
 
 
 def conv_transpose(
@@ -68,26 +64,26 @@ def conv_transpose(
     dilation: Sizes = 1,
 ) -> Any:
     crop, extra = _per_axis(padding, weight.ndim - 2), _per_axis(output_padding, weight.ndim - 2)
-    rest = crop, crop, groups, "zeros"
-    return _apply(ops.conv_transpose, settings, input, weight, (bias, extra), stride, dilation, rest)
+    geometry = stride, dilation, crop, crop, groups, "zeros"
+    return apply(ops.conv_transpose, settings, input, weight, (bias, extra), geometry)
 
 
-def _apply(
+def apply(
     op: Callable[..., Any],
     settings: Settings,
     x: Any,
     weight: Any,
     others: tuple[Any, ...],
-    stride: Sizes,
-    dilation: Sizes,
-    rest: tuple[Any, ...],
+    geometry: Geometry,
 ) -> Any:
+    """`others` are the op's arguments between its weight and its Layer."""
     rank = weight.ndim - 2
     if x.ndim == rank + 1:
-        return _apply(op, settings, x.unsqueeze(0), weight, others, stride, dilation, rest).squeeze(0)
+        return apply(op, settings, x.unsqueeze(0), weight, others, geometry).squeeze(0)
     if narrow := _autocast_type(x):
         x = x.to(narrow)  # the weights are rounded as they are packed
     is_last = rank > 1 and (_is_channels_last(weight) or _is_channels_last(x))
+    stride, dilation, *rest = geometry
     fields: Any = _per_axis(stride, rank), _per_axis(dilation, rank), *rest, is_last, *settings[1:]
     return op(x, weight, *others, Layer(*fields))
 

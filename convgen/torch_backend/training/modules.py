@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from convgen.errors import SpecError
 from convgen.program.target import target_named
 from convgen.runtime.selection import resolve_device
-from convgen.torch_backend.training import functional
+from convgen.torch_backend.training import functional, ops
 from convgen.torch_backend.training.calls import note, note_afresh
 from convgen.torch_backend.training.functional import Settings, takes
 
@@ -84,8 +84,8 @@ class _Conv(_Converted):
         if self.padding_mode == "zeros":
             return functional.conv(settings, input, weight, bias, stride, self.padding, dilation, self.groups)
         amounts = tuple(self._reversed_padding_repeated_twice)
-        rest = amounts[-2::-2], amounts[::-2], self.groups, self.padding_mode
-        return functional.padded_conv(settings, input, weight, bias, stride, dilation, rest)
+        geometry = stride, dilation, amounts[-2::-2], amounts[::-2], self.groups, self.padding_mode
+        return functional.apply(ops.conv, settings, input, weight, (bias,), geometry)
 
 
 class _Transposed(_Converted):

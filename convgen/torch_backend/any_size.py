@@ -14,7 +14,8 @@ from convgen.frontends.importing.attempts import with_fixed_batch, with_free_bat
 from convgen.frontends.importing.finish import Written, finish
 from convgen.frontends.importing.inputs import Inputs
 from convgen.frontends.importing.symbols import Symbols
-from convgen.frontends.importing.writer import SpecWriter, Tensor
+from convgen.frontends.importing.values import Tensor
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.torch.following import Following
 from convgen.frontends.torch.importer import (
     ROUNDS,

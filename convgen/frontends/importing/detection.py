@@ -9,7 +9,8 @@ from convgen.frontends.importing.elementwise import formula, function
 from convgen.frontends.importing.extents import resized
 from convgen.frontends.importing.padded import Padded
 from convgen.frontends.importing.symbols import NeedsFixedBatch
-from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter, Table
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import smaller
 

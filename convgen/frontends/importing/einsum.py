@@ -8,7 +8,8 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import norms, products
 from convgen.frontends.importing.elementwise import binary
 from convgen.frontends.importing.rearranging import transpose
-from convgen.frontends.importing.writer import SpecWriter, Value
+from convgen.frontends.importing.values import Value
+from convgen.frontends.importing.writer import SpecWriter
 
 # A value, with a label for each of its axes. Digits label those of an ellipsis.
 Term = tuple[Value, str]

@@ -10,7 +10,8 @@ import numpy as np
 
 from convgen.frontends.importing.extents import Extents, broadcast
 from convgen.frontends.importing.opaque import Opaque
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, as_value, same_rows
+from convgen.frontends.importing.values import Tensor, Value, as_value, same_rows
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.dtypes import Array, DType
 from convgen.ir.shapes import Shape
 from convgen.ir.size import BATCH

@@ -10,7 +10,8 @@ from convgen.frontends.importing.extents import batch_axis
 from convgen.frontends.importing.patterns import recognise_patterns
 from convgen.frontends.importing.promises import size_keys
 from convgen.frontends.importing.symbols import NeedsFixedBatch
-from convgen.frontends.importing.writer import SpecWriter, Table, Value, as_in_spec
+from convgen.frontends.importing.values import Value
+from convgen.frontends.importing.writer import SpecWriter, Table, as_in_spec
 from convgen.frontends.spec.activations import ACTIVATIONS
 from convgen.frontends.spec.registry import LAYERS
 from convgen.frontends.spec.sizes import batches_of

@@ -10,7 +10,8 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import rearranging
 from convgen.frontends.importing.extents import Extents, broadcast, per_sample, resized
 from convgen.frontends.importing.symbols import NeedsFixedBatch, has_batch
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import is_open
 

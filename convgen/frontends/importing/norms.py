@@ -8,7 +8,8 @@ import numpy as np
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import binary, function, power
-from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
+from convgen.frontends.importing.writer import SpecWriter, Table
 from convgen.ir.dtypes import FLOATS, Array, DType
 from convgen.ir.shapes import Shape
 

@@ -10,8 +10,9 @@ from convgen.frontends.importing.elementwise import binary
 from convgen.frontends.importing.extents import Extents, batch_axis, broadcast, per_sample, resized
 from convgen.frontends.importing.rearranging import expand, swap_axes
 from convgen.frontends.importing.symbols import NeedsFixedBatch, has_batch
+from convgen.frontends.importing.values import Tensor, Value
 from convgen.frontends.importing.windows import pad, per_axis, same_padding, window_keys
-from convgen.frontends.importing.writer import SpecWriter, Table, Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter, Table
 from convgen.ir.dtypes import Array
 from convgen.ir.open_extents import open_extents
 from convgen.ir.size import BATCH

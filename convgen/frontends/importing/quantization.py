@@ -1,7 +1,8 @@
 """To eight bits and back, with as little as possible in floats between the two."""
 
 from convgen.frontends.importing.codes import Scaling, only_picks
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter
 
 # How many layers that only pick cells a quantize moves up through.
 _REACH = 8

@@ -12,7 +12,8 @@ from convgen.frontends.importing.elementwise import binary
 from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, broadcast, per_sample, resized
 from convgen.frontends.importing.padded import UNKNOWN_LENGTH
 from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols, has_batch
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.dtypes import DType
 from convgen.ir.shapes import ceil_div, extent, is_open, least, most, show
 from convgen.ir.size import Size

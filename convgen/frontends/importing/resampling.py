@@ -8,8 +8,9 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.frontends.importing.elementwise import formula
 from convgen.frontends.importing.rearranging import sliced
+from convgen.frontends.importing.values import Tensor, Value
 from convgen.frontends.importing.windows import per_axis
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.shapes import Shape, is_open, larger
 
 

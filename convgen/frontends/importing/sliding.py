@@ -6,8 +6,9 @@ from math import prod
 from convgen.frontends.importing.extents import batch_axis, resized
 from convgen.frontends.importing.rearranging import sliced, transpose
 from convgen.frontends.importing.symbols import NeedsFixedBatch
+from convgen.frontends.importing.values import Tensor, Value, axis_of
 from convgen.frontends.importing.windows import window_keys
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.shapes import extent
 from convgen.ir.window import Window
 

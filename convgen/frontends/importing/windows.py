@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from convgen.errors import SpecError
 from convgen.frontends.importing.indexing import scatter
 from convgen.frontends.importing.rearranging import sliced
-from convgen.frontends.importing.writer import Positions, SpecWriter, Table, Tensor, Value
+from convgen.frontends.importing.values import Positions, Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter, Table
 from convgen.ir.dtypes import DType
 from convgen.ir.open_extents import open_extents, with_extents
 from convgen.ir.shapes import Shape, ceil_div, extent, larger, least, smaller

@@ -8,7 +8,6 @@ no batch, since it follows from sizes alone, is held once for each sample.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -17,12 +16,13 @@ import numpy as np
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.importing.codes import Codes, Scaling, only_picks
-from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, per_sample, reshaped
+from convgen.frontends.importing.extents import BatchAxis, Extents, batch_axis, per_sample
 from convgen.frontends.importing.inputs import WrittenShape
 from convgen.frontends.importing.opaque import Opaque
 from convgen.frontends.importing.padded import Padded, padding_after
 from convgen.frontends.importing.refusals import TooLarge
 from convgen.frontends.importing.symbols import NeedsFixedBatch, Symbols, has_batch
+from convgen.frontends.importing.values import Positions, Tensor, Value
 from convgen.frontends.spec.build import add_layer
 from convgen.frontends.spec.layer import Draft, Scope
 from convgen.ir.dtypes import FLOATS, Array, DType
@@ -39,37 +39,6 @@ _WRAPPING_OPS = ("add", "sub", "mul", "cast", "elementwise")
 # They have no kernel for float64, and need none for cells that were only cast to it.
 _CHOOSING_OPS = ("max", "min", "argmax", "argmin", "max_pool")
 _TYPES = {dtype.numpy: dtype for dtype in DType if dtype is not DType.TFLOAT32}
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """A layer's result under a shape that may not be the layer's. Each sample's elements keep their order."""
-
-    layer: str
-    shape: Extents
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def reshape(self, shape: Iterable[Any]) -> "Tensor":
-        """One size may be -1."""
-        return Tensor(self.layer, reshaped(self.shape, shape))
-
-
-@dataclass(frozen=True)
-class Positions(Tensor):
-    """Where a max pool found its maxima. An unpool reads the pool itself, so they are written on demand."""
-
-    pooled: Extents  # of the pool's input
-    written: Callable[[], Tensor]
-
-    def reshape(self, shape: Iterable[Any]) -> Tensor:
-        return self.written().reshape(shape)
-
-
-# An array is a value that is known before the net runs.
-Value = Tensor | Array
 
 
 class SpecWriter:
@@ -394,22 +363,6 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, Size):
         return int(value) if value.is_constant else str(value).replace(" / ", " // ")
     return value
-
-
-def same_rows(array: Array) -> bool:
-    if len(array) == 1 or isinstance(array, Opaque):
-        return len(array) == 1
-    return array.strides[0] == 0 or bool((array == array[:1]).all())
-
-
-def as_value(value: Value | float) -> Value:
-    return value if isinstance(value, Tensor | Opaque) else np.asarray(value)
-
-
-def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise SpecError(f"axis {axis} is out of range for {rank} axes")
-    return int(axis) % rank
 
 
 def _identity(array: Array) -> object:

@@ -8,7 +8,8 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import products
 from convgen.frontends.importing.elementwise import function
 from convgen.frontends.importing.rearranging import concat, swap_axes
-from convgen.frontends.importing.writer import SpecWriter, Value
+from convgen.frontends.importing.values import Value
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import DType
 

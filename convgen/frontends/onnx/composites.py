@@ -5,7 +5,7 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.frontends.importing import einsum, windows
 from convgen.frontends.importing.elementwise import formula
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.onnx.windows import AUTO_PADS, POOL_ATTRIBUTES, ceil_mode_of, padded_for, window_of
 from convgen.ir.shapes import is_open

@@ -8,7 +8,8 @@ import numpy as np
 from convgen.frontends.importing import rearranging
 from convgen.frontends.importing.elementwise import binary
 from convgen.frontends.importing.reals import Real
-from convgen.frontends.importing.writer import SpecWriter, Value
+from convgen.frontends.importing.values import Value
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.onnx.file import read_tensor
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import Array, DType

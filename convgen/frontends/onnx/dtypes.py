@@ -4,7 +4,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from convgen.errors import SpecError
-from convgen.frontends.importing.writer import SpecWriter, Value
+from convgen.frontends.importing.values import Value
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.dtypes import DType
 
 DTYPES: dict[int, DType] = {

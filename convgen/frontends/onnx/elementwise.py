@@ -13,7 +13,7 @@ from convgen.frontends.importing.elementwise import (
     function,
     scaled,
 )
-from convgen.frontends.importing.writer import Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
 from convgen.frontends.onnx.dtypes import cast_type
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import DType

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper, shape_inference
 from convgen.base import limits
 from convgen.errors import SpecError
 from convgen.frontends.importing.refusals import TooLarge
-from convgen.frontends.importing.writer import Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
 from convgen.frontends.onnx.evaluation import evaluate
 from convgen.frontends.onnx.file import read_tensor
 from convgen.ir.dtypes import Array

@@ -17,7 +17,8 @@ from convgen.frontends.importing.padded import UNKNOWN_LENGTH
 from convgen.frontends.importing.reals import NoSize
 from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
 from convgen.frontends.importing.symbols import NeedsFixedBatch
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.onnx.counting import as_tensor
 from convgen.frontends.onnx.definitions import definition, is_defined
 from convgen.frontends.onnx.dtypes import result_type

@@ -5,7 +5,7 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.frontends.importing import detection, indexing, rearranging
 from convgen.frontends.importing.elementwise import formula, function
-from convgen.frontends.importing.writer import Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import DType
 

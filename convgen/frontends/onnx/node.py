@@ -9,7 +9,8 @@ import onnx
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import Extents, at_batch
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.dtypes import Array
 
 

@@ -9,7 +9,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import indexing, norms, windows
 from convgen.frontends.importing.elementwise import binary, formula, power
 from convgen.frontends.importing.rearranging import sliced
-from convgen.frontends.importing.writer import Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
 from convgen.frontends.onnx.node import Node, converts
 
 # Kernels keep their statistics in float32.

@@ -11,8 +11,8 @@ from convgen.frontends.importing import products
 from convgen.frontends.importing.elementwise import binary, scaled
 from convgen.frontends.importing.extents import batch_axis, plain
 from convgen.frontends.importing.rearranging import swap_axes
+from convgen.frontends.importing.values import Value
 from convgen.frontends.importing.windows import halves
-from convgen.frontends.importing.writer import Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.onnx.windows import AUTO_PADS, window_of
 from convgen.ir.size import BATCH

@@ -11,7 +11,8 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import quantization
 from convgen.frontends.importing.codes import Scaling
 from convgen.frontends.importing.elementwise import formula
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.onnx.dtypes import DTYPES
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import EIGHT_BITS, FLOATS, Array, DType

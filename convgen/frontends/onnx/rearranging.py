@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from convgen.errors import SpecError
 from convgen.frontends.importing import indexing, rearranging, sliding
 from convgen.frontends.importing.extents import Extents, batch_axis, plain, reshaped_as_exported
-from convgen.frontends.importing.writer import Tensor, Value, same_rows
+from convgen.frontends.importing.values import Tensor, Value, same_rows
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import ceil_div, is_open, larger

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from convgen.frontends.importing.extents import batch_axis, per_sample
-from convgen.frontends.importing.writer import Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
 from convgen.frontends.onnx.folding import FOLDABLE, Folding
 from convgen.ir.dtypes import Array
 from convgen.ir.shapes import is_open

@@ -13,8 +13,9 @@ from convgen.frontends.importing import resampling
 from convgen.frontends.importing.extents import batch_axis, per_sample
 from convgen.frontends.importing.reals import Real, combined
 from convgen.frontends.importing.symbols import NeedsFixedBatch, magnitude
+from convgen.frontends.importing.values import Value
 from convgen.frontends.importing.windows import per_axis
-from convgen.frontends.importing.writer import Table, Value
+from convgen.frontends.importing.writer import Table
 from convgen.frontends.onnx.node import Node, converts
 from convgen.frontends.spec.positions import Coordinates, Rounding
 from convgen.ir.dtypes import EIGHT_BITS, DType

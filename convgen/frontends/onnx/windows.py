@@ -9,7 +9,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import windows
 from convgen.frontends.importing.elementwise import formula
 from convgen.frontends.importing.symbols import NeedsFixedBatch
-from convgen.frontends.importing.writer import Positions, Tensor, Value
+from convgen.frontends.importing.values import Positions, Tensor, Value
 from convgen.frontends.onnx.node import Node, converts
 from convgen.ir.dtypes import DType
 from convgen.ir.pooling import AvgPool

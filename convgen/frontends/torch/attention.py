@@ -5,7 +5,7 @@ from typing import Any
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import products
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts
 
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from convgen.errors import SpecError
 from convgen.frontends.importing.extents import Extents
-from convgen.frontends.importing.writer import SpecWriter, Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.ir.dtypes import Array
 
 TRAINING = "training mode is not supported; call eval() on the module"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from convgen.frontends.importing import rearranging
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.torch.call import Call, converts
 
 

@@ -8,7 +8,7 @@ import torch
 from convgen.errors import SpecError
 from convgen.frontends.importing import elementwise
 from convgen.frontends.importing.elementwise import activation, binary, clip, formula, function, scaled
-from convgen.frontends.importing.writer import Tensor, Value
+from convgen.frontends.importing.values import Tensor, Value
 from convgen.frontends.torch.call import TRAINING, Call, converts
 from convgen.ir.dtypes import DType
 from convgen.ir.formulas import parameters_of

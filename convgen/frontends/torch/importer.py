@@ -16,7 +16,8 @@ from convgen.frontends.importing.extents import BatchAxis
 from convgen.frontends.importing.opaque import ValuesNeeded
 from convgen.frontends.importing.refusals import MALFORMED, UNSUPPORTED, TooLarge, refuse
 from convgen.frontends.importing.symbols import NeedsFixedBatch
-from convgen.frontends.importing.writer import SpecWriter, Tensor
+from convgen.frontends.importing.values import Tensor
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.torch.autocast import OFF, under
 from convgen.frontends.torch.call import CONVERTERS, TAKE_SIZES, TRAINING, Call
 from convgen.frontends.torch.definitions import definition

@@ -9,7 +9,7 @@ from convgen.errors import SpecError
 from convgen.frontends.importing import detection, indexing, rearranging
 from convgen.frontends.importing.elementwise import function, scaled
 from convgen.frontends.importing.extents import resized
-from convgen.frontends.importing.writer import Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
 from convgen.frontends.torch.call import Call, converts
 from convgen.ir.dtypes import DType
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import norms, products, windows
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.torch.call import TRAINING, Call, converts, each_rank, optional_weight, weight
 from convgen.ir.open_extents import with_extents
 from convgen.ir.shapes import is_open

@@ -8,7 +8,7 @@ import numpy as np
 from convgen.errors import SpecError
 from convgen.frontends.importing import indexing, rearranging, windows
 from convgen.frontends.importing.extents import resized
-from convgen.frontends.importing.writer import Tensor, Value, axis_of
+from convgen.frontends.importing.values import Tensor, Value, axis_of
 from convgen.frontends.torch.call import Call, converts
 from convgen.ir.shapes import is_open
 

@@ -8,7 +8,7 @@ import numpy as np
 from convgen.frontends.importing import norms, rearranging
 from convgen.frontends.importing.elementwise import formula, function
 from convgen.frontends.importing.extents import broadcast
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.torch.call import Call, converts
 from convgen.ir.dtypes import DType
 

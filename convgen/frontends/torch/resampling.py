@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from convgen.errors import SpecError
 from convgen.frontends.importing import resampling
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.torch.call import Call, converts, each_rank
 from convgen.frontends.torch.symbols import without_guards
 from convgen.ir.open_extents import typical

@@ -17,7 +17,8 @@ from convgen.frontends.importing.elementwise import formula
 from convgen.frontends.importing.extents import Extents
 from convgen.frontends.importing.reals import NoSize, Real, Rounding, combined
 from convgen.frontends.importing.symbols import Symbols, has_batch, magnitude
-from convgen.frontends.importing.writer import SpecWriter, Tensor
+from convgen.frontends.importing.values import Tensor
+from convgen.frontends.importing.writer import SpecWriter
 from convgen.frontends.torch.trace import Trace
 from convgen.ir.shapes import extent
 from convgen.ir.size import BATCH, Size, maximum, minimum

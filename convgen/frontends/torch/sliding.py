@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from convgen.frontends.importing import products, sliding
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.torch.call import Call, converts
 from convgen.ir.window import Window
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from convgen.frontends.importing import products, windows
-from convgen.frontends.importing.writer import Value
+from convgen.frontends.importing.values import Value
 from convgen.frontends.torch.call import Call, converts, optional_weight, weight
 from convgen.ir.window import Window
 from convgen.torch_backend.training.layer import Layer

@@ -13,8 +13,10 @@ from convgen.base import cache
 from convgen.errors import CompileError
 from convgen.program.target import instruction_set
 
-# The count of threads is fixed, since with one alone NVRTC gives other machine code.
-_OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v", "--split-compile=8")
+# Kernels are optimised side by side. The count of threads is fixed, since one alone gives other machine code.
+# ptxas keeps to one, or its remarks would go to the terminal and not to the log.
+_THREADS = ("--split-compile=8", "--ptxas-options=--split-compile=1")
+_OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v", *_THREADS)
 # ptxas only remarks that it ignored setmaxnreg, or made each wgmma wait for the last. Either ruins a kernel.
 # The second has a code for each cause, of which C7510 is one.
 _RUINOUS_REMARK = re.compile(r".*(\(C7508\)|\(C7510\)|instructions are serialized).*")

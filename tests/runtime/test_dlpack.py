@@ -33,4 +33,4 @@ def test_torch(dtype):
     assert capsule and address == start + 12 * dtype.bytes and library_of(view) is None
     assert (form.shape, form.strides[1:]) == ((1, 3, 4), (1, 3)) and dlpack.is_type(form.dtype, dtype)
     library.copy(view, torch.ones_like(view))
-    assert tensor[1].sum() == 12
+    assert tensor[1].float().sum() == 12

@@ -81,7 +81,7 @@ def test_a_nan_reaches_only_the_outputs_over_it():
     ],
 )
 def test_auto(kernel, dtype, family):
-    spec = spec_of([64, 128, 56, 56], depthwise(128, kernel, algorithm="auto"), dtype=dtype)
+    spec = spec_of([64, 144, 56, 56], depthwise(144, kernel, algorithm="auto"), dtype=dtype)
     assert lowered(spec, "sm_90").program.groups[0].family == family
 
 

@@ -25,6 +25,7 @@ def exported(module: nn.Module, inputs: list[Tensor], exporter: str) -> onnx.Mod
     with warnings.catch_warnings(action="ignore"):
         if exporter == "dynamo":
             return torch.onnx.export(module, tuple(inputs), verbose=False).model_proto
+        torch._C._jit_set_onnx_log_output_stream("stderr")  # when it fails, it prints its graph
         torch.onnx.export(module, tuple(inputs), file := io.BytesIO(), dynamo=False, opset_version=20)
     return onnx.load_from_string(file.getvalue())
 

@@ -39,7 +39,7 @@ template <> __device__ __forceinline__ unsigned pack_pair<f16>(float low, float 
     return pair;
 }
 
-// ---- Float8, with four bits of exponent and three of mantissa. It has no infinity, and saturates at 448.
+// ---- Floats. N values in a thread's registers, which are worked on element by element.
 
 template <int N> struct Floats {
     float at[N];

@@ -19,7 +19,7 @@ template <class T> __device__ __forceinline__ T from_float(float x) { return x; 
 template <class T> __device__ __forceinline__ unsigned pack_pair(float low, float high);
 __device__ __forceinline__ float to_float(float x) { return x; }
 
-// ---- Float8, with four bits of exponent and three of mantissa. It has no infinity, and saturates at 448.
+// ---- Floats. N values in a thread's registers, which are worked on element by element.
 
 template <int N> struct Floats {
     float at[N];

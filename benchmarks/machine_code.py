@@ -17,7 +17,7 @@ from benchmarks import layers
 from benchmarks.families import EVERY_SAMPLE
 from convgen.compiler.lowering.lower import lower
 from convgen.frontends.spec.build import build_spec
-from convgen.net.net import Net
+from convgen.nvrtc import compile_cuda
 from convgen.program.target import target_named
 
 ARCHES = ("sm_80", "sm_90")
@@ -34,7 +34,7 @@ def code_sections(cubin: bytes) -> Iterator[bytes]:
 
 def digest(spec: dict[str, Any], arch: str) -> str:
     lowered = lower(build_spec(spec), target_named(arch), fusing="most")
-    sections = code_sections(Net(lowered, "emulator", None).binary.cubin)
+    sections = code_sections(compile_cuda(lowered.device_code, arch).cubin)
     kernels = sorted(f"{len(code) // 16}:{hashlib.sha256(code).hexdigest()[:12]}" for code in sections)
     return " ".join([spec["name"], arch, *kernels])
 

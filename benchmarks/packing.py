@@ -35,7 +35,7 @@ def compare_packing(program: Program, checkpoint: Checkpoint, device: Device) ->
     live, text = with_packing(program.typical, {key: tensor for key, (_, tensor) in given.items()})
     wanted = {name: data for name, data in pack_buffers(program, checkpoint) if name not in live.weights}
     alone, packer = replace(live, groups=live.groups[:1]), compile_for(device.name, live, text)
-    executor = Executor(alone, packer, dict(pack_buffers(live, {})), device, packer)
+    executor = Executor(alone, packer, dict(pack_buffers(live, {})), device)
     tensors = dict(zip(live.edges[::-1], [cells for cells, _ in given.values()][::-1], strict=False))
     with ExitStack() as cleanup:
         addresses = {}

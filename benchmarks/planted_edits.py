@@ -31,6 +31,7 @@ from convgen.export.folder import write_folder
 from convgen.frontends.spec.build import build_spec
 from convgen.ir.dtypes import Array
 from convgen.net.net import Net
+from convgen.nvrtc import compile_cuda
 from convgen.runtime.emulated import EmulatedDevice
 from convgen.runtime.executor import Executor
 
@@ -107,9 +108,13 @@ def difference(original: Array, edited: Array) -> str:
     return ROUNDING if np.allclose(b, a, 2 * step, 1e-5 * typical, equal_nan=True) else CHANGED
 
 
+def ptx_of(net: Net) -> str:
+    return compile_cuda(net.source, net.program.arch, f"{net.name}.cu").ptx
+
+
 def drawn(sample: Sample, net: Net, random: Random) -> list[Edit]:
     """All of a sample's edits, shuffled, with the kinds taking turns."""
-    edits = list(edits_of(net.source, net.binary.ptx))
+    edits = list(edits_of(net.source, ptx_of(net)))
     if sample in EPILOGUES:  # only in the lines that the activation adds
         bare = {**sample.spec, "layers": [BARE]}
         usual, lines = (
@@ -164,9 +169,7 @@ def family_of(net: Net) -> str:
 
 
 def instructions(net: Net) -> list[str]:
-    return [
-        line for line in net.binary.ptx.split("\n") if not line.lstrip().startswith((".loc", ".file", "//"))
-    ]
+    return [line for line in ptx_of(net).split("\n") if not line.lstrip().startswith((".loc", ".file", "//"))]
 
 
 def is_small(sample: Sample) -> bool:

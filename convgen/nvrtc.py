@@ -3,8 +3,8 @@
 import functools
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -13,10 +13,7 @@ from convgen.base import cache
 from convgen.errors import CompileError
 from convgen.program.target import instruction_set
 
-# Kernels are optimised side by side. The count of threads is fixed, since one alone gives other machine code.
-# ptxas keeps to one, or its remarks would go to the terminal and not to the log.
-_THREADS = ("--split-compile=8", "--ptxas-options=--split-compile=1")
-_OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v", *_THREADS)
+_OPTIONS = ("--std=c++17", "-lineinfo", "--ptxas-options=-v")
 # ptxas only remarks that it ignored setmaxnreg, or made each wgmma wait for the last. Either ruins a kernel.
 # The second has a code for each cause, of which C7510 is one.
 _RUINOUS_REMARK = re.compile(r".*(\(C7508\)|\(C7510\)|instructions are serialized).*")
@@ -38,9 +35,20 @@ class Binary:
     ptx: str
     cubin: bytes
     log: str
+    elsewhere: Mapping[str, "Binary"] = field(default_factory=dict, hash=False)  # kernels compiled apart
+
+    def of(self, kernel: str) -> "Binary":
+        """The one whose own code holds it."""
+        return self.elsewhere.get(kernel, self)
+
+    def beside(self, other: "Binary") -> "Binary":
+        """With the kernels of another too."""
+        own = dict.fromkeys(re.findall(r"\.entry (\w+)", other.ptx), other)
+        return replace(self, elsewhere={**self.elsewhere, **other.elsewhere, **own})
 
     def usage(self, kernel: str) -> Usage:
-        report = self.log.partition(f"Compiling entry function '{kernel}'")[2].partition("Compiling entry")[0]
+        _, _, log = self.of(kernel).log.partition(f"Compiling entry function '{kernel}'")
+        report = log.partition("Compiling entry")[0]
 
         def figure(unit: str) -> int:
             found = re.search(rf"(\d+) {unit}", report)

@@ -27,8 +27,8 @@ def kernels_of(program: Program, binary: Binary, sm_count: int) -> list[Kernel]:
     return [
         Kernel(
             launch.kernel,
-            binary.ptx,
-            binary.cubin,
+            binary.of(launch.kernel).ptx,
+            binary.of(launch.kernel).cubin,
             (launch.grid(batch=program.launch_batch, sm_count=sm_count), 1, 1),
             (launch.threads, 1, 1),
             launch.shared_bytes,

@@ -50,7 +50,7 @@ class Loader:
             self._packing[live] = with_packing(self._program, tensors)
         program, text = self._packing[live]
         constants, packer = dict(pack_buffers(program, {})), compile_for(device, program, text)
-        return load_on(device, program, self._fitted(device, binary), constants, packer)
+        return load_on(device, program, self._fitted(device, binary).beside(packer), constants)
 
     def _fitted(self, device: str, binary: Binary) -> Binary:
         """A GPU may be another than the net was compiled on: the input's own, or one in another process."""

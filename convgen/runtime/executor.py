@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -55,15 +55,7 @@ Observer = Callable[[Group, Callable[[Region], Array]], None]
 class Executor:
     """A program whose kernels and weights are on a device, until nothing refers to it any more."""
 
-    def __init__(
-        self,
-        program: Program,
-        binary: Binary,
-        weights: PackedWeights,
-        device: Device,
-        packer: Binary | None = None,
-    ) -> None:
-        """`packer` has the kernels that pack live weights. They follow the tensors' types and strides."""
+    def __init__(self, program: Program, binary: Binary, weights: PackedWeights, device: Device) -> None:
         self.program, self.device = program, device
         self.extents = ExtentFinder(program)
         self.edges = program.edges
@@ -71,11 +63,12 @@ class Executor:
         self._dying = _by_last_group(program)
         self._owner: Executor | None = None  # of the kernels and weights, if not this one
         with ExitStack() as owned:
-            self._module = device.load(binary)
-            owned.callback(device.unload, self._module)
-            if packer:
-                self._packer = device.load(packer)
-                owned.callback(device.unload, self._packer)
+            units = {launch.kernel: binary.of(launch.kernel) for launch in program.launches}
+            loaded = {}
+            for key, unit in {id(unit): unit for unit in units.values()}.items():
+                loaded[key] = device.load(unit)
+                owned.callback(device.unload, loaded[key])
+            self._modules = {kernel: loaded[id(unit)] for kernel, unit in units.items()}
             uploads: list[Upload] = []
             owned.callback(uploads.clear)  # only after a GPU's executor has waited for its queued work
             for buffer in program.buffers.values():
@@ -155,7 +148,7 @@ class Executor:
         for launch in group.launches:
             parameters = [self._encode(argument, chunk, sm_count) for argument in launch.arguments]
             blocks = launch.grid(batch=chunk.batch, sm_count=sm_count)
-            self.device.launch(self._module_of(group), launch, blocks, parameters)
+            self.device.launch(self._modules[launch.kernel], launch, blocks, parameters)
 
     def read(self, region: Region, chunk: Chunk) -> Array:
         address, shape = self._locate(region, chunk)
@@ -171,9 +164,6 @@ class Executor:
         data = self.device.read_rows(address, rows)
         rows.tensor(data, region, shape)[...] = region.dtype.store(values)
         self.device.write_rows(address, rows, data)
-
-    def _module_of(self, group: Group) -> Any:
-        return self._packer if group.family == PACKING else self._module
 
     def _locate(self, region: Region, chunk: Chunk) -> tuple[int, Shape]:
         shape = self.program.shape_of(region, chunk.batch)

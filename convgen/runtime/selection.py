@@ -14,6 +14,7 @@ from convgen.runtime.gpu import driver
 from convgen.runtime.gpu.device import Gpu, open_gpu
 from convgen.runtime.gpu.executor import GpuExecutor
 from convgen.runtime.gpu.fitting import binary_for, target_for
+from convgen.runtime.units import compiled_in_units
 
 EMULATOR = "emulator"
 
@@ -55,16 +56,14 @@ def default_target(device: str) -> Target:
 
 def compile_for(device: str, program: Program, source: str) -> Binary:
     if device == EMULATOR:
-        return compile_cuda(source, program.arch, f"{program.name}.cu")
-    return binary_for(gpu_named(device), program, source)
+        return compiled_in_units(source, lambda text: compile_cuda(text, program.arch, f"{program.name}.cu"))
+    return compiled_in_units(source, functools.partial(binary_for, gpu_named(device), program))
 
 
-def load_on(
-    device: str, program: Program, binary: Binary, weights: PackedWeights, packer: Binary | None = None
-) -> Executor:
+def load_on(device: str, program: Program, binary: Binary, weights: PackedWeights) -> Executor:
     if device == EMULATOR:
-        return Executor(program, binary, weights, EmulatedDevice(target_named(program.arch).sm_count), packer)
-    return GpuExecutor(program, binary, weights, gpu_named(device), packer)
+        return Executor(program, binary, weights, EmulatedDevice(target_named(program.arch).sm_count))
+    return GpuExecutor(program, binary, weights, gpu_named(device))
 
 
 @functools.cache

@@ -19,21 +19,15 @@ from convgen.runtime.gpu.streams import Keeper, is_capturing
 class GpuExecutor(Executor):
     """`edges` are the addresses of the program's. Those of inputs and outputs are multiples of 16."""
 
-    def __init__(
-        self, program: Program, binary: Binary, weights: PackedWeights, gpu: Gpu, packer: Binary | None = None
-    ) -> None:
-        super().__init__(program, binary, weights, gpu, packer)
+    def __init__(self, program: Program, binary: Binary, weights: PackedWeights, gpu: Gpu) -> None:
+        super().__init__(program, binary, weights, gpu)
         self.gpu, self.keeper = gpu, Keeper(gpu)
         self._lock = threading.Lock()
         self._lanes = Lanes(gpu)
         self._owned.callback(self._lanes.close)
         self._owned.callback(self.keeper.close)
         # All of this now, since a first call should not wait. The driver loads a function lazily.
-        self._kernels = [
-            (gpu.function(self._module_of(group), launch), launch)
-            for group in program.groups
-            for launch in group.launches
-        ]
+        self._kernels = [(gpu.function(self._modules[each.kernel], each), each) for each in program.launches]
         self._layout = ParameterLayout(program, self.edges, self._weights, gpu.sm_count)
         with gpu.current():
             self._script = Script(self._layout, self._kernels)  # for every call that has no replay

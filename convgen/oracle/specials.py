@@ -53,11 +53,15 @@ def turnouts(x: Expected, largest: float) -> list[Expected]:
         return []
     plus, minus = also & PLUS_INFINITY > 0, also & MINUS_INFINITY > 0
     surely = np.abs(x.value) - x.bound > largest
+    signed = np.copysign(np.inf, x.value)
+    # Of doubtful cells with both signs, only those of one may overflow.
+    sides = ((plus, np.inf), (minus, -np.inf)) if plus.any() and minus.any() else ()
     return [
         _planted(x, also & NAN > 0, np.nan),
         _planted(x, plus | minus, np.where(plus, np.inf, -np.inf)),
         _planted(x, plus | minus, np.where(minus, -np.inf, np.inf)),
-        _planted(x, surely, np.copysign(np.inf, x.value)),
+        _planted(x, surely, signed),
+        *(_planted(x, surely | side, np.where(surely, signed, infinity)) for side, infinity in sides),
     ]
 
 

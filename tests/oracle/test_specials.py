@@ -140,3 +140,10 @@ def test_a_weight_that_is_not_finite_may_meet_the_padding_or_not(convolution, ho
 def test_only_on_the_padding_may_it_give_either(taps, right):
     padded = conv(1, 3, padding=1, bias=False, name="c")
     assert passing([nan, inf, 0, 2], [2], padded, weights={"c.weight": taps}) == str(right)
+
+
+@pytest.mark.parametrize(("size", "right"), [(65504, [nan, inf, -inf, 0]), (60000, [0])])
+def test_either_of_two_cells_at_the_limit_may_overflow_alone(size, right):
+    layers = [conv(2, 1, bias=False, name="both"), layer("mean", axis=[1], keepdim=True)]
+    keys = {"weights": {"both.weight": np.eye(2)}, "dtype": "float16"}
+    assert passing([nan, inf, -inf, 0], [size, -size], *layers, **keys) == str(right)

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -14,6 +15,12 @@ pytest_plugins = ["tests.standin.plugin"]
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test or a module that would be skipped.")
+
+
+def pytest_collection_finish():
+    # Or every full collection would walk all that PyTorch and ONNX have imported.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)

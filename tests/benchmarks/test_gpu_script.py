@@ -65,6 +65,13 @@ def script(tmp_path, standin_variables):
     return run
 
 
+def test_time_gives_a_checked_row(script):
+    done, result = script(Card(), ["case_a"], "time", "--only", "case")
+    (row,) = result["layers"]
+    assert done.returncode == 0 and row["convgen_us"] > 0 and len(row["checked"]) == 2
+
+
+@pytest.mark.slow
 def test_the_commands_add_to_one_file_and_go_on_where_they_stopped(script):
     card, names = Card(), ["case_a", "case_b"]
     _, proven = script(card, names, "prove", "--only", "direct")

@@ -24,7 +24,7 @@ def compiled_in_units(source: str, compile: Callable[[str], Binary]) -> Binary:
 
     def compile_unit(first: int) -> Binary:
         """The other kernels become empty lines, so that a fault still names its line of the file."""
-        own, pieces, end = scopes[first : first + KERNELS_PER_UNIT], [], 0
+        own, pieces, end = scopes[first : first + KERNELS_PER_UNIT], list[str](), 0
         for scope in scopes:
             pieces += source[end : scope.start()], scope[0] if scope in own else "\n" * scope[0].count("\n")
             end = scope.end()

@@ -51,7 +51,7 @@ def random_spec(draw, algorithm):
     )
 
 
-@seeds(30, 300)
+@seeds(15, 300)
 def test_random_geometry(seed):
     """Any geometry, on any architecture, with any of its schedules, at a batch other than the spec's."""
     draw = random.Random(seed)

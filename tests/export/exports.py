@@ -11,6 +11,7 @@ from convgen.compiler.driver import lower_model
 from convgen.emit.c_launcher import nvcc_options
 from convgen.export.folder import write_folder
 from convgen.ir.size import Size
+from convgen.nvrtc import Binary
 from convgen.program.records import Divisor, Pointer, Program, Role
 from convgen.program.target import target_named
 from convgen.runtime.executor import Executor
@@ -91,7 +92,7 @@ class Export:
         program, device = self.program, Recorder(sm_count)
         weights, *edges, workspace = self.pointers
         packed = {b.name: weights + int(b.offset) for b in program.buffers.values() if b.role is Role.WEIGHTS}
-        executor = Executor(program, None, np.zeros(0), device)
+        executor = Executor(program, Binary(program.arch, "", b"", ""), np.zeros(0), device)
         addresses = packed | workspace_addresses(program, batch, workspace)
         for chunk in executor.chunks(dict(zip(self.edges, edges, strict=True)), addresses, batch):
             executor.run_chunk(chunk)

@@ -218,7 +218,11 @@ def test_a_small_residual_net():
     assert {"wgmma", "narrow"} <= set(families)
 
 
-@pytest.mark.parametrize("name", HEADLINE + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])
+@pytest.mark.parametrize(
+    "name",
+    HEADLINE[::3]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in HEADLINE[1::3] + HEADLINE[2::3] + OTHERS],
+)
 def test_suite_rows_compile_to_hopper_instructions(name):
     binary, kernel = assert_clean_build(layers.spec_of(ROWS[name]))
     assert {"HGMMA", "UTMALDG", "USETMAXREG"} <= set(sass.opcodes(sass.disassemble(binary.cubin, kernel)))

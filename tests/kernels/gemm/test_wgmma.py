@@ -281,3 +281,8 @@ def test_a_tfloat32_result_may_lie_in_a_float32_concat():
         {"op": "concat", "from": ["input", "product"], "dtype": "float32"},
     )
     assert "wgmma" in verify(spec_of([1, 8, 2, 2], *layers, dtype="tfloat32"), "sm_90").families
+
+
+def test_layers_of_two_ranks_in_one_net():
+    layers = wgmma(16, 3, padding=1), layer("mean", axis=[2]), wgmma(16, 3, padding=1)
+    assert verify(spec_of([1, 16, 4, 6], *layers), "sm_90").families.count("wgmma") == 2

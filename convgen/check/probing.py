@@ -118,7 +118,11 @@ class _Stand:
             shape = (count, *pooled.shape[1:])
             return oracle.expect(graph, node.name, {pooled.name: self._random.random(shape)}, {}).value
         kinds = diet.mixture.kinds(count * diet.rounds)[self._turn * count :][:count]
-        return draw(self._random, kinds, node.shape[1:], node.dtype)
+        readers = (graph[name] for name in graph.flow.successors(node.name))
+        lengths = {
+            n for reader in readers for name in (reader.name, *reader.inputs) for n in graph[name].shape
+        }
+        return draw(self._random, kinds, node.shape[1:], node.dtype, tuple(sorted(lengths)))
 
     def _read_by(self, probe: Probe) -> Iterator[tuple[Region, Callable[[], Array]]]:
         inputs, buffers = self._program.inputs, probe.group.buffers

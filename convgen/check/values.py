@@ -144,23 +144,27 @@ class Mixture:
         return holed
 
 
-def draw(random: np.random.Generator, kinds: Iterable[Kind], shape: Shape, dtype: DType) -> Array:
-    """A sample of each kind, with no number too large for the type."""
+def draw(
+    random: np.random.Generator, kinds: Iterable[Kind], shape: Shape, dtype: DType, lengths: Shape = ()
+) -> Array:
+    """A sample of each kind, with no number too large for the type. Integers may index axes of `lengths`."""
     if dtype.is_integer:
-        return np.stack([_integers(random, shape, dtype) for _ in kinds])
+        return np.stack([_integers(random, shape, dtype, lengths) for _ in kinds])
     most = largest(dtype)
     noise = np.float64 if dtype is DType.FLOAT64 else np.float32
     samples = np.stack([kind(random, random.standard_normal(shape, noise)) for kind in kinds])
     return np.where(np.isfinite(samples), np.clip(samples, -most, most), samples)
 
 
-def _integers(random: np.random.Generator, shape: Shape, dtype: DType) -> Array:
-    """Of every magnitude, with all their low bits, and some at each end of the range."""
+def _integers(random: np.random.Generator, shape: Shape, dtype: DType, lengths: Shape) -> Array:
+    """Of every magnitude, with all their low bits, and some at each end of the range and of an axis."""
     least, most = dtype.limits
     anywhere = random.integers(least, most, shape, endpoint=True)
     shrunk = anywhere >> random.integers(most.bit_length(), size=shape)
     kind = random.integers(16, size=shape)
-    return dtype.store(np.select([kind == 0, kind == 1, kind < 6], [least, most, anywhere], shrunk))
+    ends = random.choice([0, *(end for n in lengths for end in (-n - 1, -n, n - 1, n))], shape)
+    choices = {0: least, 1: most, 5: anywhere, 8: ends}
+    return dtype.store(np.select([kind <= last for last in choices], list(choices.values()), shrunk))
 
 
 def _numbers(node: Node) -> Iterable[float]:

@@ -152,9 +152,8 @@ def test_a_hang_in_prove_or_tune_costs_one_wait(script):
     _, result = script(card, ["case"], "prove", "--only", "wgmma", "gemm_one_step_int", "--row-seconds", "20")
     verdicts = result["first_contact"]
     assert verdicts["gemm_one_step_integers"] == "ok" and "did not end" in verdicts["wgmma_one_tile_integers"]
-    assert verdicts["wgmma_split"] == "skipped: wgmma is left out" and result["left_out_families"] == [
-        "wgmma"
-    ]
+    assert verdicts["wgmma_split"] == "skipped: wgmma is left out"
+    assert result["left_out_families"] == ["wgmma", "wgrad_wgmma"]
 
     script(card, [], "prove", "--only", "nothing", "--again")
     _, result = script(card, ["case_a", "case_b"], "tune", "--row-seconds", "20", "--minutes", "1")

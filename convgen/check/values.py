@@ -163,7 +163,7 @@ def _integers(random: np.random.Generator, shape: Shape, dtype: DType, lengths: 
     shrunk = anywhere >> random.integers(most.bit_length(), size=shape)
     kind = random.integers(16, size=shape)
     ends = random.choice([0, *(end for n in lengths for end in (-n - 1, -n, n - 1, n))], shape)
-    choices = {0: least, 1: most, 5: anywhere, 8: ends}
+    choices: dict[int, Array | int] = {0: least, 1: most, 5: anywhere, 8: ends}
     return dtype.store(np.select([kind <= last for last in choices], list(choices.values()), shrunk))
 
 

@@ -28,7 +28,7 @@ class Sequel:
         second = producer.later[0]
         alike = (second.dtype, second.weight_dtype) == (producer.dtype, producer.weight_dtype)
         follows = is_pointwise(second.op) and second.input.shape == producer.output.shape
-        suits = second.dtype.is_integer or second.op.in_channels in FLOAT8_INPUTS
+        suits = second.dtype.is_integer or second.input.channels in FLOAT8_INPUTS
         return cls(second) if alike and follows and suits and not second.prologue else None
 
     @property

@@ -78,7 +78,10 @@ def _difference(case: Case, wanted: list[Any], found: list[Any]) -> str:
 def _is_nearer(case: Case, given: dict[str, Any], stored: list[Any], results: list[Any]) -> bool:
     """ONNX's reference gave the stored results in the inputs' own type, with a rounding at every step."""
     wide = {name: x.astype(np.float64) if x.dtype == np.float16 else x for name, x in given.items()}
-    exact = ReferenceEvaluator(case.model).run(None, wide)
+    # An expanded function holds constants of the narrow type, so the op that it stands for is run.
+    name = case.name.partition("_expanded")[0]
+    twin = next(each for cases in cases_by_op().values() for each in cases if each.name == name)
+    exact = ReferenceEvaluator(twin.model).run(None, wide)
     rounded = [y.astype(like.dtype) for y, like in zip(exact, stored, strict=True)]
     return not _difference(case, rounded, results) and all(
         np.abs(ours - y).max() <= np.abs(theirs - y).max()

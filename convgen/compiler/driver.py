@@ -12,7 +12,7 @@ from convgen.compiler.tuning import read_tuning
 from convgen.errors import SpecError
 from convgen.frontends.model import Model
 from convgen.frontends.spec.build import Spec, build_spec, located
-from convgen.ir.conv import Conv, ConvTranspose, Linear, Product
+from convgen.ir.conv import Product
 from convgen.ir.dtypes import EIGHT_BITS, DType
 from convgen.ir.graph import Graph, Node
 from convgen.program.target import Target
@@ -67,7 +67,7 @@ def refuse_unscaled(graph: Graph, checkpoint: Checkpoint) -> None:
 
 
 def _products(graph: Graph) -> list[Node]:
-    return [node for node in graph if isinstance(node.op, Conv | ConvTranspose | Linear)]
+    return [node for node in graph if isinstance(node.op, Product)]
 
 
 def _unfolded(model: Model, layers: Collection[str]) -> Model:
